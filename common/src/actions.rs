@@ -1,0 +1,149 @@
+//! Any action space as a flat list of components, each a choice or a real number.
+
+use anyhow::{Result, ensure};
+
+use crate::space::{Space, Spaces};
+
+/// Bounds past this are placeholders for "unbounded", such as `f32::MAX`.
+const WIDEST_SCALED_BOUND: f64 = 1e6;
+
+/// One number of an action.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Component {
+    /// An index in `0..n`, to which the environment adds `start`. A `MultiBinary` bit has `n` 2.
+    Choice { n: usize, start: i64 },
+    /// The environment gets `centre + scale * sample`, clipped. So the policy works near ±1,
+    /// whatever the units of a `Box`.
+    Real { centre: f32, scale: f32, low: f32, high: f32 },
+}
+
+impl Component {
+    fn real(low: Option<f64>, high: Option<f64>) -> Self {
+        let near = |bound: Option<f64>| bound.filter(|x| x.abs() <= WIDEST_SCALED_BOUND);
+        let (centre, scale) = match (near(low), near(high)) {
+            (Some(low), Some(high)) => ((low + high) / 2.0, (high - low) / 2.0),
+            (Some(bound), None) | (None, Some(bound)) => (bound, 1.0),
+            (None, None) => (0.0, 1.0),
+        };
+        let (low, high) = (low.map_or(f32::MIN, |x| x as f32), high.map_or(f32::MAX, |x| x as f32));
+        Self::Real { centre: centre as f32, scale: scale as f32, low, high }
+    }
+}
+
+/// The components of an action, in the order of its space's leaves.
+#[derive(Clone, Debug)]
+pub struct ActionLayout {
+    pub components: Vec<Component>,
+    /// Bytes in a mask: one for each value of each choice, or none where there are no masks.
+    pub mask_width: usize,
+}
+
+impl ActionLayout {
+    pub fn new(spaces: &Spaces) -> Self {
+        let mut components = Vec::new();
+        for leaf in spaces.action.leaves() {
+            match &leaf.space {
+                Space::Box { low, high, .. } => components
+                    .extend((0..leaf.elements()).map(|i| Component::real(low[i % low.len()], high[i % high.len()]))),
+                Space::MultiBinary { .. } => {
+                    components.extend((0..leaf.elements()).map(|_| Component::Choice { n: 2, start: 0 }));
+                }
+                _ => {
+                    let (starts, counts) = leaf.choices();
+                    components.extend(starts.iter().zip(counts).map(|(&start, &n)| Component::Choice { n, start }));
+                }
+            }
+        }
+        let mut layout = Self { components, mask_width: 0 };
+        if spaces.masked {
+            layout.mask_width = layout.choices().sum();
+        }
+        layout
+    }
+
+    /// Numbers in one action.
+    pub fn width(&self) -> usize {
+        self.components.len()
+    }
+
+    /// The number of values of each choice.
+    pub fn choices(&self) -> impl Iterator<Item = usize> + '_ {
+        self.components.iter().filter_map(|component| match component {
+            Component::Choice { n, .. } => Some(*n),
+            Component::Real { .. } => None,
+        })
+    }
+
+    pub fn reals(&self) -> usize {
+        self.width() - self.choices().count()
+    }
+
+    /// Turns the policy's sample into what the environment is given: reals scaled and clipped.
+    #[inline]
+    pub fn fit(&self, sample: &[f32], action: &mut [f32]) {
+        for ((component, &sample), out) in self.components.iter().zip(sample).zip(action) {
+            *out = match *component {
+                Component::Choice { .. } => sample,
+                Component::Real { centre, scale, low, high } => (centre + scale * sample).max(low).min(high),
+            };
+        }
+    }
+
+    /// An error if `mask` leaves some choice with no legal value.
+    #[inline]
+    pub fn check_mask(&self, mut mask: &[u8]) -> Result<()> {
+        if self.mask_width > 0 {
+            for (position, n) in self.choices().enumerate() {
+                let (own, rest) = mask.split_at(n);
+                ensure!(own.iter().any(|&legal| legal != 0), "the action mask has no legal action for choice {position}");
+                mask = rest;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the policy could have drawn `sample` under `mask`.
+    #[inline]
+    pub fn allows(&self, sample: &[f32], mask: &[u8]) -> bool {
+        let mut offset = 0;
+        self.components.iter().zip(sample).all(|(component, &value)| match *component {
+            Component::Real { .. } => value.is_finite(),
+            Component::Choice { n, .. } => {
+                let index = value as usize;
+                offset += n;
+                index as f32 == value && index < n && (mask.is_empty() || mask[offset - n + index] != 0)
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mixed() -> ActionLayout {
+        let reals = Space::vector(&[0.0, 5.0, f32::NEG_INFINITY], &[1000.0, f32::INFINITY, f32::INFINITY]);
+        let action = Space::Tuple { items: vec![Space::discrete(3), reals, Space::MultiBinary { shape: vec![1] }] };
+        ActionLayout::new(&Spaces::new(Space::discrete(1), action).with_masks())
+    }
+
+    #[test]
+    fn samples_near_one_span_a_bounded_box_and_stay_inside_it() {
+        let mut action = [0.0; 5];
+        mixed().fit(&[2.0, 0.5, -1.0, -7.0, 1.0], &mut action);
+        assert_eq!(action, [2.0, 750.0, 5.0, -7.0, 1.0]);
+        mixed().fit(&[0.0, 3.0, 2.0, 0.0, 0.0], &mut action);
+        assert_eq!(action, [0.0, 1000.0, 7.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn masks_cover_every_choice() {
+        let layout = mixed();
+        assert_eq!(layout.mask_width, 5);
+        assert!(layout.check_mask(&[0, 0, 1, 1, 0]).is_ok());
+        assert!(layout.check_mask(&[1, 1, 1, 0, 0]).unwrap_err().to_string().contains("choice 1"));
+        assert!(layout.allows(&[2.0, 0.0, 0.0, 0.0, 0.0], &[0, 0, 1, 1, 0]));
+        assert!(!layout.allows(&[2.0, 0.0, 0.0, 0.0, 1.0], &[0, 0, 1, 1, 0]));
+        assert!(!layout.allows(&[-1.0, 0.0, 0.0, 0.0, 0.0], &[]));
+    }
+}

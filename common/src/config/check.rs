@@ -1,0 +1,89 @@
+//! The range of each setting.
+
+use std::fmt::Display;
+
+use super::{Config, Lag, Network};
+use crate::error::Refusal;
+use crate::{limits, refuse};
+
+fn whole(key: &str, value: usize, low: usize, high: usize) -> Result<(), Refusal> {
+    require(key, value, (low..=high).contains(&value), format_args!("from {low} to {high}"))
+}
+
+fn require(key: &str, value: impl Display, holds: bool, wanted: impl Display) -> Result<(), Refusal> {
+    if !holds {
+        refuse!("`{key}` is {value}, which is out of range\n  fix: use a value {wanted}");
+    }
+    Ok(())
+}
+
+impl Network {
+    pub fn check(&self) -> Result<(), Refusal> {
+        whole("the length of network.hidden", self.hidden.len(), 0, 64)?;
+        self.hidden.iter().try_for_each(|&size| whole("network.hidden", size, 1, 1 << 16))?;
+        whole("network.memory_size", self.memory_size, 1, 1 << 14)?;
+        let convolutions = self.convolutions.iter().flatten().flatten();
+        convolutions.copied().try_for_each(|size| whole("network.convolutions", size, 1, 4096))?;
+        Ok(())
+    }
+}
+
+impl Config {
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        let (network, train) = (&self.network, &self.train);
+        if self.env.is_empty() {
+            refuse!("`env` is empty\n  fix: name an environment, as in --env CartPole-v1");
+        }
+        whole("steps", self.steps as usize, 1, 1 << 53)?;
+        whole("envs", self.envs, 1, limits::ENVS)?;
+        whole("rollout.length", self.rollout.length, 1, limits::BATCH_STEPS / self.envs)?;
+        whole("rollout.group", self.rollout.group.unwrap_or(1), 1, limits::ENVS)?;
+        whole("max_lag", self.max_lag as usize, 1, limits::LAG as usize)?;
+        if let Lag::Fixed(lag) = self.lag {
+            whole("lag", lag as usize, 0, limits::LAG as usize)?;
+        }
+        network.check()?;
+        whole("train.epochs", train.epochs, 1, 10_000)?;
+        let most = self.batch_steps();
+        require(
+            "train.minibatches",
+            train.minibatches,
+            (1..=most).contains(&train.minibatches),
+            format_args!("from 1 to {most}, the steps in one update (envs × rollout.length)"),
+        )?;
+        whole("train.threads", train.threads.unwrap_or(1), 1, 1024)?;
+        whole("checkpoint.keep", self.checkpoint.keep, 1, 1_000_000)?;
+        for (key, value, low, high) in [
+            ("train.gamma", train.gamma, 0.0, 1.0),
+            ("train.lambda", train.lambda, 0.0, 1.0),
+            ("train.lr", train.lr, 0.0, 10.0),
+            ("train.entropy", train.entropy, 0.0, 1e6),
+            ("train.value_coef", train.value_coef, 0.0, 1e6),
+            ("network.log_std_init", network.log_std_init, -20.0, 10.0),
+        ] {
+            require(key, value, (low..=high).contains(&value), format_args!("from {low} to {high}"))?;
+        }
+        for (key, value) in [
+            ("train.clip", Some(train.clip)),
+            ("train.max_grad_norm", Some(train.max_grad_norm)),
+            ("train.target_kl", train.target_kl),
+            ("train.value_clip", train.value_clip),
+            ("train.reward_clip", train.reward_clip),
+        ] {
+            value.map_or(Ok(()), |value| require(key, value, value > 0.0, "above 0"))?;
+        }
+        if let Some(value) = self.stop_at_return {
+            require("stop_at_return", value, value.is_finite(), "that is finite")?;
+        }
+        for (key, span) in [("timeout.actor", self.timeout.actor), ("timeout.learner", self.timeout.learner)] {
+            require(key, span, span.0.as_secs() >= 1, "of 1s or more")?;
+        }
+        if let Some(wrapper) = self.wrappers.iter().find(|wrapper| !wrapper.get("name").is_some_and(toml::Value::is_str)) {
+            refuse!(
+                "the wrapper {} has no name\n  fix: write it as {{ name = \"gymnasium.wrappers:TimeLimit\", max_episode_steps = 100 }}",
+                toml::Value::from(wrapper.clone())
+            );
+        }
+        Ok(())
+    }
+}

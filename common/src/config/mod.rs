@@ -1,0 +1,203 @@
+//! A run's settings. `defaults.toml` has every key, and `presets.toml` the tuned values.
+
+mod check;
+mod resolve;
+mod values;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::resolve::{Settings, parse_value};
+pub use self::values::{GpuMemory, Lag, Span};
+use self::values::{automatic, optional};
+use crate::roles::DeviceSpec;
+use crate::trajectory::Groups;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    pub env: String,
+    pub preset: String,
+    pub algo: Algorithm,
+    pub steps: u64,
+    pub seed: u64,
+    pub envs: usize,
+    pub lag: Lag,
+    pub max_lag: u64,
+    pub device: DeviceSpec,
+    pub place: Vec<String>,
+    #[serde(with = "optional")]
+    pub stop_at_return: Option<f64>,
+    #[serde(with = "optional")]
+    pub stop_after: Option<Span>,
+    #[serde(with = "optional")]
+    pub init_from: Option<PathBuf>,
+    #[serde(with = "automatic")]
+    pub out: Option<PathBuf>,
+    pub wrappers: Vec<toml::Table>,
+    pub env_args: toml::Table,
+    pub rollout: Rollout,
+    pub network: Network,
+    pub train: Train,
+    pub normalize: Normalize,
+    pub checkpoint: Checkpoint,
+    pub timeout: Timeout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Algorithm {
+    Ppo,
+    Appo,
+    Impala,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rollout {
+    pub length: usize,
+    #[serde(with = "automatic")]
+    pub group: Option<usize>,
+    pub isolate: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Network {
+    pub hidden: Vec<usize>,
+    pub activation: Activation,
+    pub shared: bool,
+    pub memory: Memory,
+    pub memory_size: usize,
+    pub log_std_init: f64,
+    pub channels: Channels,
+    /// Filters, kernel size and stride of each convolution. `None` fits them to each image.
+    #[serde(with = "automatic")]
+    pub convolutions: Option<Vec<[usize; 3]>>,
+    /// A network that the program registered, in place of the built-in one.
+    #[serde(with = "optional")]
+    pub custom: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Activation {
+    Tanh,
+    Relu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    None,
+    Lstm,
+    Gru,
+}
+
+/// Which axis of an image holds its channels. With `None`, no observation is an image.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Channels {
+    Auto,
+    First,
+    Last,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Train {
+    pub epochs: usize,
+    pub minibatches: usize,
+    pub lr: f64,
+    pub gamma: f64,
+    pub lambda: f64,
+    pub clip: f64,
+    pub entropy: f64,
+    pub value_coef: f64,
+    pub max_grad_norm: f64,
+    pub lr_schedule: Schedule,
+    pub clip_schedule: Schedule,
+    #[serde(with = "optional")]
+    pub target_kl: Option<f64>,
+    #[serde(with = "optional")]
+    pub value_clip: Option<f64>,
+    #[serde(with = "optional")]
+    pub reward_clip: Option<f64>,
+    pub backend: Backend,
+    #[serde(with = "automatic")]
+    pub threads: Option<usize>,
+    #[serde(with = "optional")]
+    pub gpu_memory: Option<GpuMemory>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    Constant,
+    Linear,
+}
+
+impl Schedule {
+    /// A setting that began as `initial`, once the share `progress` of the run's steps is done.
+    pub fn at(self, initial: f64, progress: f64) -> f32 {
+        match self {
+            Self::Constant => initial as f32,
+            Self::Linear => (initial * (1.0 - progress).max(0.0)) as f32,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Native,
+    Candle,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Normalize {
+    pub observations: bool,
+    pub rewards: bool,
+    pub advantages: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub every: Span,
+    pub keep: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timeout {
+    pub env_step: Span,
+    pub actor: Span,
+    pub learner: Span,
+    pub start: Span,
+}
+
+impl Config {
+    /// The default size depends on `envs` alone, so that results do not depend on the actors.
+    pub fn groups(&self) -> Groups {
+        let size = self.rollout.group.unwrap_or(self.envs.div_ceil(16));
+        Groups { envs: self.envs, size: size.min(self.envs) }
+    }
+
+    /// Environment steps in one update.
+    pub fn batch_steps(&self) -> usize {
+        self.envs * self.rollout.length
+    }
+
+    /// Updates in the whole run.
+    pub fn updates(&self) -> u64 {
+        self.steps.div_ceil(self.batch_steps() as u64)
+    }
+
+    /// The text of `config.toml`.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("a config is made from TOML values")
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Settings::default().resolve().expect("the defaults are valid")
+    }
+}

@@ -1,0 +1,287 @@
+//! From what the user typed to a [`Config`]. Later wins: defaults, preset, file, flags.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use toml::{Table, Value};
+
+use super::{Config, values};
+use crate::error::{Refusal, nearest};
+use crate::refuse;
+
+const ENV_ARGS: &str = "env_args";
+/// Keys whose values are words from a list, which users may type in any case.
+const WORDS: [&str; 8] = [
+    "algo",
+    "preset",
+    "network.activation",
+    "network.memory",
+    "network.channels",
+    "train.lr_schedule",
+    "train.clip_schedule",
+    "train.backend",
+];
+
+static DEFAULTS: LazyLock<Settings> =
+    LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
+static PRESETS: LazyLock<Table> = LazyLock::new(|| include_str!("presets.toml").parse().expect("valid TOML"));
+
+/// The value of a `--set` or `--env-arg`: TOML, or else a string.
+pub fn parse_value(text: &str) -> Value {
+    text.trim().parse().unwrap_or_else(|_| text.into())
+}
+
+/// Settings by their dotted keys, such as `train.lr`, not yet checked.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings(BTreeMap<String, Value>);
+
+impl Settings {
+    /// Reads a config file's text. `origin` names it in messages.
+    pub fn parse(text: &str, origin: &str) -> Result<Self, Refusal> {
+        match text.parse() {
+            Ok(table) => Ok(Self::from_table(table)),
+            Err(error) => refuse!("{origin} is not valid TOML\n{}", error.to_string().trim_end()),
+        }
+    }
+
+    fn from_table(table: Table) -> Self {
+        let mut settings = Self::default();
+        for (key, value) in table {
+            settings.set(&key, value);
+        }
+        settings
+    }
+
+    /// Sets one key, or each key of a table. An environment's argument is replaced whole.
+    pub fn set(&mut self, key: &str, value: Value) {
+        match value {
+            Value::Table(table) if !key.contains('.') && !matches!(key, "wrappers" | "place") => {
+                self.0.extend(table.into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)));
+            }
+            value => drop(self.0.insert(key.into(), value)),
+        }
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.0.get(key)?.as_str()
+    }
+
+    /// These settings with `later` over them.
+    pub fn overlay(mut self, later: &Self) -> Self {
+        self.0.extend(later.0.clone());
+        self
+    }
+
+    /// The config of a run with these settings over the defaults and the environment's preset.
+    pub fn resolve(&self) -> Result<Config, Refusal> {
+        let user = self.tidied()?;
+        let chosen = |key| user.text(key).or(DEFAULTS.text(key)).unwrap_or_default();
+        let (name, algorithm) = (preset_name(chosen("preset"), chosen("env"))?, chosen("algo"));
+        let mut all = DEFAULTS.clone();
+        let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
+        for preset in presets {
+            let mut common = preset.clone();
+            common.retain(|key, _| !matches!(key, "matches" | "appo" | "impala"));
+            all = all.overlay(&Self::from_table(common));
+        }
+        for special in presets.iter().filter_map(|preset| preset.get(algorithm)?.as_table()) {
+            all = all.overlay(&Self::from_table(special.clone()));
+        }
+        all = all.overlay(&user);
+        all.set("preset", name.into());
+        let mut config = all.typed()?;
+        if !user.0.contains_key("train.minibatches") {
+            config.train.minibatches = config.train.minibatches.min(config.envs.saturating_mul(config.rollout.length));
+        }
+        config.check()?;
+        config.rollout.group = Some(config.groups().size);
+        Ok(config)
+    }
+
+    /// Refuses unknown keys, and gives each value the type of its default where that loses nothing.
+    fn tidied(&self) -> Result<Self, Refusal> {
+        let mut tidy = Self::default();
+        for (key, value) in &self.0 {
+            let value = match DEFAULTS.0.get(key) {
+                Some(default) => tidy_value(key, value, default),
+                None if key.split_once('.').is_some_and(|(table, _)| table == ENV_ARGS) => value.clone(),
+                None => return Err(unknown_key(key)),
+            };
+            tidy.0.insert(key.clone(), value);
+        }
+        Ok(tidy)
+    }
+
+    fn typed(&self) -> Result<Config, Refusal> {
+        let mut root = Table::from_iter([(ENV_ARGS.into(), Table::new().into())]);
+        for (key, value) in &self.0 {
+            let (table, key) = match key.split_once('.') {
+                Some((table, key)) => (root.entry(table).or_insert(Table::new().into()).as_table_mut(), key),
+                None => (Some(&mut root), key.as_str()),
+            };
+            table.expect("known keys do not name tables").insert(key.into(), value.clone());
+        }
+        serde_path_to_error::deserialize(root).map_err(|error| {
+            let path = error.path().to_string();
+            let key = path.split('[').next().unwrap_or_default();
+            let typed = self.0.get(key).map(Value::to_string).unwrap_or_default();
+            let default = DEFAULTS.0.get(key).map(Value::to_string).unwrap_or_default();
+            let cause = error.inner().message().replace("unknown variant", "there is no");
+            let cause = cause.replace("usize", "a whole number of 0 or more").replace("u64", "a whole number of 0 or more");
+            Refusal(format!("`{key}` cannot be {typed}: {}\n  fix: correct it; the default is {default}", cause.replace("f64", "a number")))
+        })
+    }
+}
+
+fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
+    let tidy = match (default, value) {
+        (_, Value::String(word)) if WORDS.contains(&key) => Some(word.trim().to_lowercase().into()),
+        (_, Value::String(id)) if key == "env" => Some(id.trim().into()),
+        (Value::Integer(_), _) => values::count(value).map(Value::from),
+        (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
+        (Value::Boolean(_), Value::String(text)) => text.trim().to_lowercase().parse::<bool>().ok().map(Value::from),
+        (Value::Array(_), Value::String(_) | Value::Integer(_) | Value::Table(_)) => Some(vec![value.clone()].into()),
+        (Value::String(_), Value::String(text)) if !matches!(key, "out" | "init_from" | "network.custom") => {
+            text.trim().parse::<f64>().ok().map(|number| values::count(value).map_or(number.into(), Value::from))
+        }
+        _ => None,
+    };
+    tidy.unwrap_or_else(|| value.clone())
+}
+
+fn unknown_key(key: &str) -> Refusal {
+    let known = || DEFAULTS.0.keys().map(String::as_str);
+    if let Some(inner) = known().find(|known| known.split_once('.').is_some_and(|(table, _)| table == key)) {
+        return Refusal(format!("`{key}` is a table, not a value\n  fix: set one of its keys, such as `{inner}`"));
+    }
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let misplaced = known().find(|known| last(known) == last(key));
+    let suggestion = misplaced.or_else(|| nearest(key, known())).unwrap_or_default();
+    Refusal(format!("there is no setting `{key}`\n  fix: did you mean `{suggestion}`? docs/reference.md lists them all"))
+}
+
+/// The preset that the user named or, for `auto`, the one whose patterns match the environment.
+fn preset_name(named: &str, env: &str) -> Result<&'static str, Refusal> {
+    let id = env.rsplit(':').next().unwrap_or(env);
+    let matches = |pattern: &str| pattern.strip_suffix('*').map_or(id == pattern, |start| id.starts_with(start));
+    let fits = |(name, preset): &(&String, &Value)| match named {
+        "auto" => preset["matches"].as_array().into_iter().flatten().filter_map(Value::as_str).any(matches),
+        _ => *name == named,
+    };
+    match PRESETS.iter().find(fits) {
+        Some((name, _)) => Ok(name),
+        None if named == "auto" => Ok("none"),
+        None => {
+            let names: Vec<&str> = PRESETS.keys().map(String::as_str).collect();
+            refuse!("there is no preset `{named}`\n  fix: use one of auto, {}", names.join(", "))
+        }
+    }
+}
+
+impl Config {
+    /// Reads what [`Config::to_toml`] wrote.
+    pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
+        Settings::parse(text, origin)?.resolve()
+    }
+
+    /// Every setting, such that resolving them gives this config again.
+    pub fn settings(&self) -> Settings {
+        Settings::from_table(Table::try_from(self).expect("a config is made from TOML values"))
+    }
+
+    /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`.
+    pub fn differences(&self, other: &Self) -> Vec<(String, String)> {
+        let (old, new) = (self.settings().0, other.settings().0);
+        let keys: std::collections::BTreeSet<&String> = old.keys().chain(new.keys()).collect();
+        let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);
+        keys.into_iter()
+            .map(|key| (key, show(old.get(key)), show(new.get(key))))
+            .filter(|(_, old, new)| old != new)
+            .map(|(key, old, new)| (key.clone(), format!("{key}: {old} → {new}")))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Algorithm, Lag};
+
+    fn resolve(text: &str) -> Result<Config, Refusal> {
+        Config::from_toml(text, "test.toml")
+    }
+
+    #[test]
+    fn every_preset_resolves_for_every_algorithm_and_survives_its_own_file() {
+        for name in PRESETS.keys() {
+            for algorithm in ["ppo", "appo", "impala"] {
+                let config = resolve(&format!("preset = '{name}'\nalgo = '{algorithm}'")).unwrap();
+                assert_eq!(config.lag, Lag::Fixed((algorithm != "ppo").into()), "{name}");
+                assert_eq!(resolve(&config.to_toml()).unwrap(), config);
+            }
+        }
+    }
+
+    #[test]
+    fn presets_set_only_known_keys() {
+        for preset in PRESETS.values() {
+            let mut table = preset.as_table().unwrap().clone();
+            let special = ["appo", "impala"].map(|algorithm| table.remove(algorithm));
+            table.remove("matches");
+            for table in special.into_iter().flatten().chain([table.into()]) {
+                Settings::from_table(table.try_into().unwrap()).tidied().unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn the_user_wins_over_the_preset_of_the_environment() {
+        let config = resolve("env = 'gymnasium:Pendulum-v1'\ntrain.lr = 0.5").unwrap();
+        assert_eq!((config.preset.as_str(), config.train.lr), ("pendulum", 0.5));
+        assert_eq!(resolve("env = 'ALE/Pong-v5'").unwrap().preset, "atari");
+        assert_eq!(resolve("env = 'mine.py:Maze'").unwrap().preset, "none");
+    }
+
+    #[test]
+    fn a_file_as_people_type_it_equals_a_clean_one() {
+        let clean = resolve("steps = 1000000\nalgo = 'appo'\n[train]\nlr = 1.0\ntarget_kl = 0.02").unwrap();
+        assert_eq!(clean.algo, Algorithm::Appo);
+        for steps in ["1_000_000", "1e6", "'1000k'", "'1M'", "'1e6'"] {
+            let typed = format!("\u{feff}steps = {steps}\r\nalgo = 'APPO'\r\n[train]\r\nlr = 1\r\ntarget_kl = '0.02'\r\n");
+            assert_eq!(resolve(&typed).unwrap(), clean, "{steps}");
+        }
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_fix() {
+        for (text, expected) in [
+            ("train.gama = 0.9", "`train.gamma`?"),
+            ("lr = 0.1", "`train.lr`?"),
+            ("train.seed = 1", "`seed`?"),
+            ("train = 3", "is a table"),
+            ("algo = 'dqn'", "`ppo`, `appo`, `impala`"),
+            ("train.gamma = 1.5", "from 0 to 1"),
+            ("train.lr = nan", "out of range"),
+            ("envs = 0", "`envs` is 0"),
+            ("envs = -1", "`envs` cannot be -1"),
+            ("steps = 1.5", "`steps` cannot be 1.5"),
+            ("network.hidden = [64, 'a']", "`network.hidden`"),
+            ("lag = 'soon'", "`free`"),
+            ("timeout.actor = 'soon'", "duration"),
+            ("train.gpu_memory = 8", "fraction"),
+            ("preset = 'nope'", "cartpole"),
+            ("wrappers = [{ shape = 1 }]", "has no name"),
+            ("steps = 1M", "line 1"),
+        ] {
+            let message = resolve(text).unwrap_err().0;
+            assert!(message.contains(expected), "{text}: {message}");
+        }
+    }
+
+    #[test]
+    fn differences_name_their_keys() {
+        let (old, new) = (resolve("env_args.a = 1").unwrap(), resolve("seed = 2").unwrap());
+        let texts: Vec<String> = old.differences(&new).into_iter().map(|(_, text)| text).collect();
+        assert_eq!(texts, ["env_args.a: 1 → unset", "seed: 0 → 2"]);
+    }
+}

@@ -1,0 +1,105 @@
+//! Randomness as a function of the run's seed and a position, never of who asks or when.
+
+/// What a stream of numbers is for, so that no two uses share one.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Environment = 1,
+    Action = 2,
+    Shuffle = 3,
+    Weights = 4,
+    Check = 5,
+}
+
+/// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.
+#[derive(Clone, Copy, Debug)]
+pub struct Rng(pub u64);
+
+impl Rng {
+    /// The stream at `position`. Neighbouring seeds or positions give unrelated streams.
+    #[inline]
+    pub fn at(seed: u64, purpose: Purpose, position: &[u64]) -> Self {
+        let start = Self(Self(seed).next_u64() ^ purpose as u64).next_u64();
+        Self(position.iter().fold(start, |hash, &word| Self(hash ^ word).next_u64()))
+    }
+
+    #[inline]
+    pub fn next_u64(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    }
+
+    /// Uniform in `[0, 1)`.
+    #[inline]
+    pub fn unit(&mut self) -> f32 {
+        (self.next_u64() >> 40) as f32 / (1u32 << 24) as f32
+    }
+
+    /// Uniform in `[low, high)`.
+    #[inline]
+    pub fn between(&mut self, low: f64, high: f64) -> f64 {
+        low + (high - low) * ((self.next_u64() >> 11) as f64 / (1u64 << 53) as f64)
+    }
+
+    /// Uniform in `0..n`.
+    #[inline]
+    pub fn below(&mut self, n: usize) -> usize {
+        ((u128::from(self.next_u64()) * n as u128) >> 64) as usize
+    }
+
+    /// Standard normal, by the Box-Muller transform.
+    #[inline]
+    pub fn normal(&mut self) -> f32 {
+        let radius = (-2.0 * (1.0 - self.unit()).ln()).sqrt();
+        radius * (std::f32::consts::TAU * self.unit()).cos()
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
+    }
+}
+
+/// The seed of environment `index` when it is made for `rollout`.
+///
+/// `attempt` counts earlier starts at that rollout, so that a crash is not simply replayed. The
+/// result fits 31 bits, which is all that many simulators take.
+pub fn environment(seed: u64, index: usize, rollout: u64, attempt: u64) -> u32 {
+    (Rng::at(seed, Purpose::Environment, &[index as u64, rollout, attempt]).next_u64() >> 33) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn neighbouring_runs_share_no_environment() {
+        let seeds: HashSet<u32> =
+            (0..10).flat_map(|seed| (0..100).map(move |index| environment(seed, index, 0, 0))).collect();
+        assert_eq!(seeds.len(), 1000);
+    }
+
+    #[test]
+    fn the_first_draws_of_neighbouring_streams_are_standard_normal() {
+        let draws: Vec<f64> =
+            (0..100_000).map(|step| Rng::at(0, Purpose::Action, &[3, step]).normal().into()).collect();
+        let moment = |power| draws.iter().map(|x| x.powi(power)).sum::<f64>() / draws.len() as f64;
+        assert!(moment(1).abs() < 0.02 && (moment(2) - 1.0).abs() < 0.02 && (moment(4) - 3.0).abs() < 0.1);
+    }
+
+    #[test]
+    fn every_order_is_as_likely() {
+        let mut counts = std::collections::HashMap::new();
+        for update in 0..6000 {
+            let mut items = [0, 1, 2];
+            Rng::at(0, Purpose::Shuffle, &[update]).shuffle(&mut items);
+            *counts.entry(items).or_insert(0) += 1;
+        }
+        assert_eq!(counts.len(), 6);
+        assert!(counts.values().all(|count| (900..1100).contains(count)), "{counts:?}");
+    }
+}

@@ -1,0 +1,24 @@
+//! Networks over one flat parameter vector: their description, backends, distributions and files.
+//!
+//! This crate knows nothing of environments, losses or the wire.
+
+mod acting;
+pub mod autograd;
+mod backend;
+mod distribution;
+mod file;
+mod init;
+mod inputs;
+mod moments;
+mod native;
+mod network;
+pub mod parity;
+
+pub use self::acting::Acting;
+pub use self::backend::{Adam, Backend, Block, Inputs, Loss, MakeBackend, Sequence, Sequences, Tally, Use};
+pub use self::distribution::Distribution;
+pub use self::file::{Policy, sha256};
+pub use self::inputs::{Encoding, Image, InputLayout, Scaling};
+pub use self::moments::Moments;
+pub use self::native::Native;
+pub use self::network::{Convolution, Dense, Layer, Network, Recurrence};

@@ -1,0 +1,125 @@
+//! One block's forward pass. Its rows are in the order of [`Sequences::list`].
+
+use std::ops::Range;
+
+use anyhow::Result;
+use troupe_kernels::{Activation, CellStep, Images, Kernels, Region};
+
+use super::Model;
+use super::scratch::Scratch;
+use crate::{Layer, Recurrence, Sequences, Use};
+
+impl<K: Kernels> Model<K> {
+    pub(super) fn evaluate(&self, scratch: &mut Scratch<K>, block: Sequences, outputs: &mut [f32], states: &mut [f32]) -> Result<()> {
+        self.forward(scratch, block)?;
+        if block.length == 1 {
+            outputs.copy_from_slice(&scratch.outputs);
+        } else {
+            block.untangle(&scratch.outputs, self.network.output_width(), outputs);
+        }
+        let last_step = (block.length - 1) * states.len();
+        if states.is_empty() { Ok(()) } else { self.kernels.download(&scratch.memory.after, last_step, states) }
+    }
+
+    /// Leaves the outputs in `scratch.outputs`.
+    pub(super) fn forward(&self, scratch: &mut Scratch<K>, block: Sequences) -> Result<()> {
+        let (kernels, network, rows) = (&self.kernels, &*self.network, block.rows());
+        block.list(&mut scratch.listed);
+        kernels.upload(&scratch.listed, &mut scratch.device_rows);
+        let (joined, mut column) = (self.node(0, rows), 0);
+        for tower in 0..network.towers.len() {
+            column += self.convolve(scratch, tower, rows, joined.cols(column..joined.cols));
+        }
+        let features = Region::new(self.rows, network.inputs.features).of(&self.features.buffer);
+        kernels.gather(features, &scratch.device_rows, joined.cols(column..joined.cols).of_mut(&mut scratch.nodes[0].values));
+        for layer in &network.layers {
+            match *layer {
+                Layer::Dense(dense) if dense.for_value && self.purpose == Use::Acting => {}
+                Layer::Dense(dense) => {
+                    let (earlier, later) = scratch.nodes.split_at_mut(dense.to);
+                    let x = self.node(dense.from, rows).cols(0..dense.layer.inputs).of(&earlier[dense.from].values);
+                    let y = self.node(dense.to, rows).cols(dense.column..dense.column + dense.layer.outputs);
+                    kernels.affine(dense.layer, &self.weights, x, dense.activation, y.of_mut(&mut later[0].values));
+                }
+                Layer::Recurrence(core) => self.recur(scratch, core, block),
+            }
+        }
+        scratch.outputs.resize(rows * network.output_width(), 0.0);
+        kernels.download(&scratch.nodes[network.nodes.len() - 1].values, 0, &mut scratch.outputs)
+    }
+
+    pub(super) fn node(&self, node: usize, rows: usize) -> Region {
+        Region::new(rows, self.network.nodes[node].0)
+    }
+
+    /// The runs of images whose patches for one convolution fit the scratch buffer.
+    pub(super) fn runs(&self, scratch: &Scratch<K>, (tower, depth): (usize, usize), rows: usize) -> impl Iterator<Item = Range<usize>> + use<K> {
+        let count = scratch.patch_floats / self.network.towers[tower].1[depth].patch_floats();
+        (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
+    }
+
+    /// Cuts one convolution's input for a run of images into `scratch.patches`.
+    pub(super) fn cut(&self, scratch: &mut Scratch<K>, (tower, depth): (usize, usize), run: Range<usize>) -> Region {
+        let (image, convolutions) = &self.network.towers[tower];
+        let window = convolutions[depth].window;
+        let patches = Region::new(run.len() * window.positions(), window.patch_len());
+        let images = match depth.checked_sub(1) {
+            Some(below) => Images::Maps(Region::new(run.end, window.image_len()).rows(run).of(&scratch.maps[tower][below].values)),
+            None => Images::Frames {
+                frames: &self.frames.buffer,
+                stride: self.network.inputs.frame_bytes,
+                offset: image.offset,
+                rows: &scratch.device_rows,
+                first: run.start,
+                scale: image.scale,
+            },
+        };
+        self.kernels.patches(window, images, patches.of_mut(&mut scratch.patches));
+        patches
+    }
+
+    /// Takes one image of each row through its tower to the start of `joined`, and returns the width it fills.
+    fn convolve(&self, scratch: &mut Scratch<K>, tower: usize, rows: usize, joined: Region) -> usize {
+        let convolutions = &self.network.towers[tower].1;
+        for (depth, convolution) in convolutions.iter().enumerate() {
+            let positions = convolution.window.positions();
+            for run in self.runs(scratch, (tower, depth), rows) {
+                let x = self.cut(scratch, (tower, depth), run.clone()).of(&scratch.patches);
+                let y = Region::new(rows * positions, convolution.layer.outputs).rows(run.start * positions..run.end * positions);
+                let y = y.of_mut(&mut scratch.maps[tower][depth].values);
+                self.kernels.affine(convolution.layer, &self.weights, x, Activation::Relu, y);
+            }
+        }
+        let (last, width) = (convolutions.len() - 1, convolutions[convolutions.len() - 1].map_len());
+        let map = Region::new(rows, width).of(&scratch.maps[tower][last].values);
+        self.kernels.copy(map, None, joined.cols(0..width).of_mut(&mut scratch.nodes[0].values));
+        width
+    }
+
+    fn recur(&self, scratch: &mut Scratch<K>, core: Recurrence, block: Sequences) {
+        let (kernels, memory, rows, count) = (&self.kernels, &mut scratch.memory, block.rows(), block.starts.len());
+        let (states, gates, keep) = (Region::new(rows, self.network.state_width()), self.node(core.from, rows), Region::new(rows, 1));
+        let (hidden, at) = (states.cols(0..core.layer.inputs), |step: usize| step * count..(step + 1) * count);
+        kernels.gather(Region::new(self.rows, 1).of(&self.keep.buffer), &scratch.device_rows, keep.of_mut(&mut memory.keep));
+        kernels.upload(&block.starts.iter().map(|start| start.state).collect::<Vec<_>>(), &mut memory.first_rows);
+        let given = Region::new(self.states.len / states.cols, states.cols).of(&self.states.buffer);
+        kernels.gather(given, &memory.first_rows, states.rows(at(0)).of_mut(&mut memory.before));
+        for step in 0..block.length {
+            let (state, gates) = (states.rows(at(step)), gates.rows(at(step)));
+            if let Some(last) = step.checked_sub(1).map(at) {
+                let kept = keep.rows(last.clone()).of(&memory.keep);
+                kernels.copy(states.rows(last).of(&memory.after), Some(kept), state.of_mut(&mut memory.before));
+            }
+            let x = hidden.rows(at(step)).of(&memory.before);
+            kernels.affine(core.layer, &self.weights, x, Activation::Identity, gates.of_mut(&mut memory.from_state));
+            let step = CellStep {
+                cell: core.cell,
+                from_input: gates.of_mut(&mut scratch.nodes[core.from].values),
+                from_state: gates.of_mut(&mut memory.from_state),
+                state: state.of(&memory.before),
+            };
+            kernels.cell(step, state.of_mut(&mut memory.after));
+        }
+        kernels.copy(hidden.of(&memory.after), None, self.node(core.to, rows).of_mut(&mut scratch.nodes[core.to].values));
+    }
+}
