@@ -1,0 +1,119 @@
+//! Environments, stepped in groups: the built-in ones, a Rust program's own, and Gymnasium's.
+//!
+//! This crate knows nothing of policies or the wire.
+
+mod arguments;
+mod classic;
+mod group;
+mod native;
+mod python;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use troupe_common::config::Config;
+use troupe_common::space::Spaces;
+
+pub use self::arguments::Instance;
+use self::group::Contract;
+pub use self::group::{Fault, FaultKind, Group};
+pub use self::native::{Env, Observation, Registered, Step};
+
+/// Steps many instances at once. It reports trouble in each group's `fault`, and checks no values.
+trait Host {
+    /// Makes and resets each group's instances, or restores them from `snapshot`.
+    fn open(&mut self, groups: &mut [&mut Group]);
+
+    /// Gives each instance its action, and resets those whose episode ends.
+    fn step(&mut self, groups: &mut [&mut Group], contract: &Contract);
+
+    fn close(&mut self, group: &Group);
+
+    /// Appends all that `open` needs to carry the group on, or returns false.
+    fn save(&self, _group: &Group, _snapshot: &mut Vec<u8>) -> bool {
+        false
+    }
+}
+
+/// What this process has to make environments with.
+#[derive(Clone)]
+pub struct Supplies {
+    pub python: PathBuf,
+    pub registered: Vec<Registered>,
+}
+
+impl Supplies {
+    fn native(&self, env: &str) -> Option<Registered> {
+        self.registered.iter().cloned().chain(classic::all()).find(|known| known.name == env)
+    }
+}
+
+/// One run's environment, held to its contract at every step.
+pub struct Environments {
+    name: String,
+    host: Box<dyn Host>,
+    contract: Option<Contract>,
+}
+
+impl Environments {
+    /// Finds the environment, and makes no instance yet. Setting `interrupt` ends any wait for Python.
+    pub fn load(config: &Config, supplies: &Supplies, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
+        let host = match supplies.native(&config.env) {
+            Some(registered) => registered.host(config),
+            None => python::Python::load(config, &supplies.python, interrupt).map(|host| Box::new(host) as _),
+        };
+        let host = host.map_err(|fault| {
+            let like = classic::all().into_iter().find(|known| known.name.eq_ignore_ascii_case(&config.env));
+            let what = like.map_or(fault.what, |like| format!("it is unknown\n  fix: did you mean `{}`?", like.name));
+            let what = format!("cannot use the environment {}: {what}", config.env);
+            Fault { kind: FaultKind::Unusable, what, ..fault }
+        })?;
+        Ok(Self { name: config.env.clone(), host, contract: None })
+    }
+
+    /// Known once an instance has been made.
+    pub fn spaces(&self) -> Option<&Spaces> {
+        self.contract.as_ref().map(|contract| &contract.spaces)
+    }
+
+    pub fn open(&mut self, groups: &mut [&mut Group]) {
+        groups.iter_mut().for_each(|group| group.take_snapshot_header());
+        self.host.open(groups);
+        for group in groups.iter_mut().filter(|group| group.fault.is_none()) {
+            group.fault = group.admit(&mut self.contract).err();
+        }
+        for group in groups {
+            // What has never worked here will not be cured by trying again.
+            if let (Some(fault), None) = (&mut group.fault, &self.contract)
+                && fault.kind == FaultKind::Failed
+            {
+                fault.kind = FaultKind::Unusable;
+            }
+            group.name_fault(&self.name, false);
+        }
+    }
+
+    /// Steps groups that are open and have no fault.
+    pub fn step(&mut self, groups: &mut [&mut Group]) {
+        let contract = self.contract.as_ref().expect("a group was opened");
+        groups.iter_mut().for_each(|group| group.begin_step(contract));
+        self.host.step(groups, contract);
+        for group in groups {
+            if group.fault.is_none() {
+                group.fault = group.end_step(contract).err();
+            }
+            group.name_fault(&self.name, true);
+        }
+    }
+
+    pub fn close(&mut self, group: &Group) {
+        self.host.close(group);
+    }
+
+    /// What [`Group::new`] takes to carry the group on elsewhere, if its environments can be saved.
+    pub fn save(&self, group: &Group) -> Option<Vec<u8>> {
+        let mut snapshot = group.snapshot_header();
+        self.host.save(group, &mut snapshot).then_some(snapshot)
+    }
+}

@@ -1,0 +1,34 @@
+//! The wire: `troupe/v1/troupe.proto`, checked conversions of its messages, chunking and credentials.
+//!
+//! This crate knows nothing of leases, networks or environments.
+
+mod chunks;
+mod client;
+mod convert;
+
+pub use self::chunks::{Assembly, CHUNK_BYTES, chunks};
+pub use self::client::{Address, Credentials, connect};
+pub use self::convert::{Weights, decode_trajectory, encode_trajectory};
+
+pub mod v1 {
+    tonic::include_proto!("troupe.v1");
+}
+
+/// Raised only for a change that an older peer would misread.
+pub const PROTOCOL: u32 = 1;
+/// For the reflection service.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// HTTP/2's flow-control window. The default of 64 kB would idle a fast link between round trips.
+pub const WINDOW_BYTES: u32 = 4 << 20;
+
+impl From<v1::from_actor::Message> for v1::FromActor {
+    fn from(message: v1::from_actor::Message) -> Self {
+        Self { message: Some(message) }
+    }
+}
+
+impl From<v1::to_actor::Message> for v1::ToActor {
+    fn from(message: v1::to_actor::Message) -> Self {
+        Self { message: Some(message) }
+    }
+}

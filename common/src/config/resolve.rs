@@ -62,8 +62,17 @@ impl Settings {
         }
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.get(key)?.as_str()
+    }
+
+    /// A text that [`Settings::parse`] reads back.
+    pub fn to_toml(&self) -> String {
+        self.0.iter().map(|(key, value)| format!("{} = {value}\n", Value::from(key.as_str()))).collect()
     }
 
     /// These settings with `later` over them.

@@ -1,0 +1,129 @@
+//! Running the policy in groups of environments, and writing down what happens.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use troupe_common::seed::{Purpose, Rng};
+use troupe_common::trajectory::{ActorTime, Trajectory};
+use troupe_envs::{Environments, Group};
+use troupe_policy::Acting;
+
+/// A leased group, with the policy's memory of it.
+pub(crate) struct Held {
+    pub lease: u64,
+    pub group: Group,
+    states: Vec<f32>,
+    trajectory: Trajectory,
+    observations: Vec<u8>,
+    cut_observations: Vec<u8>,
+}
+
+/// A snapshot is the environments' own, then the memory, then the number of bytes in that as a u64.
+pub(crate) fn take_states(snapshot: &mut Vec<u8>) -> Result<Vec<f32>> {
+    let Some((rest, length)) = snapshot.split_last_chunk() else { return Ok(Vec::new()) };
+    let start = rest.len().checked_sub(u64::from_le_bytes(*length) as usize).context("a lease's snapshot is damaged")?;
+    let states = bytemuck::pod_collect_to_vec(&rest[start..]);
+    snapshot.truncate(start);
+    Ok(states)
+}
+
+impl Held {
+    pub fn new(lease: u64, group: Group, states: Vec<f32>) -> Self {
+        Self { lease, group, states, trajectory: Trajectory::default(), observations: Vec::new(), cut_observations: Vec::new() }
+    }
+
+    fn begin(&mut self, state_width: usize, length: usize) {
+        let steps = length * self.group.indices.len();
+        self.states.resize(self.group.indices.len() * state_width, 0.0);
+        self.observations.reserve_exact((length + 1) * self.group.observations.len());
+        self.trajectory = Trajectory {
+            actions: Vec::with_capacity(length * self.group.samples.len()),
+            log_probs: Vec::with_capacity(steps),
+            rewards: Vec::with_capacity(steps),
+            terminated: Vec::with_capacity(steps),
+            truncated: Vec::with_capacity(steps),
+            first_states: self.states.clone(),
+            ..Trajectory::default()
+        };
+    }
+
+    /// Each group has a call of its own, so that its results do not depend on its neighbours.
+    fn act(&mut self, acting: &mut Acting, seed: u64, step: u64) -> Result<()> {
+        let (network, group, t) = (acting.network.clone(), &mut self.group, &mut self.trajectory);
+        let (width, mask) = (network.actions.width(), network.actions.mask_width);
+        for (i, outputs) in acting.outputs(&group.observations, &mut self.states)?.enumerate() {
+            let mut noise = Rng::at(seed, Purpose::Action, &[(group.indices.start + i) as u64, step]);
+            let sample = &mut group.samples[i * width..][..width];
+            let log_prob = network.distribution.sample(outputs, &group.masks[i * mask..][..mask], &mut noise, sample);
+            ensure!(
+                log_prob.is_finite() && sample.iter().all(|x| x.is_finite()),
+                "the policy's output is not finite for environment {}\n  fix: lower train.lr, or set normalize.observations = true",
+                group.indices.start + i
+            );
+            t.log_probs.push(log_prob);
+        }
+        self.observations.extend_from_slice(&group.observations);
+        t.masks.extend_from_slice(&group.masks);
+        t.actions.extend_from_slice(&group.samples);
+        Ok(())
+    }
+
+    fn record(&mut self, state_width: usize) {
+        let (group, t) = (&mut self.group, &mut self.trajectory);
+        t.rewards.extend(group.rewards.iter().map(|&reward| reward as f32));
+        t.terminated.extend_from_slice(&group.terminated);
+        t.truncated.extend_from_slice(&group.truncated);
+        t.episodes.append(&mut group.episodes);
+        self.cut_observations.extend_from_slice(&group.cut_observations);
+        for (state, (&terminated, &truncated)) in self.states.chunks_exact_mut(state_width.max(1)).zip(group.terminated.iter().zip(&group.truncated)) {
+            if truncated > terminated {
+                t.cut_states.extend_from_slice(state);
+            }
+            if terminated | truncated != 0 {
+                state.fill(0.0);
+            }
+        }
+    }
+
+    /// The rollout just collected, unless a fault ended it.
+    pub fn finish(&mut self, environments: &Environments) -> Option<Trajectory> {
+        if self.group.fault.is_some() {
+            return None;
+        }
+        let states: &[u8] = bytemuck::cast_slice(&self.states);
+        let snapshot = environments.save(&self.group).map(|own| [&own, states, &(states.len() as u64).to_le_bytes()].concat());
+        self.observations.extend_from_slice(&self.group.observations);
+        Some(Trajectory {
+            observations: std::mem::take(&mut self.observations).into(),
+            cut_observations: std::mem::take(&mut self.cut_observations).into(),
+            last_states: self.states.clone(),
+            snapshot: snapshot.unwrap_or_default().into(),
+            ..std::mem::take(&mut self.trajectory)
+        })
+    }
+}
+
+/// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
+pub(crate) fn collect(held: &mut [&mut Held], environments: &mut Environments, acting: &mut Acting, seed: u64, steps: Range<u64>, abandon: &AtomicBool) -> Result<()> {
+    let (state_width, mut time, mut clock) = (acting.network.state_width(), ActorTime::default(), Instant::now());
+    let mut lap = || -> f32 {
+        let before = std::mem::replace(&mut clock, Instant::now());
+        (clock - before).as_secs_f32()
+    };
+    held.iter_mut().for_each(|held| held.begin(state_width, (steps.end - steps.start) as usize));
+    let is_well = |held: &&mut &mut Held| held.group.fault.is_none();
+    for step in steps.take_while(|_| !abandon.load(Ordering::Relaxed)) {
+        held.iter_mut().filter(is_well).try_for_each(|held| held.act(acting, seed, step))?;
+        time.inference += lap();
+        environments.step(&mut held.iter_mut().filter(is_well).map(|held| &mut held.group).collect::<Vec<_>>());
+        held.iter_mut().filter(is_well).for_each(|held| held.record(state_width));
+        time.environment += lap();
+    }
+    let share = (held.len() as f32).recip();
+    for held in held {
+        held.trajectory.time = ActorTime { environment: time.environment * share, inference: time.inference * share };
+    }
+    Ok(())
+}

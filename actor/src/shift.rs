@@ -1,0 +1,164 @@
+//! What an actor does with each of the learner's messages, for as long as one stream lasts.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use troupe_common::config::Config;
+use troupe_common::{limits, refuse};
+use troupe_envs::{Environments, Fault, FaultKind, Group};
+use troupe_policy::{Acting, Network, Scaling};
+use troupe_proto::v1::from_actor::Message as Sent;
+use troupe_proto::v1::to_actor::Message as Received;
+use troupe_proto::v1::{self, fault::Kind};
+use troupe_proto::{Assembly, Weights};
+
+use crate::link::{Ending, Link};
+use crate::rollout::{self, Held};
+use crate::{Equipment, Job};
+
+pub(crate) struct Shift<'a> {
+    link: &'a Link,
+    config: &'a Config,
+    equipment: &'a Equipment<'a>,
+    environments: Environments,
+    held: Vec<Held>,
+    /// The start of a lease that came in parts.
+    partial: Option<(Vec<u32>, Vec<u8>)>,
+    assembly: Assembly,
+    policy: Option<(Acting, u64)>,
+    /// Why this process cannot go on taking leases.
+    unusable: Option<Fault>,
+}
+
+impl<'a> Shift<'a> {
+    pub fn work(link: &'a Link, config: &'a Config, job: &Job, equipment: &'a Equipment) -> Result<Ending> {
+        let (kind, what, detail) = match &job.resignation {
+            Some(why) => (Kind::Resigned, why.clone(), String::new()),
+            None => match Self::serve(link, config, equipment) {
+                Ok(ending) => return Ok(ending),
+                Err(fault) => (Kind::Unusable, fault.what, fault.detail),
+            },
+        };
+        if let Err(ending) = link.check() {
+            return Ok(ending);
+        }
+        link.send(Sent::Fault(v1::Fault { lease: 0, kind: kind.into(), what: what.clone(), detail: detail.clone() }));
+        if job.member.rank.is_none() {
+            refuse!("{}", format!("{}: {what}\n{detail}", job.member.name()).trim_end());
+        }
+        loop {
+            if let Err(ending) = link.receive() {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn serve(link: &'a Link, config: &'a Config, equipment: &'a Equipment) -> Result<Ending, Fault> {
+        let environments = Environments::load(config, &equipment.supplies, link.is_over.clone())?;
+        let (held, assembly) = Default::default();
+        let mut shift = Self { link, config, equipment, environments, held, partial: None, assembly, policy: None, unusable: None };
+        link.send(Sent::Ready(v1::Ready {}));
+        loop {
+            match link.receive() {
+                Ok(message) => shift.obey(message).map_err(|error| Fault::new(FaultKind::Unusable, error))?,
+                Err(ending) => return Ok(ending),
+            }
+            shift.unusable.take().map_or(Ok(()), Err)?;
+        }
+    }
+
+    fn obey(&mut self, message: Received) -> Result<()> {
+        match message {
+            Received::Grant(grant) => self.open(grant.leases)?,
+            Received::Weights(chunk) => {
+                if let Some(whole) = self.assembly.add(chunk, 4 * limits::PARAMETERS + 8 * limits::SPACE_SIZE + 64)? {
+                    self.load(Weights::decode(whole)?)?;
+                }
+            }
+            Received::Collect(collect) => self.collect(&collect)?,
+            Received::Revoke(v1::Revoke { lease }) => {
+                self.held.extract_if(.., |held| held.lease == lease).for_each(|held| self.environments.close(&held.group));
+                self.link.send(Sent::Released(v1::Released { lease }));
+            }
+            Received::Welcome(_) | Received::Heartbeat(_) | Received::Finish(_) => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, leases: Vec<v1::Lease>) -> Result<()> {
+        let known = self.held.len();
+        for lease in leases {
+            let (mut seeds, mut snapshot) = self.partial.take().unwrap_or_default();
+            seeds.extend(lease.seeds);
+            snapshot.extend_from_slice(&lease.snapshot);
+            if lease.continued {
+                self.partial = Some((seeds, snapshot));
+            } else {
+                let states = rollout::take_states(&mut snapshot)?;
+                self.held.push(Held::new(lease.id, Group::new(lease.first_env as usize, seeds, snapshot), states));
+            }
+        }
+        self.environments.open(&mut self.held[known..].iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
+        let spaces = serde_json::to_string(&self.environments.spaces())?;
+        if spaces.len() > 3 * troupe_proto::CHUNK_BYTES {
+            bail!("the spaces take {} bytes to describe, and the limit is 3 MiB\n  fix: use a Box for a large array", spaces.len());
+        }
+        for held in self.held[known..].iter().filter(|held| held.group.fault.is_none()) {
+            self.link.send(Sent::Opened(v1::Opened { lease: held.lease, spaces: spaces.clone() }));
+        }
+        self.report_faults();
+        Ok(())
+    }
+
+    fn load(&mut self, weights: Weights) -> Result<()> {
+        let (acting, version) = match &mut self.policy {
+            Some(policy) => policy,
+            None => {
+                let spaces = self.environments.spaces().context("weights came before any lease")?;
+                let network = Arc::new(Network::new(spaces, &self.config.network, self.equipment.blueprints)?);
+                let acting = Acting::new(network, &|network, _| (self.equipment.backend)(self.config, network))?;
+                self.policy.insert((acting, 0))
+            }
+        };
+        *version = weights.version;
+        acting.load(&weights.parameters, Scaling { mean: weights.mean, scale: weights.scale })
+    }
+
+    fn collect(&mut self, collect: &v1::Collect) -> Result<()> {
+        let (acting, version) = self.policy.as_mut().context("a rollout was asked for before any weights came")?;
+        let wanted: std::collections::HashSet<&u64> = collect.leases.iter().collect();
+        let mut held: Vec<&mut Held> = self.held.iter_mut().filter(|held| wanted.contains(&held.lease)).collect();
+        let first_step = collect.rollout * self.config.rollout.length as u64;
+        let steps = first_step..first_step + self.config.rollout.length as u64;
+        rollout::collect(&mut held, &mut self.environments, acting, self.config.seed, steps, &self.link.is_over)?;
+        for held in held {
+            if let (Some(trajectory), Ok(())) = (held.finish(&self.environments), self.link.check()) {
+                let encoded = troupe_proto::encode_trajectory(trajectory, *version);
+                troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
+                (self.equipment.progress)();
+            }
+        }
+        self.report_faults();
+        Ok(())
+    }
+
+    fn report_faults(&mut self) {
+        if self.link.check().is_err() {
+            return;
+        }
+        for mut held in self.held.extract_if(.., |held| held.group.fault.is_some()) {
+            self.environments.close(&held.group);
+            let Some(fault) = held.group.fault.take() else { continue };
+            let kind = match fault.kind {
+                FaultKind::Failed => Kind::Failed,
+                FaultKind::Bystander => Kind::Bystander,
+                FaultKind::Breach => Kind::Breach,
+                FaultKind::Unusable => {
+                    self.unusable.get_or_insert(fault);
+                    continue;
+                }
+            };
+            self.link.send(Sent::Fault(v1::Fault { lease: held.lease, kind: kind.into(), what: fault.what, detail: fault.detail }));
+        }
+    }
+}

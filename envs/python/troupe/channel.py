@@ -1,0 +1,60 @@
+"""Frames to and from the actor, and the faults that they report. It needs only the standard library."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import socket
+import sys
+import traceback
+from typing import Any, NoReturn
+
+Fault = dict[str, Any]
+
+
+class Breach(Exception):
+    """The environment broke Gymnasium's contract, so making it again would not help."""
+
+
+class Unusable(Exception):
+    """The environment cannot be made here. The text says why, and needs no traceback."""
+
+
+def install(package: str) -> str:
+    return f"{shlex.quote(sys.executable)} -m pip install {shlex.quote(package)}"
+
+
+def fault(error: BaseException, during: str) -> Fault:
+    """Describes the exception being handled, without troupe's own frames."""
+    if isinstance(error, Breach):
+        return {"kind": "breach", "what": str(error), "detail": ""}
+    if isinstance(error, Unusable):
+        return {"kind": "unusable", "what": str(error), "detail": ""}
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith("<troupe")]
+    what = f"{during} raised {type(error).__name__}: {error}"[:2000]
+    return {"kind": "failed", "what": what, "detail": "".join(report.format()).rstrip()[-20000:]}
+
+
+class Channel:
+    """A frame is its length as a little-endian u32, and then that many bytes."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.reader = connection.makefile("rb")
+
+    def receive(self) -> bytes:
+        """Returns no bytes once the actor has closed its end."""
+        return self.reader.read(int.from_bytes(self.reader.read(4), "little"))
+
+    def reply(self, notes: dict[str, Any], arrays: list[bytes]) -> None:
+        text = json.dumps(notes).encode() if notes else b""
+        length = 4 + len(text) + sum(map(len, arrays))
+        self.connection.sendall(b"".join([length.to_bytes(4, "little"), len(text).to_bytes(4, "little"), text, *arrays]))
+
+    def refuse(self, error: ImportError) -> NoReturn:
+        """Answers the first request when Gymnasium itself cannot be imported."""
+        what = f"{sys.executable} cannot import Gymnasium ({error})\n  fix: {install('gymnasium')}, or use --python"
+        self.receive()
+        self.reply({"failure": fault(Unusable(what), "")}, [])
+        sys.exit(0)

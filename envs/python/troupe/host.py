@@ -1,0 +1,202 @@
+"""Makes, steps and closes environments as the actor asks. `src/python/exchange.rs` has the other end."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import math
+import mmap
+import os
+import signal
+import socket
+import struct
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from troupe import loading, spaces
+from troupe.channel import Breach, Channel, Unusable, fault
+
+CURSOR_FD = 4
+CURSOR_BYTES = 24
+IMPORT, MAKE, RESET, STEP, CLOSE = range(5)
+PHASES = ["its import", "making it", "reset()", "step()", "close()"]
+MOST_INFO = 64
+
+
+class Cursor:
+    """Shared memory that says which call is running, so that the actor can name one that hangs or crashes."""
+
+    def __init__(self) -> None:
+        os.set_inheritable(CURSOR_FD, False)
+        self.words = memoryview(mmap.mmap(CURSOR_FD, CURSOR_BYTES)).cast("q")
+        os.lseek(CURSOR_FD, CURSOR_BYTES, os.SEEK_SET)
+        faulthandler.enable(CURSOR_FD, all_threads=False)
+        faulthandler.register(signal.SIGUSR2, CURSOR_FD, all_threads=False)
+
+    def enter(self, index: int, phase: int) -> None:
+        self.words[0] = index
+        self.words[1] = phase
+        self.words[2] += 1
+
+
+def scalar(value: Any, name: str) -> float:
+    array = spaces.numbers(value, name)
+    if array.size != 1:
+        raise Breach(f"{name} has shape {array.shape}, where one number is expected")
+    return float(array.item())
+
+
+def info_numbers(info: Any) -> list[tuple[str, float]]:
+    items = info.items() if isinstance(info, dict) else []
+    found = [(str(key), float(x)) for key, x in items if isinstance(x, (int, float, np.integer, np.floating, np.bool_))]
+    kept = [(key, x) for key, x in found if math.isfinite(x) and len(key.encode()) <= 100][:MOST_INFO]
+    if len(kept) < len(found):
+        warnings.warn(f"troupe records only {MOST_INFO} finite numbers of `info`, with keys of 100 bytes", stacklevel=1)
+    return kept
+
+
+class Instance:
+    """One environment, which resets as soon as an episode ends."""
+
+    def __init__(self, env: Any) -> None:
+        for name in ("observation_space", "action_space"):
+            if getattr(env, name, None) is None:
+                raise Unusable(f"it has no `{name}`\n  fix: subclass gymnasium.Env, and set both spaces in __init__")
+        self.env = env
+        self.action_space = env.action_space
+        self.spaces: dict[str, Any] = {
+            "observation": spaces.describe(env.observation_space, "observation"),
+            "action": spaces.describe(env.action_space, "action"),
+        }
+        self.encode = spaces.encoder(env.observation_space, "observation")
+        self.mask_width = spaces.mask_width(env.action_space)
+        self.mask_method: Callable[[], Any] | None = None
+        layer = env
+        while layer is not None and self.mask_method is None:
+            self.mask_method = getattr(layer, "action_masks", None)
+            layer = vars(layer).get("env") if hasattr(layer, "unwrapped") else None
+
+    def reset(self, **seed: int) -> bytes:
+        result = self.env.reset(**seed)
+        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], dict)):
+            raise Breach("reset() did not return (observation, info)\n  fix: return both, as Gymnasium expects")
+        if seed:
+            has_mask = self.mask_method is not None or "action_mask" in result[1]
+            self.spaces["masked"] = has_mask and self.mask_width > 0
+        return self.view(*result)
+
+    def view(self, observation: Any, info: Any) -> bytes:
+        """The observation's row, and then its mask."""
+        row = self.encode(observation)
+        if not self.spaces["masked"]:
+            return row
+        if self.mask_method is None and not (isinstance(info, dict) and "action_mask" in info):
+            raise Breach('info has no "action_mask", though the first reset gave one')
+        mask = spaces.flatten_mask(info["action_mask"] if self.mask_method is None else self.mask_method())
+        if len(mask) != self.mask_width:
+            raise Breach(f"the action mask has {len(mask)} entries, and {self.action_space} needs {self.mask_width}")
+        return row + mask
+
+
+class Host:
+    """Each request is answered with notes, and a record for each instance that has no fault in them."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.cursor = Cursor()
+        self.instances: dict[int, Instance] = {}
+
+    def load(self, request: dict[str, Any]) -> None:
+        try:
+            self.make = loading.factory(request["env"], request["wrappers"])
+            self.channel.reply({}, [])
+        except (Exception, SystemExit) as error:
+            self.channel.reply({"failure": fault(error, PHASES[IMPORT])}, [])
+
+    def open(self, requests: list[dict[str, Any]]) -> None:
+        notes: dict[str, Any] = {"faults": [], "spaces": []}
+        records = []
+        for request in requests:
+            index = request["index"]
+            try:
+                self.cursor.enter(index, MAKE)
+                instance = self.instances[index] = Instance(self.make(request["arguments"], request["wrappers"]))
+                self.cursor.enter(index, RESET)
+                records.append(instance.reset(seed=request["seed"]))
+                notes["spaces"].append(instance.spaces)
+            except (Exception, SystemExit) as error:
+                notes["faults"].append((index, fault(error, PHASES[self.cursor.words[1]])))
+        self.channel.reply(notes, records)
+
+    def step(self, request: bytes) -> None:
+        (count,) = struct.unpack_from("<I", request, 1)
+        indices = struct.unpack_from(f"<{count}I", request, 5)
+        columns = np.frombuffer(request, "<f4", offset=5 + 4 * count).reshape(count, -1)
+        notes: dict[str, Any] = {}
+        records: list[bytes] = []
+        for index, action in zip(indices, spaces.decode(self.instances[indices[0]].action_space, columns)):
+            try:
+                records += self.step_one(index, action, notes)
+            except (Exception, SystemExit) as error:
+                notes.setdefault("faults", []).append((index, fault(error, PHASES[self.cursor.words[1]])))
+        self.channel.reply(notes, records)
+
+    def step_one(self, index: int, action: Any, notes: dict[str, Any]) -> tuple[bytes, ...]:
+        """The reward and both flags, the last observation if the episode was cut, and the next view."""
+        instance = self.instances[index]
+        self.cursor.enter(index, STEP)
+        result = instance.env.step(action)
+        if not isinstance(result, (tuple, list)) or len(result) != 5:
+            found = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
+            raise Breach(
+                f"step() returned {found}, and Gymnasium's returns five\n"
+                "  fix: return (observation, reward, terminated, truncated, info); the old Gym's `done` is now two flags"
+            )
+        observation, reward, terminated, truncated, info = result
+        if not isinstance(reward, (float, int, np.floating)):
+            reward = scalar(reward, "the reward")
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = bool(scalar(terminated, "terminated")), bool(scalar(truncated, "truncated"))
+        head = struct.pack("<d??", reward, terminated, truncated)
+        if not (terminated or truncated):
+            return head, instance.view(observation, info)
+        last, numbers = instance.encode(observation), info_numbers(info)
+        self.cursor.enter(index, RESET)
+        view = instance.reset()
+        notes.setdefault("infos", []).append(numbers)
+        return (head, view) if terminated else (head, last, view)
+
+    def close(self, indices: list[int]) -> None:
+        for index in indices:
+            instance = self.instances.pop(index, None)
+            if instance is not None and hasattr(instance.env, "close"):
+                self.cursor.enter(index, CLOSE)
+                try:
+                    instance.env.close()
+                except Exception:
+                    traceback.print_exc()
+
+
+def serve(connection: socket.socket) -> None:
+    channel = Channel(connection)
+    host = Host(channel)
+    try:
+        while request := channel.receive():
+            kind = request[:1]
+            if kind == b"S":
+                host.step(request)
+            elif kind == b"L":
+                host.load(json.loads(request[1:]))
+            elif kind == b"O":
+                host.open(json.loads(request[1:]))
+            else:
+                host.close(json.loads(request[1:]))
+                channel.reply({}, [])
+    except ConnectionError:
+        pass  # The actor left in the middle of an exchange, as it does when the run ends.
+    finally:
+        host.close(list(host.instances))

@@ -1,0 +1,46 @@
+//! Refusing a run that cannot fit, before any of it is allocated.
+
+use std::fs;
+
+use troupe_common::config::{Config, Lag};
+use troupe_common::error::Refusal;
+use troupe_common::trajectory::TrajectoryShape;
+use troupe_common::{limits, refuse, say};
+use troupe_policy::Network;
+
+/// The machine's memory, or the lowest limit of this process's cgroups.
+fn memory() -> u64 {
+    let number = |path: String| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
+    let (groups, mut limits) = (fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), Vec::new());
+    for path in groups.lines().filter_map(|line| line.splitn(3, ':').nth(2)).flat_map(|path| std::path::Path::new(path).ancestors()) {
+        limits.extend(number(format!("/sys/fs/cgroup{}/memory.max", path.display())));
+        limits.extend(number(format!("/sys/fs/cgroup/memory{}/memory.limit_in_bytes", path.display())));
+    }
+    limits.into_iter().chain(nix::sys::sysinfo::sysinfo().map(|machine| machine.ram_total())).min().unwrap_or(u64::MAX)
+}
+
+/// With no network yet, only what every run needs is counted. `actors` are those on the learner's host.
+pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Result<(), Refusal> {
+    let shape = network.map(|network| TrajectoryShape::new(&network.spaces, config.rollout.length, network.state_width()));
+    let group = config.groups().size;
+    if let Some(bytes) = shape.as_ref().map(|shape| shape.usual_bytes(group)).filter(|&bytes| bytes > limits::TRAJECTORY_BYTES) {
+        let (bytes, limit) = (say::bytes(bytes as u64), say::bytes(limits::TRAJECTORY_BYTES as u64));
+        refuse!("one group's rollout would take {bytes}, and the limit is {limit}\n  fix: lower rollout.group, --envs or rollout.length");
+    }
+    let (steps, lag) = (config.batch_steps() as f64, if let Lag::Fixed(lag) = config.lag { lag as f64 } else { 1.0 });
+    let rollout = shape.map_or(15.0 * steps, |shape| shape.usual_bytes(1) as f64 * config.envs as f64);
+    let row = network.map_or(0, |network| 4 * (network.inputs.features + network.output_width()) + network.inputs.frame_bytes);
+    // Trajectories in flight, and the batch both as it is laid out and as the backend holds it.
+    let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * row + 48) as f64;
+    // Parameters, their packed and encoded copies, Adam's moments, gradients, a checkpoint, and each actor's.
+    let model = 4.0 * network.map_or(0, Network::len) as f64 * (14.0 + lag + 3.0 * actors as f64);
+    let limit = memory();
+    if batch + model > limit as f64 {
+        let [all, batch, model, limit] = [(batch + model) as u64, batch as u64, model as u64, limit].map(say::bytes);
+        refuse!(
+            "this run needs about {all} of memory ({batch} for rollouts, {model} for the network), and the learner's host gives it {limit}\n  \
+             fix: lower --envs, rollout.length, --lag or network.hidden"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! The thread that talks to actors, while the main one computes.
+
+mod dispatcher;
+mod leases;
+mod roster;
+mod server;
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use troupe_common::config::Config;
+use troupe_common::roles::Member;
+use troupe_common::space::Spaces;
+use troupe_common::trajectory::TrajectoryShape;
+use troupe_proto::v1;
+
+use self::dispatcher::Dispatcher;
+pub use self::leases::Delivered;
+use self::leases::{ActorId, Leases};
+pub use self::server::{Identity, Listeners};
+use crate::Job;
+use crate::report::Status;
+use crate::state::{State, Version};
+
+/// What the dispatcher acts on, from streams and from the main thread.
+enum Event {
+    Joined(ActorId, roster::Peer),
+    Message(ActorId, v1::from_actor::Message),
+    /// The stream is over, for this reason if the actor did not end it itself.
+    Left(ActorId, Option<tonic::Status>),
+    /// Trajectories can be checked from now on.
+    Begin(TrajectoryShape),
+    /// The versions that actors may be asked to use, oldest first.
+    Publish(Vec<Arc<Version>>),
+    Finish(v1::Finish),
+}
+
+pub struct Handover {
+    pub delivered: Vec<Delivered>,
+    pub actors: usize,
+    /// Trajectories dropped since the last batch.
+    pub dropped: u64,
+    /// Time spent on decoding and checking since then.
+    pub transfer: Duration,
+}
+
+pub enum News {
+    /// The first actor has made its environments.
+    Spaces(Spaces),
+    Batch(Handover),
+}
+
+/// The main thread's end.
+pub struct Dispatch {
+    events: tokio::sync::mpsc::Sender<Event>,
+    news: mpsc::Receiver<Result<News>>,
+    thread: JoinHandle<()>,
+}
+
+/// What the run is known to need of its environment, and where that is from.
+pub type Expected = Option<(Spaces, String)>;
+
+impl Dispatch {
+    pub fn start(job: &Job, config: &Config, listeners: Listeners, resumed: Option<&State>, expected: Expected, status: Arc<Mutex<Status>>) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let ((events, queue), (tell, news)) = (tokio::sync::mpsc::channel(64), mpsc::channel());
+        let _inside = runtime.enter();
+        server::spawn(job, config, listeners, events.clone(), status.clone()).context("cannot serve gRPC")?;
+        let leases = resumed.map_or_else(|| Leases::new(config, 0, &[]), |state| Leases::new(config, state.progress.updates, &state.snapshots));
+        let dispatcher = Dispatcher::new(job, config.clone(), leases, expected, status, tell);
+        let thread = std::thread::Builder::new().name("dispatch".into()).spawn(move || runtime.block_on(dispatcher.run(queue)))?;
+        Ok(Self { events, news, thread })
+    }
+
+    /// `None` if there was none within `patience`.
+    pub fn news(&self, patience: Duration) -> Result<Option<News>> {
+        match self.news.recv_timeout(patience) {
+            Ok(news) => news.map(Some),
+            Err(mpsc::RecvTimeoutError::Timeout) => Ok(None),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Err(anyhow!("the thread that serves actors has ended")),
+        }
+    }
+
+    fn send(&self, event: Event) {
+        // A dispatcher that has ended shows in `news`.
+        let _ = self.events.blocking_send(event);
+    }
+
+    pub fn begin(&self, shape: TrajectoryShape) {
+        self.send(Event::Begin(shape));
+    }
+
+    pub fn publish(&self, state: &State) {
+        self.send(Event::Publish(state.versions.iter().filter(|version| !version.encoded.is_empty()).cloned().collect()));
+    }
+
+    /// Tells the actors, and gives them a few seconds to close their environments.
+    pub fn finish(self, status: &str, may_return: bool) {
+        self.send(Event::Finish(v1::Finish { status: status.into(), may_return }));
+        let _ = self.thread.join();
+    }
+}
+
+fn is_launched(member: &Member) -> bool {
+    member.rank.is_some() && member.role == troupe_common::roles::Role::Actor
+}

@@ -1,0 +1,107 @@
+//! The connected actors, and `placement.json`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+use troupe_common::roles::{Member, Rank};
+use troupe_common::say;
+use troupe_proto::v1::to_actor::Message;
+use troupe_proto::{Assembly, CHUNK_BYTES, v1};
+
+use super::leases::{ActorId, Granted};
+use crate::report::Placement;
+
+pub struct Peer {
+    pub member: Member,
+    pub name: Arc<str>,
+    pub assembly: Assembly,
+    pub is_ready: bool,
+    /// It never holds more than the actor was asked for.
+    pub outbox: mpsc::UnboundedSender<Result<v1::ToActor, tonic::Status>>,
+    /// Dropping it ends the task that reads the stream.
+    pub _reader: oneshot::Sender<()>,
+}
+
+impl Peer {
+    pub fn send(&self, message: Message) {
+        // A stream that has ended is reported by its reader.
+        let _ = self.outbox.send(Ok(message.into()));
+    }
+
+    /// Sends leases together, so that their environments start together, in messages of bounded size.
+    pub fn grant(&self, grants: Vec<Granted>) {
+        const SEEDS: usize = CHUNK_BYTES / 8;
+        let (mut leases, mut size) = (Vec::new(), 0);
+        for Granted { lease, first_env, seeds, snapshot } in grants {
+            let parts = seeds.len().div_ceil(SEEDS).max(snapshot.len().div_ceil(CHUNK_BYTES));
+            for part in 0..parts {
+                let seeds = seeds.chunks(SEEDS).nth(part).unwrap_or_default().to_vec();
+                let snapshot = snapshot.chunks(CHUNK_BYTES).nth(part).map_or(Bytes::new(), |piece| snapshot.slice_ref(piece));
+                if size > CHUNK_BYTES {
+                    self.send(Message::Grant(v1::Grant { leases: std::mem::take(&mut leases) }));
+                    size = 0;
+                }
+                size += 32 + 5 * seeds.len() + snapshot.len();
+                leases.push(v1::Lease { id: lease, first_env: first_env as u32, seeds, snapshot, continued: part + 1 < parts });
+            }
+        }
+        self.send(Message::Grant(v1::Grant { leases }));
+    }
+}
+
+pub struct Roster {
+    pub peers: BTreeMap<ActorId, Peer>,
+    /// The learner and the launched actors, whether they are connected or not.
+    planned: Placement,
+    pub resigned: BTreeSet<Rank>,
+    /// Whether [`Roster::placement`] has changed.
+    pub is_new: bool,
+}
+
+impl Roster {
+    pub fn new(planned: Placement) -> Self {
+        Self { peers: BTreeMap::new(), planned, resigned: BTreeSet::new(), is_new: true }
+    }
+
+    pub fn launched(&self) -> impl Iterator<Item = &Member> {
+        self.planned.ranks.iter().filter(|member| super::is_launched(member))
+    }
+
+    /// Adds a peer, which keeps a rank only if one was launched under it.
+    pub fn add(&mut self, id: ActorId, mut peer: Peer) {
+        match self.planned.ranks.iter_mut().find(|member| super::is_launched(member) && member.rank == peer.member.rank) {
+            Some(planned) => planned.pid = peer.member.pid,
+            None => peer.member.rank = None,
+        }
+        peer.name = peer.member.name().into();
+        self.peers.insert(id, peer);
+        self.is_new = true;
+    }
+
+    pub fn placement(&self) -> Placement {
+        let services = self.peers.values().filter(|peer| peer.member.rank.is_none()).map(|peer| peer.member.clone());
+        Placement { ranks: self.planned.ranks.iter().cloned().chain(services).collect(), ..self.planned.clone() }
+    }
+
+    /// The launched actors that are yet to take leases, with how far each has come.
+    pub fn missing(&self) -> Vec<String> {
+        let connected: BTreeMap<_, _> = self.peers.values().map(|peer| (peer.member.rank, peer.is_ready)).collect();
+        let state = |member: &Member| match connected.get(&member.rank) {
+            _ if member.rank.is_some_and(|rank| self.resigned.contains(&rank)) => None,
+            Some(true) => None,
+            Some(false) => Some(format!("{} to import the environment", member.name())),
+            None => Some(format!("{} to connect", member.name())),
+        };
+        self.launched().filter_map(state).collect()
+    }
+}
+
+/// The first few, and a count of the rest.
+pub fn some_of(items: &[String]) -> String {
+    match items.split_at_checked(4) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {}", first.join(", "), say::count(rest.len(), "other")),
+        _ => items.join(", "),
+    }
+}

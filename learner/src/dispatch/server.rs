@@ -1,0 +1,194 @@
+//! The services that the learner offers, and who may use them.
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Server, ServerTlsConfig};
+use tonic::{Code, Request, Response, Status, Streaming};
+use troupe_common::config::{Config, Span};
+use troupe_common::roles::{Member, Role};
+use troupe_common::say;
+use troupe_proto::v1::from_actor::Message;
+use troupe_proto::v1::learner_server::{Learner, LearnerServer};
+use troupe_proto::{DESCRIPTORS, PROTOCOL, WINDOW_BYTES, v1};
+
+use super::Event;
+use super::roster::Peer;
+use crate::{Job, report};
+
+/// Sockets that the supervisor has bound, and holds across restarts.
+pub struct Listeners {
+    pub grpc: TcpListener,
+    pub metrics: Option<TcpListener>,
+}
+
+/// A certificate chain and its key, as PEM. It has no `Debug`, so that it cannot end up in a log.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Identity {
+    /// A certificate for one run, which its actors are given and trust alone.
+    pub fn make(name: &str) -> Result<Self> {
+        let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
+        Ok(Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() })
+    }
+
+    /// Fails if they are not a certificate and its key.
+    pub fn check(&self) -> Result<()> {
+        self.secure(Server::builder()).map(drop)
+    }
+
+    fn secure(&self, server: Server) -> Result<Server> {
+        let identity = tonic::transport::Identity::from_pem(&self.certificate, &self.key);
+        Ok(server.tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?)
+    }
+}
+
+struct Service {
+    /// The `authorization` that clients must show.
+    bearer: Option<String>,
+    silence: Span,
+    events: mpsc::Sender<Event>,
+    status: Arc<Mutex<report::Status>>,
+    streams: AtomicU64,
+    refusals: AtomicU64,
+}
+
+pub(super) fn spawn(job: &Job, config: &Config, listeners: Listeners, events: mpsc::Sender<Event>, status: Arc<Mutex<report::Status>>) -> Result<()> {
+    let asynchronous = |listener: TcpListener| listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+    if let Some(listener) = listeners.metrics {
+        let status = status.clone();
+        let page = axum::routing::get(move || std::future::ready(status.lock().expect("no holder panics").prometheus()));
+        tokio::spawn(axum::serve(asynchronous(listener)?, axum::Router::new().route("/metrics", page)).into_future());
+    }
+    let mut server = Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        // Frees the connection of an actor that was dropped for its silence.
+        .http2_keepalive_interval(Some(config.timeout.actor.0))
+        .http2_keepalive_timeout(Some(2 * config.timeout.actor.0));
+    if let Some(identity) = &job.identity {
+        server = identity.secure(server)?;
+    }
+    let (bearer, (reporter, health)) = (job.token.as_ref().map(|token| format!("Bearer {token}")), tonic_health::server::health_reporter());
+    let service = Service { bearer, silence: config.timeout.actor, events, status, streams: 0.into(), refusals: 0.into() };
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let router = server.add_service(LearnerServer::new(service)).add_service(health);
+    let router = router.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
+    let incoming = TcpIncoming::from(asynchronous(listeners.grpc)?).with_nodelay(Some(true));
+    tokio::spawn(async move {
+        reporter.set_serving::<LearnerServer<Service>>().await;
+        if let Err(error) = router.serve_with_incoming(incoming).await {
+            say::warning(format_args!("the learner takes no more connections: {error}"));
+        }
+    });
+    Ok(())
+}
+
+impl Service {
+    /// Says so too, but ever more rarely, so that a stranger cannot fill the log.
+    fn refuse(&self, from: Option<std::net::SocketAddr>, status: Status) -> Status {
+        let count = self.refusals.fetch_add(1, Ordering::Relaxed) + 1;
+        if count <= 10 || count.is_power_of_two() {
+            let (from, why) = (from.map(|from| from.ip().to_string()).unwrap_or_default(), status.message().lines().next().unwrap_or_default());
+            say::warning(format_args!("a client at {from} is turned away ({count} so far): {why}"));
+        }
+        status
+    }
+
+    fn authenticate<T>(&self, request: &Request<T>) -> Result<(), Status> {
+        let why = match (&self.bearer, request.metadata().get("authorization")) {
+            (None, _) => return Ok(()),
+            (Some(bearer), Some(shown)) if bool::from(shown.as_bytes().ct_eq(bearer.as_bytes())) => return Ok(()),
+            (_, Some(_)) => "the token is wrong",
+            (_, None) => "the learner wants a token",
+        };
+        let status = Status::unauthenticated(format!("{why}\n  fix: give the learner's token with --token-file or TROUPE_TOKEN"));
+        Err(self.refuse(request.remote_addr(), status))
+    }
+
+    async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<Member, Status> {
+        let first = timeout(self.silence.0, incoming.message()).await.map_err(|_| Status::aborted("it said nothing"))?;
+        let Some(Message::Hello(hello)) = first.map_err(unreadable)?.and_then(|first| first.message) else {
+            return Err(Status::invalid_argument("the first message must be Hello"));
+        };
+        if hello.protocol != PROTOCOL {
+            let why = format!("the actor speaks protocol version {}, and the learner {PROTOCOL}", hello.protocol);
+            return Err(Status::failed_precondition(format!("{why}\n  fix: run the same release of troupe on both")));
+        }
+        let label = |text: String| text.chars().filter(|c| !c.is_control()).take(255).collect::<String>();
+        Ok(Member {
+            rank: hello.rank.map(|rank| rank as usize),
+            host: label(hello.host),
+            pid: Some(hello.pid),
+            role: Role::Actor,
+            device: label(hello.device),
+            gpu_uuid: hello.gpu_uuid.map(label),
+            why: "it joined as a service".into(),
+        })
+    }
+}
+
+/// Tells a bad message, which is the sender's fault, from a broken connection.
+fn unreadable(status: Status) -> Status {
+    match status.code() {
+        Code::OutOfRange => Status::invalid_argument(format!("a message is too large: {}", status.message())),
+        Code::Internal if status.message().contains("decode") => Status::invalid_argument(format!("a message is malformed: {}", status.message())),
+        _ => Status::aborted("its connection broke"),
+    }
+}
+
+#[tonic::async_trait]
+impl Learner for Service {
+    type ActStream = UnboundedReceiverStream<Result<v1::ToActor, Status>>;
+
+    async fn act(&self, request: Request<Streaming<v1::FromActor>>) -> Result<Response<Self::ActStream>, Status> {
+        self.authenticate(&request)?;
+        let (from, mut incoming) = (request.remote_addr(), request.into_inner());
+        let member = self.greeting(&mut incoming).await.map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
+        let (id, events, silence) = (self.streams.fetch_add(1, Ordering::Relaxed), self.events.clone(), self.silence);
+        let ((outbox, outgoing), (reader, mut dismissed)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let peer = Peer { name: member.name().into(), member, assembly: Default::default(), is_ready: false, outbox, _reader: reader };
+        tokio::spawn(async move {
+            let _ = events.send(Event::Joined(id, peer)).await;
+            let why = loop {
+                let next = tokio::select! {
+                    next = timeout(silence.0, incoming.message()) => next,
+                    _ = &mut dismissed => return,
+                };
+                match next {
+                    Ok(Ok(Some(v1::FromActor { message: Some(Message::Heartbeat(_)) }))) => {}
+                    Ok(Ok(Some(v1::FromActor { message: Some(message) }))) => drop(events.send(Event::Message(id, message)).await),
+                    Ok(Ok(Some(_))) => break Some(Status::invalid_argument("a message is of no known kind")),
+                    Ok(Ok(None)) => break None,
+                    Ok(Err(status)) => break Some(unreadable(status)),
+                    Err(_) => break Some(Status::aborted(format!("it was silent for {silence} (timeout.actor)"))),
+                }
+            };
+            let _ = events.send(Event::Left(id, why)).await;
+        });
+        Ok(Response::new(UnboundedReceiverStream::new(outgoing)))
+    }
+
+    async fn status(&self, request: Request<v1::StatusRequest>) -> Result<Response<v1::StatusReply>, Status> {
+        self.authenticate(&request)?;
+        let json = serde_json::to_string(&*self.status.lock().expect("no holder panics"));
+        Ok(Response::new(v1::StatusReply { json: json.map_err(|error| Status::internal(error.to_string()))? }))
+    }
+}

@@ -1,0 +1,224 @@
+//! Keeping `metrics.jsonl`, `summary.json` and the progress line current.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use troupe_common::config::Config;
+use troupe_common::say;
+
+use crate::algorithm::Stats;
+use crate::report::{Contribution, Outcome, Status, Summary};
+use crate::state::Progress;
+use crate::store::{replace, write_json};
+use crate::timing::Times;
+
+const LINE_EVERY: Duration = Duration::from_millis(100);
+const SUMMARY_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Serialize)]
+struct Line {
+    step: u64,
+    update: u64,
+    seconds: f64,
+    steps_per_s: f64,
+    episodes: u64,
+    return_mean: Option<f64>,
+    length_mean: Option<f64>,
+    #[serde(flatten)]
+    stats: Stats,
+    learner_wait: f64,
+    actors: usize,
+    /// Since the line before.
+    time: Times,
+    /// Means of the numbers in episodes' last `info`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    info: BTreeMap<String, f64>,
+}
+
+pub struct Recorder<'a> {
+    config: &'a Config,
+    folder: PathBuf,
+    pub status: Arc<Mutex<Status>>,
+    metrics: Option<File>,
+    /// When this learner started, and the run's progress then.
+    start: (Instant, f64, u64),
+    /// The time and steps that speed is measured from, and the times since.
+    mark: (Instant, u64, Times),
+    /// The last update, unless it has its line, and the actors that it had.
+    unwritten: Option<Stats>,
+    actors: usize,
+    /// When the last line was written, at which step, and the times since.
+    line: (Instant, u64, Times),
+    summarised: Instant,
+    shown: Instant,
+    has_warned: bool,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(config: &'a Config, folder: PathBuf, status: Status, progress: &Progress) -> Self {
+        let now = Instant::now();
+        let recorder = Self {
+            config,
+            folder,
+            status: Arc::new(Mutex::new(status)),
+            metrics: None,
+            start: (now, progress.seconds, progress.updates),
+            mark: (now, progress.steps, Times::default()),
+            unwritten: None,
+            actors: 0,
+            line: (now, progress.steps, Times::default()),
+            summarised: now,
+            shown: now,
+            has_warned: false,
+        };
+        recorder.summarise(progress);
+        recorder
+    }
+
+    pub fn write_first_files(&self) -> Result<()> {
+        replace(&self.folder.join("config.toml"), &[self.config.to_toml().as_bytes()], true)?;
+        write_json(&self.folder.join("summary.json"), &self.summary())
+    }
+
+    /// Cuts the metrics back to the update that the run goes on from, and starts the clocks of speed.
+    pub fn begin(&mut self) -> Result<()> {
+        let path = self.folder.join("metrics.jsonl");
+        let open = || {
+            let file = File::options().read(true).append(true).create(true).open(&path)?;
+            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
+            let update = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line.strip_suffix(b"\n")?).ok()?["update"].as_u64();
+            while reader.read_until(b'\n', &mut line)? > 0 && update(&line).is_some_and(|update| update <= self.start.2) {
+                kept += std::mem::take(&mut line).len() as u64;
+            }
+            file.set_len(kept).map(|()| file)
+        };
+        self.metrics = Some(open().with_context(|| format!("cannot write {}", path.display()))?);
+        (self.mark.0, self.line.0) = (Instant::now(), Instant::now());
+        Ok(())
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.start.1 + self.start.0.elapsed().as_secs_f64()
+    }
+
+    fn summary(&self) -> Summary {
+        self.status.lock().expect("no holder panics").summary.clone()
+    }
+
+    fn summarise(&self, progress: &Progress) {
+        let summary = &mut self.status.lock().expect("no holder panics").summary;
+        let (since, steps, times) = self.mark;
+        (summary.steps, summary.updates, summary.episodes) = (progress.steps, progress.updates, progress.episodes);
+        (summary.restarts, summary.dropped, summary.seconds) = (progress.restarts, progress.dropped, self.seconds());
+        summary.return_mean = progress.mean(|episode| episode.score);
+        summary.actors = progress.actors.iter().map(|(name, &steps)| Contribution { name: name.clone(), steps }).collect();
+        if progress.steps > steps {
+            summary.steps_per_s = (progress.steps - steps) as f64 / since.elapsed().as_secs_f64();
+            summary.learner_wait = times.learner_wait();
+            summary.bottleneck = Some(times.advice(self.config, self.actors, summary.device != "cpu"));
+        }
+    }
+
+    pub fn update(&mut self, progress: &Progress, stats: Stats, times: Times, actors: usize) {
+        (self.unwritten, self.actors) = (Some(stats), actors);
+        self.mark.2 += times;
+        self.line.2 += times;
+        let done = progress.updates - self.start.2;
+        if done <= 2 || self.line.0.elapsed() >= LINE_EVERY {
+            self.write_line(progress);
+        }
+        if done == 2 {
+            self.mark = (Instant::now(), progress.steps, Times::default());
+        }
+        self.refresh();
+    }
+
+    /// Writes the line of the last update, if it has none.
+    pub fn write_line(&mut self, progress: &Progress) {
+        let Some(stats) = self.unwritten.take() else { return };
+        self.summarise(progress);
+        let (since, step, time) = std::mem::replace(&mut self.line, (Instant::now(), progress.steps, Times::default()));
+        let mut info = BTreeMap::<&String, (f64, f64)>::new();
+        for (name, value) in progress.window.iter().flat_map(|episode| &episode.info) {
+            let (sum, count) = info.entry(name).or_default();
+            (*sum, *count) = (*sum + value, *count + 1.0);
+        }
+        let line = Line {
+            step: progress.steps,
+            update: progress.updates,
+            seconds: self.seconds(),
+            steps_per_s: (progress.steps - step) as f64 / since.elapsed().as_secs_f64(),
+            episodes: progress.episodes,
+            return_mean: progress.mean(|episode| episode.score),
+            length_mean: progress.mean(|episode| episode.length as f64),
+            stats,
+            learner_wait: time.learner_wait(),
+            actors: self.actors,
+            time,
+            info: info.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect(),
+        };
+        let text = serde_json::to_string(&line).expect("a line is plain data") + "\n";
+        let mut file = self.metrics.as_ref().expect("updates come after `begin`");
+        let length = file.metadata().map(|metadata| metadata.len());
+        // Half a line would spoil the next.
+        let written = file.write_all(text.as_bytes()).inspect_err(|_| drop(length.and_then(|length| file.set_len(length))));
+        self.tolerate(written.context("cannot write metrics.jsonl"));
+        if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
+            self.shown = Instant::now();
+            say::progress(progress_line(&self.summary(), self.actors));
+        }
+    }
+
+    /// Rewrites `summary.json` if it is old.
+    pub fn refresh(&mut self) {
+        if self.summarised.elapsed() >= SUMMARY_EVERY {
+            self.summarised = Instant::now();
+            self.tolerate(write_json(&self.folder.join("summary.json"), &Summary { seconds: self.seconds(), ..self.summary() }));
+        }
+    }
+
+    /// A full disk ends a run through its checkpoints, which are tried again first.
+    fn tolerate(&mut self, written: Result<()>) {
+        if let Err(error) = written
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            say::warning(format_args!("{error:#}; metrics are lost for as long as that lasts"));
+        }
+    }
+
+    pub fn finish(&self, status: Outcome, error: Option<String>, weights_sha256: Option<String>) -> (Summary, Result<()>) {
+        let summary = Summary { status, error, weights_sha256, seconds: self.seconds(), waiting_for: None, ..self.summary() };
+        self.status.lock().expect("no holder panics").summary = summary.clone();
+        let path = self.folder.join("summary.json");
+        // On a full disk, only the old file's own blocks have room for the new one.
+        let written = write_json(&path, &summary).or_else(|_| Ok(fs::write(&path, serde_json::to_vec(&summary)?)?));
+        (summary, written)
+    }
+}
+
+/// `1.25M`, `48.0k` or `512`.
+fn short(count: f64) -> String {
+    match count {
+        1e6.. => format!("{:.2}M", count / 1e6),
+        1e4.. => format!("{:.1}k", count / 1e3),
+        _ => format!("{count:.0}"),
+    }
+}
+
+pub fn progress_line(summary: &Summary, actors: usize) -> String {
+    let (steps, planned) = (summary.steps as f64, summary.planned_steps as f64);
+    let mut line = format!("{:3.0}%  {} of {} steps", (100.0 * steps / planned).min(100.0), short(steps), short(planned));
+    line += &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {mean:.2}"));
+    line += &format!("  {} steps/s  {}", short(summary.steps_per_s), say::count(actors, "actor"));
+    if summary.status == Outcome::Running && summary.steps_per_s > 0.0 {
+        let left = ((planned - steps).max(0.0) / summary.steps_per_s) as u64;
+        line += &format!("  {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60);
+    }
+    line
+}
