@@ -5,6 +5,9 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=troupe");
     let descriptors = protox::compile(["troupe/v1/troupe.proto"], ["."])?;
-    std::fs::write(std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    std::fs::write(
+        std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin"),
+        descriptors.encode_to_vec(),
+    )?;
     Ok(tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?)
 }

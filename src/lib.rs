@@ -1,0 +1,112 @@
+//! troupe as a library: the whole command line, with your own environments and networks in it.
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     troupe::Troupe::new().main()
+//! }
+//! ```
+//!
+//! `examples/corridor.rs` adds an [`Env`], and `examples/residual.rs` a [`CustomNetwork`].
+
+mod check;
+mod cli;
+mod device;
+mod doctor;
+mod meeting;
+mod probe;
+mod probe_tasks;
+mod role;
+mod services;
+mod status;
+mod train;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+pub use anyhow::{Error, Result};
+pub use candle_core;
+pub use candle_nn;
+use troupe_common::error::exit_status;
+use troupe_common::say;
+pub use troupe_common::space::{Dtype, Space, Spaces};
+use troupe_envs::Registered;
+pub use troupe_envs::{Env, Instance, Observation, Step};
+use troupe_launch::{Launcher, World};
+use troupe_policy::autograd::Blueprint;
+pub use troupe_policy::autograd::{CustomNetwork, Sizes};
+
+use self::cli::Command;
+
+/// A program with all of troupe's commands.
+pub struct Troupe {
+    envs: Vec<Registered>,
+    networks: Vec<Blueprint>,
+}
+
+impl Default for Troupe {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Troupe {
+    pub fn new() -> Self {
+        Self { envs: probe_tasks::registered(), networks: Vec::new() }
+    }
+
+    /// Adds an environment, which `--env NAME` picks.
+    pub fn env<E: Env>(mut self, name: &str, make: impl Fn(&Instance) -> Result<E> + 'static) -> Self {
+        self.envs.insert(0, Registered::new(name, make));
+        self
+    }
+
+    /// Adds a network, which `--set network.custom=NAME` picks.
+    pub fn network<N: CustomNetwork + 'static>(
+        mut self,
+        name: &str,
+        build: impl Fn(&Sizes, candle_nn::VarBuilder) -> candle_core::Result<N> + Send + Sync + 'static,
+    ) -> Self {
+        let build =
+            Arc::new(
+                move |sizes: &Sizes, variables: candle_nn::VarBuilder| Ok(Box::new(build(sizes, variables)?) as _),
+            );
+        self.networks.insert(0, Blueprint { name: name.into(), build });
+        self
+    }
+
+    /// Runs the command in this process's arguments.
+    ///
+    /// Call it first thing in `main`, before any thread is started. Each role runs this program
+    /// again with arguments of its own, so whatever comes before the call is done once for each.
+    pub fn main(self) -> ExitCode {
+        let launcher = Launcher::detect();
+        let result = match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
+            Some("__learner" | "__actor") => role::main(&self),
+            Some(probe::COMMAND) => probe::answer(),
+            _ => match cli::parse() {
+                Ok(command) => self.run(command, launcher.as_ref()),
+                // Every rank has the same arguments, and one message is enough.
+                Err(_) if launcher.is_some_and(|launcher| launcher.rank > 0) => Ok(0),
+                Err(error) => error.exit(),
+            },
+        };
+        ExitCode::from(result.unwrap_or_else(|error| {
+            say::error(&error);
+            exit_status(&error)
+        }))
+    }
+
+    fn run(&self, command: Command, launcher: Option<&Launcher>) -> Result<u8> {
+        World::prepare(launcher);
+        say::set_terminal(troupe_launch::is_on_terminal(launcher));
+        let _guardian = troupe_common::process::adopt_orphans();
+        match command {
+            Command::Train(options) => train::main(self, &options, launcher),
+            Command::Learner(options) => services::learner(self, &options, launcher),
+            Command::Actor(options) => services::actor(&options, launcher),
+            Command::Doctor(options) => doctor::main(&options, launcher),
+            Command::Check(options) => check::main(self, &options),
+            Command::Status(options) => status::main(&options),
+        }
+    }
+}

@@ -15,8 +15,8 @@ use troupe_common::config::{Config, Span};
 use troupe_common::roles::{Member, StopSignal};
 use troupe_common::{refuse, say};
 use troupe_envs::Supplies;
-use troupe_policy::{Backend, Network};
 use troupe_policy::autograd::Blueprint;
+use troupe_policy::{Backend, Network};
 use troupe_proto::{Address, Credentials};
 
 use self::link::{Ending, Link};
@@ -36,11 +36,13 @@ pub struct Job {
     pub resignation: Option<String>,
 }
 
+type MakeBackend<'a> = &'a dyn Fn(&Config, &Arc<Network>) -> Result<Box<dyn Backend>>;
+
 /// What the process gives its actor.
 pub struct Equipment<'a> {
     pub supplies: Supplies,
     pub blueprints: &'a [Blueprint],
-    pub backend: &'a dyn Fn(&Config, &Arc<Network>) -> Result<Box<dyn Backend>>,
+    pub backend: MakeBackend<'a>,
     pub stop: StopSignal,
     /// Called after each rollout.
     pub progress: &'a dyn Fn(),
@@ -57,7 +59,10 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
             Ok((link, welcome)) => {
                 let config = Config::from_toml(&welcome.config, "the learner's config")?;
                 if !is_launched {
-                    say::note(format_args!("{name} joined run {} at {}, on {}", welcome.run_id, link.address, config.env));
+                    say::note(format_args!(
+                        "{name} joined run {} at {}, on {}",
+                        welcome.run_id, link.address, config.env
+                    ));
                 }
                 (job.addresses, job.patience) = (vec![link.address.clone()], config.timeout.learner);
                 let ending = Shift::work(&link, &config, &job, equipment)?;
@@ -77,7 +82,9 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
             // A launched learner's supervisor holds the port until the run is over.
             Ending::Closed if is_launched => {
                 if !has_joined {
-                    say::warning(format_args!("{name} leaves: nothing listens at {addresses}. The run is over, or a firewall rejects this host"));
+                    say::warning(format_args!(
+                        "{name} leaves: nothing listens at {addresses}. The run is over, or a firewall rejects this host"
+                    ));
                 }
                 break;
             }
@@ -89,7 +96,10 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
             if was_finished {
                 break;
             }
-            bail!("{name} has had no learner at {addresses} for {}: {cause}\n  fix: start it, or check the address, the firewall and --tls-ca", job.patience);
+            bail!(
+                "{name} has had no learner at {addresses} for {}: {cause}\n  fix: start it, or check the address, the firewall and --tls-ca",
+                job.patience
+            );
         }
         // The learner says it all when it is restarted, so launched actors speak only if that takes long.
         if told.map_or(!is_launched || since.elapsed().as_secs() >= 10, |told| told.elapsed().as_secs() >= 30) {

@@ -25,7 +25,9 @@ const QUEUE: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Ending {
-    Finished { may_return: bool },
+    Finished {
+        may_return: bool,
+    },
     /// This process got a stop signal.
     Stopped,
     /// Nothing listens at the address.
@@ -38,7 +40,9 @@ pub(crate) enum Ending {
 impl From<Status> for Ending {
     fn from(status: Status) -> Self {
         match status.code() {
-            Code::Unauthenticated | Code::FailedPrecondition | Code::InvalidArgument | Code::ResourceExhausted => Self::Refused(status.message().into()),
+            Code::Unauthenticated | Code::FailedPrecondition | Code::InvalidArgument | Code::ResourceExhausted => {
+                Self::Refused(status.message().into())
+            }
             Code::Unimplemented => Self::Refused("it is a gRPC server, but no troupe learner".into()),
             Code::Aborted => Self::Lost(status.message().into()),
             _ => Self::Lost(format!("the connection broke ({})", anyhow::Error::from(status).root_cause())),
@@ -83,7 +87,8 @@ impl Link {
         };
         let silence = Config::from_toml(&welcome.config, "the learner's config")?.timeout.learner;
         let every = Duration::try_from_secs_f64(welcome.heartbeat_seconds.max(0.05))?;
-        let (is_over, ending, (deliver, inbox)) = (Arc::<AtomicBool>::default(), Arc::<OnceLock<_>>::default(), mpsc::channel());
+        let (is_over, ending, (deliver, inbox)) =
+            (Arc::<AtomicBool>::default(), Arc::<OnceLock<_>>::default(), mpsc::channel());
         let (over, ended, weak) = (is_over.clone(), ending.clone(), outbox.downgrade());
         let talk = async move {
             let listen = async {
@@ -164,7 +169,8 @@ async fn join_any(job: &Job) -> Result<Connection, Ending> {
     let mut attempts = tokio::task::JoinSet::new();
     for address in job.addresses.clone() {
         let credentials = job.credentials.clone();
-        attempts.spawn(async move { (timeout(HANDSHAKE, troupe_proto::connect(&address, &credentials)).await, address) });
+        attempts
+            .spawn(async move { (timeout(HANDSHAKE, troupe_proto::connect(&address, &credentials)).await, address) });
     }
     let mut ending = Ending::Closed;
     while let Some(Ok((outcome, address))) = attempts.join_next().await {
@@ -182,7 +188,8 @@ async fn join_any(job: &Job) -> Result<Connection, Ending> {
         match kind {
             Some(std::io::ErrorKind::ConnectionRefused) => {}
             Some(std::io::ErrorKind::InvalidData) if job.member.rank.is_none() => {
-                let fix = "give --tls-ca the authority of the learner's certificate, or leave it out if the learner has none";
+                let fix =
+                    "give --tls-ca the authority of the learner's certificate, or leave it out if the learner has none";
                 ending = Ending::Refused(format!("TLS failed: {}\n  fix: {fix}", error.root_cause()));
             }
             _ => ending = Ending::Lost(error.root_cause().to_string()),
@@ -199,9 +206,11 @@ async fn greet(
 ) -> Result<(Streaming<ToActor>, Welcome), Ending> {
     let member = job.member.clone();
     let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank as u32));
-    let hello = Hello { protocol: PROTOCOL, host: member.host, pid, device: member.device, gpu_uuid: member.gpu_uuid, rank };
+    let hello =
+        Hello { protocol: PROTOCOL, host: member.host, pid, device: member.device, gpu_uuid: member.gpu_uuid, rank };
     let _ = outbox.try_send(Sent::Hello(hello).into());
-    let request = job.credentials.request(ReceiverStream::new(queue)).map_err(|error| Ending::Refused(error.to_string()))?;
+    let request =
+        job.credentials.request(ReceiverStream::new(queue)).map_err(|error| Ending::Refused(error.to_string()))?;
     let mut incoming = client.act(request).await?.into_inner();
     match incoming.message().await?.and_then(|first| first.message) {
         Some(Received::Welcome(welcome)) => Ok((incoming, welcome)),

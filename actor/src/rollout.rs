@@ -23,7 +23,8 @@ pub(crate) struct Held {
 /// A snapshot is the environments' own, then the memory, then the number of bytes in that as a u64.
 pub(crate) fn take_states(snapshot: &mut Vec<u8>) -> Result<Vec<f32>> {
     let Some((rest, length)) = snapshot.split_last_chunk() else { return Ok(Vec::new()) };
-    let start = rest.len().checked_sub(u64::from_le_bytes(*length) as usize).context("a lease's snapshot is damaged")?;
+    let start =
+        rest.len().checked_sub(u64::from_le_bytes(*length) as usize).context("a lease's snapshot is damaged")?;
     let states = bytemuck::pod_collect_to_vec(&rest[start..]);
     snapshot.truncate(start);
     Ok(states)
@@ -31,7 +32,14 @@ pub(crate) fn take_states(snapshot: &mut Vec<u8>) -> Result<Vec<f32>> {
 
 impl Held {
     pub fn new(lease: u64, group: Group, states: Vec<f32>) -> Self {
-        Self { lease, group, states, trajectory: Trajectory::default(), observations: Vec::new(), cut_observations: Vec::new() }
+        Self {
+            lease,
+            group,
+            states,
+            trajectory: Trajectory::default(),
+            observations: Vec::new(),
+            cut_observations: Vec::new(),
+        }
     }
 
     fn begin(&mut self, state_width: usize, length: usize) {
@@ -77,7 +85,9 @@ impl Held {
         t.truncated.extend_from_slice(&group.truncated);
         t.episodes.append(&mut group.episodes);
         self.cut_observations.extend_from_slice(&group.cut_observations);
-        for (state, (&terminated, &truncated)) in self.states.chunks_exact_mut(state_width.max(1)).zip(group.terminated.iter().zip(&group.truncated)) {
+        for (state, (&terminated, &truncated)) in
+            self.states.chunks_exact_mut(state_width.max(1)).zip(group.terminated.iter().zip(&group.truncated))
+        {
             if truncated > terminated {
                 t.cut_states.extend_from_slice(state);
             }
@@ -93,7 +103,8 @@ impl Held {
             return None;
         }
         let states: &[u8] = bytemuck::cast_slice(&self.states);
-        let snapshot = environments.save(&self.group).map(|own| [&own, states, &(states.len() as u64).to_le_bytes()].concat());
+        let snapshot =
+            environments.save(&self.group).map(|own| [&own, states, &(states.len() as u64).to_le_bytes()].concat());
         self.observations.extend_from_slice(&self.group.observations);
         Some(Trajectory {
             observations: std::mem::take(&mut self.observations).into(),
@@ -106,7 +117,14 @@ impl Held {
 }
 
 /// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
-pub(crate) fn collect(held: &mut [&mut Held], environments: &mut Environments, acting: &mut Acting, seed: u64, steps: Range<u64>, abandon: &AtomicBool) -> Result<()> {
+pub(crate) fn collect(
+    held: &mut [&mut Held],
+    environments: &mut Environments,
+    acting: &mut Acting,
+    seed: u64,
+    steps: Range<u64>,
+    abandon: &AtomicBool,
+) -> Result<()> {
     let (state_width, mut time, mut clock) = (acting.network.state_width(), ActorTime::default(), Instant::now());
     let mut lap = || -> f32 {
         let before = std::mem::replace(&mut clock, Instant::now());

@@ -56,7 +56,8 @@ impl<'a> Shift<'a> {
     fn serve(link: &'a Link, config: &'a Config, equipment: &'a Equipment) -> Result<Ending, Fault> {
         let environments = Environments::load(config, &equipment.supplies, link.is_over.clone())?;
         let (held, assembly) = Default::default();
-        let mut shift = Self { link, config, equipment, environments, held, partial: None, assembly, policy: None, unusable: None };
+        let mut shift =
+            Self { link, config, equipment, environments, held, partial: None, assembly, policy: None, unusable: None };
         link.send(Sent::Ready(v1::Ready {}));
         loop {
             match link.receive() {
@@ -77,7 +78,9 @@ impl<'a> Shift<'a> {
             }
             Received::Collect(collect) => self.collect(&collect)?,
             Received::Revoke(v1::Revoke { lease }) => {
-                self.held.extract_if(.., |held| held.lease == lease).for_each(|held| self.environments.close(&held.group));
+                self.held
+                    .extract_if(.., |held| held.lease == lease)
+                    .for_each(|held| self.environments.close(&held.group));
                 self.link.send(Sent::Released(v1::Released { lease }));
             }
             Received::Welcome(_) | Received::Heartbeat(_) | Received::Finish(_) => {}
@@ -101,7 +104,10 @@ impl<'a> Shift<'a> {
         self.environments.open(&mut self.held[known..].iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
         let spaces = serde_json::to_string(&self.environments.spaces())?;
         if spaces.len() > 3 * troupe_proto::CHUNK_BYTES {
-            bail!("the spaces take {} bytes to describe, and the limit is 3 MiB\n  fix: use a Box for a large array", spaces.len());
+            bail!(
+                "the spaces take {} bytes to describe, and the limit is 3 MiB\n  fix: use a Box for a large array",
+                spaces.len()
+            );
         }
         for held in self.held[known..].iter().filter(|held| held.group.fault.is_none()) {
             self.link.send(Sent::Opened(v1::Opened { lease: held.lease, spaces: spaces.clone() }));
@@ -158,7 +164,12 @@ impl<'a> Shift<'a> {
                     continue;
                 }
             };
-            self.link.send(Sent::Fault(v1::Fault { lease: held.lease, kind: kind.into(), what: fault.what, detail: fault.detail }));
+            self.link.send(Sent::Fault(v1::Fault {
+                lease: held.lease,
+                kind: kind.into(),
+                what: fault.what,
+                detail: fault.detail,
+            }));
         }
     }
 }

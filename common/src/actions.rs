@@ -95,7 +95,10 @@ impl ActionLayout {
         if self.mask_width > 0 {
             for (position, n) in self.choices().enumerate() {
                 let (own, rest) = mask.split_at(n);
-                ensure!(own.iter().any(|&legal| legal != 0), "the action mask has no legal action for choice {position}");
+                ensure!(
+                    own.iter().any(|&legal| legal != 0),
+                    "the action mask has no legal action for choice {position}"
+                );
                 mask = rest;
             }
         }

@@ -21,6 +21,26 @@ pub enum Apart {
     Group,
 }
 
+/// What `/proc` says of a process.
+pub struct Stat {
+    pub is_zombie: bool,
+    pub parent: u32,
+    group: u32,
+    session: u32,
+}
+
+impl Stat {
+    pub fn of(pid: u32) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        // The command's name comes first, and may hold anything.
+        let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+        let is_zombie = fields.next()? == "Z";
+        let mut number = || fields.next()?.parse().ok();
+        Some(Self { is_zombie, parent: number()?, group: number()?, session: number()? })
+    }
+}
+
 /// Starts `command` as the leader of its own session or group.
 ///
 /// It gets `handed` as descriptors 3, 4, … and no other beyond the standard three, and `on_death`
@@ -35,8 +55,9 @@ pub fn spawn(command: &mut Command, apart: Apart, handed: &[BorrowedFd], on_deat
     };
     let copies = handed.iter().map(copy).collect::<io::Result<Vec<_>>>()?;
     let sources: Vec<RawFd> = copies.iter().map(AsRawFd::as_raw_fd).collect();
-    let open: Vec<RawFd> =
-        std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    let open: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .collect();
     let parent = unistd::getpid();
     let prepare = move || {
         match apart {
@@ -75,29 +96,17 @@ pub fn signal(child: &Child, signal: Signal) {
     let _ = nix::sys::signal::kill(Pid::from_raw(child.id() as i32), signal);
 }
 
-/// The living processes, other than this one, in the session or group that `leader` leads.
-fn members(leader: u32, apart: Apart) -> Vec<Pid> {
-    let is_member = |pid: u32| -> Option<bool> {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        // After the command's name come: state, parent, group, session.
-        let fields: Vec<&str> = stat.rsplit_once(") ")?.1.split(' ').take(4).collect();
-        let led_by = fields.get(if apart == Apart::Group { 2 } else { 3 })?;
-        Some(fields[0] != "Z" && led_by.parse() == Ok(leader))
-    };
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|&pid| pid != std::process::id() && is_member(pid) == Some(true))
-        .map(|pid| Pid::from_raw(pid as i32))
-        .collect()
-}
-
-/// Kills all that is left in the session or group that `leader` leads, and waits briefly for it to go.
-pub fn kill_all(leader: u32, apart: Apart) {
+/// Kills every other process that `is_target`, and waits briefly for them to go.
+fn kill_each(is_target: impl Fn(Pid, &Stat) -> bool) {
     let deadline = Instant::now() + Duration::from_secs(5);
     loop {
-        let left = members(leader, apart);
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let left: Vec<Pid> = entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+            .filter(|&pid| {
+                pid != unistd::getpid() && Stat::of(pid.as_raw() as u32).is_some_and(|stat| is_target(pid, &stat))
+            })
+            .collect();
         if left.is_empty() {
             return;
         }
@@ -109,6 +118,30 @@ pub fn kill_all(leader: u32, apart: Apart) {
         }
         std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Kills all that is left in the session or group that `leader` leads.
+pub fn kill_all(leader: u32, apart: Apart) {
+    kill_each(|_, stat| !stat.is_zombie && leader == if apart == Apart::Group { stat.group } else { stat.session });
+}
+
+/// Makes this process the parent of any descendant that loses its own, until the result is dropped.
+/// That kills and reaps all its children, so not even a simulator that made itself a daemon is left.
+pub fn adopt_orphans() -> impl Drop {
+    struct Guardian;
+    impl Drop for Guardian {
+        fn drop(&mut self) {
+            kill_each(|pid, stat| {
+                let is_ours = stat.parent == std::process::id();
+                if is_ours && stat.is_zombie {
+                    let _ = nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WNOHANG));
+                }
+                is_ours
+            });
+        }
+    }
+    let _ = nix::sys::prctl::set_child_subreaper(true);
+    Guardian
 }
 
 /// The child's status, if it exits within `patience`.

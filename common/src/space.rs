@@ -206,7 +206,8 @@ impl Space {
 
 impl fmt::Display for Space {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = |show: fn(&(String, &Space)) -> String| self.parts().iter().map(show).collect::<Vec<_>>().join(", ");
+        let parts =
+            |show: fn(&(String, &Space)) -> String| self.parts().iter().map(show).collect::<Vec<_>>().join(", ");
         match self {
             Self::Box { dtype, shape, .. } => write!(f, "Box({shape:?}, {})", format!("{dtype:?}").to_lowercase()),
             Self::Discrete { n, start: 0 } => write!(f, "Discrete({n})"),
@@ -307,7 +308,8 @@ mod tests {
     use super::*;
 
     fn nested() -> Space {
-        let arm = Space::Tuple { items: vec![Space::vector(&[0.0; 2], &[1.0; 2]), Space::Discrete { n: 3, start: -1 }] };
+        let arm =
+            Space::Tuple { items: vec![Space::vector(&[0.0; 2], &[1.0; 2]), Space::Discrete { n: 3, start: -1 }] };
         Space::Dict { entries: vec![("arm".into(), arm), ("keys".into(), Space::MultiBinary { shape: vec![3] })] }
     }
 

@@ -161,7 +161,8 @@ impl TrajectoryShape {
             let legal = self.actions.allows(action, &t.masks[at * mask_width..][..mask_width]);
             ensure!(legal, "the action at step {} is outside its space or masked", at / envs);
         }
-        let mut rows = t.observations.chunks_exact(self.row_bytes).chain(t.cut_observations.chunks_exact(self.row_bytes));
+        let mut rows =
+            t.observations.chunks_exact(self.row_bytes).chain(t.cut_observations.chunks_exact(self.row_bytes));
         rows.try_for_each(|row| self.observations.check(row)).context("an observation is unusable")
     }
 }

@@ -72,7 +72,8 @@ pub(crate) fn to_json(value: &Value) -> String {
         Value::Datetime(time) => quoted(&time.to_string()),
         Value::Array(items) => format!("[{}]", items.iter().map(to_json).collect::<Vec<_>>().join(",")),
         Value::Table(table) => {
-            let entries: Vec<_> = table.iter().map(|(key, value)| format!("{}:{}", quoted(key), to_json(value))).collect();
+            let entries: Vec<_> =
+                table.iter().map(|(key, value)| format!("{}:{}", quoted(key), to_json(value))).collect();
             format!("{{{}}}", entries.join(","))
         }
         Value::Integer(_) | Value::Boolean(_) => value.to_string(),

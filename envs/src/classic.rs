@@ -57,7 +57,8 @@ impl<T: Task> Env for Classic<T> {
     }
 
     fn restore(&mut self, saved: &[u8]) -> Result<()> {
-        let [state @ .., steps]: [u64; 5] = bytemuck::try_pod_read_unaligned(saved).map_err(|_| anyhow!("its snapshot has the wrong size"))?;
+        let [state @ .., steps]: [u64; 5] =
+            bytemuck::try_pod_read_unaligned(saved).map_err(|_| anyhow!("its snapshot has the wrong size"))?;
         (self.state, self.steps) = (state.map(f64::from_bits), steps);
         Ok(())
     }
@@ -65,7 +66,8 @@ impl<T: Task> Env for Classic<T> {
 
 pub(crate) fn all() -> [Registered; 4] {
     fn built_in<T: Task>(name: &str) -> Registered {
-        let mut registered = Registered::new(name, |_| Ok(Classic::<T> { state: [0.0; 4], steps: 0, task: PhantomData }));
+        let mut registered =
+            Registered::new(name, |_| Ok(Classic::<T> { state: [0.0; 4], steps: 0, task: PhantomData }));
         registered.takes_arguments = false;
         registered
     }
@@ -167,7 +169,8 @@ impl Task for Acrobot {
     }
 
     fn observe(&[upper, lower, upper_spin, lower_spin]: &State, observation: &mut Observation) {
-        observation.push(&[upper.cos(), upper.sin(), lower.cos(), lower.sin(), upper_spin, lower_spin].map(|x| x as f32));
+        observation
+            .push(&[upper.cos(), upper.sin(), lower.cos(), lower.sin(), upper_spin, lower_spin].map(|x| x as f32));
     }
 }
 

@@ -123,7 +123,10 @@ impl Group {
         };
         for (index, spaces) in self.indices.clone().zip(std::mem::take(&mut self.spaces)) {
             if spaces != contract.spaces {
-                let what = format!("its spaces or their bounds ({spaces}) differ from another instance's ({})", contract.spaces);
+                let what = format!(
+                    "its spaces or their bounds ({spaces}) differ from another instance's ({})",
+                    contract.spaces
+                );
                 return Err(Fault::new(FaultKind::Breach, what).of(index));
             }
         }
@@ -148,7 +151,13 @@ impl Group {
         for (sample, action) in self.samples.chunks_exact(width).zip(self.actions.chunks_exact_mut(width)) {
             contract.actions.fit(sample, action);
         }
-        for bytes in [&mut self.observations, &mut self.masks, &mut self.terminated, &mut self.truncated, &mut self.cut_observations] {
+        for bytes in [
+            &mut self.observations,
+            &mut self.masks,
+            &mut self.terminated,
+            &mut self.truncated,
+            &mut self.cut_observations,
+        ] {
             bytes.clear();
         }
         self.rewards.clear();
@@ -183,7 +192,8 @@ impl Group {
             self.lengths[i] += 1;
             if ends {
                 let episode = &mut self.episodes[ended];
-                (episode.score, episode.length) = (std::mem::take(&mut self.scores[i]), std::mem::take(&mut self.lengths[i]));
+                (episode.score, episode.length) =
+                    (std::mem::take(&mut self.scores[i]), std::mem::take(&mut self.lengths[i]));
                 ended += 1;
             }
         }

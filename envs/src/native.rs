@@ -76,8 +76,10 @@ impl Observation<'_> {
 pub struct Registered {
     pub(crate) name: String,
     pub(crate) takes_arguments: bool,
-    host: Arc<dyn Fn(&Config) -> Box<dyn Host>>,
+    host: Arc<MakeHost>,
 }
+
+type MakeHost = dyn Fn(&Config) -> Box<dyn Host>;
 
 impl Registered {
     pub fn new<E: Env>(name: &str, make: impl Fn(&Instance) -> Result<E> + 'static) -> Self {
@@ -92,7 +94,10 @@ impl Registered {
     pub(crate) fn host(&self, config: &Config) -> Result<Box<dyn Host>, Fault> {
         let refuse = |what: &str| Err(Fault::new(FaultKind::Unusable, what));
         if !self.takes_arguments && (!config.env_args.is_empty() || !config.wrappers.is_empty()) {
-            return refuse(&format!("the built-in one takes no `env_args` or `wrappers`\n  fix: use --env gymnasium:{}", self.name));
+            return refuse(&format!(
+                "the built-in one takes no `env_args` or `wrappers`\n  fix: use --env gymnasium:{}",
+                self.name
+            ));
         }
         if !config.wrappers.is_empty() {
             return refuse("`wrappers` are Python's, and it is written in Rust\n  fix: set wrappers = []");
@@ -117,11 +122,17 @@ impl Cursor {
         let watched = Arc::downgrade(&cursor);
         std::thread::spawn(move || {
             let (mut last, mut still) = ((0, 0), Duration::ZERO);
-            while let Some(now) = watched.upgrade().map(|cursor| (cursor.calls.load(Relaxed), cursor.place.load(Relaxed))) {
+            while let Some(now) =
+                watched.upgrade().map(|cursor| (cursor.calls.load(Relaxed), cursor.place.load(Relaxed)))
+            {
                 still = if now == last && now.0 % 2 == 1 { still + TICK } else { Duration::ZERO };
-                let (key, limit) = if now.1 % 2 == 1 { ("env_step", timeout.env_step) } else { ("start", timeout.start) };
+                let (key, limit) =
+                    if now.1 % 2 == 1 { ("env_step", timeout.env_step) } else { ("start", timeout.start) };
                 if still > limit.0 {
-                    say::warning(format_args!("environment {env}, index {}, hung for {limit} (timeout.{key})", now.1 / 2));
+                    say::warning(format_args!(
+                        "environment {env}, index {}, hung for {limit} (timeout.{key})",
+                        now.1 / 2
+                    ));
                     std::process::exit(1);
                 }
                 last = now;
@@ -199,7 +210,8 @@ impl<E: Env> Host for Native<E> {
                 let mut rest = &snapshot[..];
                 for (index, seed) in group.indices.clone().zip(group.seeds.clone()) {
                     self.cursor.enter(index, false);
-                    let (mut env, mut rng) = ((self.make)(&Instance::new(index, &self.arguments)).map_err(failed)?, Rng(seed.into()));
+                    let (mut env, mut rng) =
+                        ((self.make)(&Instance::new(index, &self.arguments)).map_err(failed)?, Rng(seed.into()));
                     env.reset(rng.next_u64()).map_err(failed)?;
                     if !snapshot.is_empty() {
                         rng = restore(&mut env, &mut rest).map_err(failed)?;

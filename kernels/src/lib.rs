@@ -37,7 +37,14 @@ pub enum Images<'a, K: Kernels> {
     /// One image in each row.
     Maps(View<'a, K>),
     /// Image `i` is at `offset` in row `rows[first + i]` of `frames`, and is multiplied by `scale`.
-    Frames { frames: &'a K::Buffer<u8>, stride: usize, offset: usize, rows: &'a K::Buffer<u32>, first: usize, scale: f32 },
+    Frames {
+        frames: &'a K::Buffer<u8>,
+        stride: usize,
+        offset: usize,
+        rows: &'a K::Buffer<u32>,
+        first: usize,
+        scale: f32,
+    },
 }
 
 /// One step of a recurrent cell, for a block of rows.
@@ -92,7 +99,12 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     fn appetite(&self) -> Appetite;
 
     /// Calls `work` once for each task, with the task's position and a worker of the calling thread's own.
-    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, usize, &mut T) + Sync);
+    fn for_each<W: Send, T: Send>(
+        &self,
+        workers: &mut [W],
+        tasks: &mut [T],
+        work: impl Fn(&mut W, usize, &mut T) + Sync,
+    );
 
     /// A buffer of zeros.
     fn alloc<T: Element>(&self, len: usize) -> Result<Self::Buffer<T>>;
@@ -142,12 +154,24 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     /// `carried` comes in as the gradient of the next step's state, which counts as far as the
     /// column `keep` says. It leaves as that of this step's, less what flows through `from_state`.
-    fn cell_gradient(&self, step: CellStep<Self>, output_gradient: View<Self>, keep: View<Self>, carried: ViewMut<Self>);
+    fn cell_gradient(
+        &self,
+        step: CellStep<Self>,
+        output_gradient: View<Self>,
+        keep: View<Self>,
+        carried: ViewMut<Self>,
+    );
 
     /// Adds each of `parts` to `total`, in order.
     fn add(&self, parts: &[&Floats<Self>], total: &mut Floats<Self>);
 
     fn sum_of_squares(&self, buffer: &Floats<Self>) -> Result<f64>;
 
-    fn adam(&self, step: AdamStep, gradient: &Floats<Self>, moments: &mut [Floats<Self>; 2], parameters: &mut Floats<Self>);
+    fn adam(
+        &self,
+        step: AdamStep,
+        gradient: &Floats<Self>,
+        moments: &mut [Floats<Self>; 2],
+        parameters: &mut Floats<Self>,
+    );
 }

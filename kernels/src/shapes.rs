@@ -41,7 +41,11 @@ impl Region {
     /// The part of the buffer from its first element to its last.
     pub(crate) fn span(self) -> Range<usize> {
         assert!(self.cols <= self.stride);
-        if self.rows * self.cols == 0 { 0..0 } else { self.offset..self.offset + (self.rows - 1) * self.stride + self.cols }
+        if self.rows * self.cols == 0 {
+            0..0
+        } else {
+            self.offset..self.offset + (self.rows - 1) * self.stride + self.cols
+        }
     }
 
     pub(crate) fn size(self) -> (usize, usize) {

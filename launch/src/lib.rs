@@ -1,0 +1,21 @@
+//! Starting a run's processes: the launcher, the MPI rendezvous, placement and its diagnosis, the supervisor.
+//!
+//! This crate knows nothing of learning. GPUs reach it as values, and it is the only one that names MPI.
+
+pub mod control;
+pub mod cores;
+mod diagnosis;
+mod launcher;
+pub mod listen;
+#[cfg(feature = "mpi")]
+mod mpi_ffi;
+mod placement;
+mod sight;
+pub mod supervisor;
+mod world;
+
+pub use self::diagnosis::{Problem, problems};
+pub use self::launcher::{Launcher, is_on_terminal};
+pub use self::placement::{Wishes, place, table};
+pub use self::sight::{Cuda, Gpu, Library, Sight};
+pub use self::world::{World, mpi_library};

@@ -12,7 +12,11 @@ use troupe_policy::Network;
 fn memory() -> u64 {
     let number = |path: String| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
     let (groups, mut limits) = (fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), Vec::new());
-    for path in groups.lines().filter_map(|line| line.splitn(3, ':').nth(2)).flat_map(|path| std::path::Path::new(path).ancestors()) {
+    for path in groups
+        .lines()
+        .filter_map(|line| line.splitn(3, ':').nth(2))
+        .flat_map(|path| std::path::Path::new(path).ancestors())
+    {
         limits.extend(number(format!("/sys/fs/cgroup{}/memory.max", path.display())));
         limits.extend(number(format!("/sys/fs/cgroup/memory{}/memory.limit_in_bytes", path.display())));
     }
@@ -21,15 +25,21 @@ fn memory() -> u64 {
 
 /// With no network yet, only what every run needs is counted. `actors` are those on the learner's host.
 pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Result<(), Refusal> {
-    let shape = network.map(|network| TrajectoryShape::new(&network.spaces, config.rollout.length, network.state_width()));
+    let shape =
+        network.map(|network| TrajectoryShape::new(&network.spaces, config.rollout.length, network.state_width()));
     let group = config.groups().size;
-    if let Some(bytes) = shape.as_ref().map(|shape| shape.usual_bytes(group)).filter(|&bytes| bytes > limits::TRAJECTORY_BYTES) {
+    if let Some(bytes) =
+        shape.as_ref().map(|shape| shape.usual_bytes(group)).filter(|&bytes| bytes > limits::TRAJECTORY_BYTES)
+    {
         let (bytes, limit) = (say::bytes(bytes as u64), say::bytes(limits::TRAJECTORY_BYTES as u64));
-        refuse!("one group's rollout would take {bytes}, and the limit is {limit}\n  fix: lower rollout.group, --envs or rollout.length");
+        refuse!(
+            "one group's rollout would take {bytes}, and the limit is {limit}\n  fix: lower rollout.group, --envs or rollout.length"
+        );
     }
     let (steps, lag) = (config.batch_steps() as f64, if let Lag::Fixed(lag) = config.lag { lag as f64 } else { 1.0 });
     let rollout = shape.map_or(15.0 * steps, |shape| shape.usual_bytes(1) as f64 * config.envs as f64);
-    let row = network.map_or(0, |network| 4 * (network.inputs.features + network.output_width()) + network.inputs.frame_bytes);
+    let row = network
+        .map_or(0, |network| 4 * (network.inputs.features + network.output_width()) + network.inputs.frame_bytes);
     // Trajectories in flight, and the batch both as it is laid out and as the backend holds it.
     let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * row + 48) as f64;
     // Parameters, their packed and encoded copies, Adam's moments, gradients, a checkpoint, and each actor's.

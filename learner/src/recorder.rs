@@ -92,8 +92,11 @@ impl<'a> Recorder<'a> {
         let open = || {
             let file = File::options().read(true).append(true).create(true).open(&path)?;
             let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
-            let update = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line.strip_suffix(b"\n")?).ok()?["update"].as_u64();
-            while reader.read_until(b'\n', &mut line)? > 0 && update(&line).is_some_and(|update| update <= self.start.2) {
+            let update = |line: &[u8]| {
+                serde_json::from_slice::<serde_json::Value>(line.strip_suffix(b"\n")?).ok()?["update"].as_u64()
+            };
+            while reader.read_until(b'\n', &mut line)? > 0 && update(&line).is_some_and(|update| update <= self.start.2)
+            {
                 kept += std::mem::take(&mut line).len() as u64;
             }
             file.set_len(kept).map(|()| file)
@@ -117,7 +120,8 @@ impl<'a> Recorder<'a> {
         (summary.steps, summary.updates, summary.episodes) = (progress.steps, progress.updates, progress.episodes);
         (summary.restarts, summary.dropped, summary.seconds) = (progress.restarts, progress.dropped, self.seconds());
         summary.return_mean = progress.mean(|episode| episode.score);
-        summary.actors = progress.actors.iter().map(|(name, &steps)| Contribution { name: name.clone(), steps }).collect();
+        summary.actors =
+            progress.actors.iter().map(|(name, &steps)| Contribution { name: name.clone(), steps }).collect();
         if progress.steps > steps {
             summary.steps_per_s = (progress.steps - steps) as f64 / since.elapsed().as_secs_f64();
             summary.learner_wait = times.learner_wait();
@@ -167,7 +171,8 @@ impl<'a> Recorder<'a> {
         let mut file = self.metrics.as_ref().expect("updates come after `begin`");
         let length = file.metadata().map(|metadata| metadata.len());
         // Half a line would spoil the next.
-        let written = file.write_all(text.as_bytes()).inspect_err(|_| drop(length.and_then(|length| file.set_len(length))));
+        let written =
+            file.write_all(text.as_bytes()).inspect_err(|_| drop(length.and_then(|length| file.set_len(length))));
         self.tolerate(written.context("cannot write metrics.jsonl"));
         if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
             self.shown = Instant::now();
@@ -179,7 +184,10 @@ impl<'a> Recorder<'a> {
     pub fn refresh(&mut self) {
         if self.summarised.elapsed() >= SUMMARY_EVERY {
             self.summarised = Instant::now();
-            self.tolerate(write_json(&self.folder.join("summary.json"), &Summary { seconds: self.seconds(), ..self.summary() }));
+            self.tolerate(write_json(
+                &self.folder.join("summary.json"),
+                &Summary { seconds: self.seconds(), ..self.summary() },
+            ));
         }
     }
 
@@ -192,8 +200,14 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn finish(&self, status: Outcome, error: Option<String>, weights_sha256: Option<String>) -> (Summary, Result<()>) {
-        let summary = Summary { status, error, weights_sha256, seconds: self.seconds(), waiting_for: None, ..self.summary() };
+    pub fn finish(
+        &self,
+        status: Outcome,
+        error: Option<String>,
+        weights_sha256: Option<String>,
+    ) -> (Summary, Result<()>) {
+        let summary =
+            Summary { status, error, weights_sha256, seconds: self.seconds(), waiting_for: None, ..self.summary() };
         self.status.lock().expect("no holder panics").summary = summary.clone();
         let path = self.folder.join("summary.json");
         // On a full disk, only the old file's own blocks have room for the new one.
@@ -213,7 +227,8 @@ fn short(count: f64) -> String {
 
 pub fn progress_line(summary: &Summary, actors: usize) -> String {
     let (steps, planned) = (summary.steps as f64, summary.planned_steps as f64);
-    let mut line = format!("{:3.0}%  {} of {} steps", (100.0 * steps / planned).min(100.0), short(steps), short(planned));
+    let mut line =
+        format!("{:3.0}%  {} of {} steps", (100.0 * steps / planned).min(100.0), short(steps), short(planned));
     line += &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {mean:.2}"));
     line += &format!("  {} steps/s  {}", short(summary.steps_per_s), say::count(actors, "actor"));
     if summary.status == Outcome::Running && summary.steps_per_s > 0.0 {

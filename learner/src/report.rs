@@ -64,7 +64,14 @@ impl Summary {
     /// For a run whose learner did not live to say so itself.
     pub fn record_failure(folder: &Path, error: &anyhow::Error) -> Result<()> {
         let path = folder.join("summary.json");
-        write_json(&path, &Self { status: Outcome::Failed, error: Some(format!("{error:#}")), ..read_json(&path).unwrap_or_default() })
+        write_json(
+            &path,
+            &Self {
+                status: Outcome::Failed,
+                error: Some(format!("{error:#}")),
+                ..read_json(&path).unwrap_or_default()
+            },
+        )
     }
 }
 
@@ -94,7 +101,8 @@ impl Status {
         let is_dead = is_locked(folder) == Some(false);
         let mut summary: Summary = read_json(&folder.join("summary.json"))?;
         if summary.status == Outcome::Running && is_dead {
-            (summary.status, summary.error) = (Outcome::Failed, Some("it was killed; the same command resumes it".into()));
+            (summary.status, summary.error) =
+                (Outcome::Failed, Some("it was killed; the same command resumes it".into()));
         }
         Ok(Self { summary, placement: read_json(&folder.join("placement.json"))? })
     }

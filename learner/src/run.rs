@@ -40,33 +40,59 @@ struct Run<'a> {
 pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Summary> {
     let config = &Config::from_toml(&job.config, "the run's config")?;
     let mut resumed = Checkpoint::resume(&job.folder, equipment.blueprints)?;
-    let initial = config.init_from.as_ref().filter(|_| resumed.is_none()).map(|path| Policy::open(path, equipment.blueprints)).transpose()?;
+    let initial = config
+        .init_from
+        .as_ref()
+        .filter(|_| resumed.is_none())
+        .map(|path| Policy::open(path, equipment.blueprints))
+        .transpose()?;
     let expected = match (&resumed, &initial) {
         (Some(checkpoint), _) => Some((checkpoint.state.policy.network.spaces.clone(), "the checkpoint".into())),
-        (_, policy) => policy.as_ref().map(|policy| (policy.network.spaces.clone(), "the policy of --init-from".into())),
+        (_, policy) => {
+            policy.as_ref().map(|policy| (policy.network.spaces.clone(), "the policy of --init-from".into()))
+        }
     };
     // A resume may still be refused for its spaces, and then changes nothing.
     let names = ["config.toml", "summary.json", "placement.json"].map(|name| job.folder.join(name));
-    let before: Vec<_> = names.iter().filter(|_| resumed.is_some()).filter_map(|path| Some((path, std::fs::read(path).ok()?))).collect();
+    let before: Vec<_> =
+        names.iter().filter(|_| resumed.is_some()).filter_map(|path| Some((path, std::fs::read(path).ok()?))).collect();
 
     let mut placement = job.placement.clone();
-    let learner = placement.ranks.iter_mut().find(|member| member.role == Role::Learner).expect("a placement has a learner");
+    let learner =
+        placement.ranks.iter_mut().find(|member| member.role == Role::Learner).expect("a placement has a learner");
     learner.pid = Some(std::process::id());
-    let (name, summary) = (learner.name(), Summary { env: config.env.clone(), planned_steps: config.steps, device: learner.device.clone(), ..Summary::default() });
+    let (name, summary) = (
+        learner.name(),
+        Summary {
+            env: config.env.clone(),
+            planned_steps: config.steps,
+            device: learner.device.clone(),
+            ..Summary::default()
+        },
+    );
     let progress = resumed.as_ref().map_or_else(Progress::default, |checkpoint| checkpoint.state.progress.clone());
     let recorder = Recorder::new(config, job.folder.clone(), Status { summary, placement }, &progress);
     recorder.write_first_files().map_err(Refusal::of)?;
-    let dispatch = Dispatch::start(job, config, listeners, resumed.as_ref().map(|checkpoint| &checkpoint.state), expected, recorder.status.clone())?;
+    let dispatch = Dispatch::start(
+        job,
+        config,
+        listeners,
+        resumed.as_ref().map(|checkpoint| &checkpoint.state),
+        expected,
+        recorder.status.clone(),
+    )?;
     if let Some(checkpoint) = &mut resumed {
         announce_resume(config, &checkpoint.state)?;
         checkpoint.state.policy.config.clone_from(&job.config);
     }
     let saver = Saver::new(job.folder.clone(), &config.checkpoint, equipment.progress);
-    let weights_sha256 = resumed.as_ref().map(|checkpoint| sha256(bytemuck::cast_slice(&checkpoint.state.policy.parameters)));
+    let weights_sha256 =
+        resumed.as_ref().map(|checkpoint| sha256(bytemuck::cast_slice(&checkpoint.state.policy.parameters)));
     let mut run = Run { job, config, equipment, dispatch: &dispatch, recorder, saver, weights_sha256 };
     let result = run.start_and_train(resumed, initial, &name);
 
-    let (outcome, error) = result.as_ref().map_or_else(|error| (Outcome::Failed, Some(format!("{error:#}"))), |outcome| (*outcome, None));
+    let (outcome, error) =
+        result.as_ref().map_or_else(|error| (Outcome::Failed, Some(format!("{error:#}"))), |outcome| (*outcome, None));
     let (summary, written) = run.recorder.finish(outcome, error, run.weights_sha256.take());
     let is_service = job.placement.ranks.len() == 1;
     dispatch.finish(&outcome.to_string(), is_service && outcome == Outcome::Stopped && equipment.stop.get().is_some());
@@ -79,8 +105,13 @@ pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Sum
 fn announce_resume(config: &Config, state: &State) -> Result<()> {
     let before = Config::from_toml(&state.policy.config, "the checkpoint's config")?;
     say::note(format_args!("resuming from update {}, step {}", state.progress.updates, state.progress.steps));
-    before.differences(config).iter().filter(|(key, _)| key != "out").for_each(|(_, text)| say::note(format_args!("  changed {text}")));
-    if config.steps > before.steps && [config.train.lr_schedule, config.train.clip_schedule].contains(&Schedule::Linear) {
+    before
+        .differences(config)
+        .iter()
+        .filter(|(key, _)| key != "out")
+        .for_each(|(_, text)| say::note(format_args!("  changed {text}")));
+    if config.steps > before.steps && [config.train.lr_schedule, config.train.clip_schedule].contains(&Schedule::Linear)
+    {
         say::note("  schedules follow step ÷ steps, so a rate that has decayed rises again");
     }
     Ok(())
@@ -103,7 +134,9 @@ impl Run<'_> {
         let (mut state, mut trainer) = self.start(&spaces, resumed, initial).map_err(|error| blame(name, error))?;
         let first_update = state.progress.updates;
         let mut is_at_edge = true;
-        let outcome = self.train(&mut state, &mut trainer, &mut is_at_edge).map_err(|error| if is_at_edge { error } else { blame(name, error) });
+        let outcome = self
+            .train(&mut state, &mut trainer, &mut is_at_edge)
+            .map_err(|error| if is_at_edge { error } else { blame(name, error) });
         self.recorder.write_line(&state.progress);
         self.weights_sha256 = Some(sha256(bytemuck::cast_slice(&state.policy.parameters)));
         // The optimiser of an update that failed half way belongs to no edge, but the policy is whole.
@@ -144,7 +177,8 @@ impl Run<'_> {
 
     /// `None` once the run is to stop. The dispatcher says meanwhile what is being waited for.
     fn next_news(&mut self) -> Result<Option<News>> {
-        let is_late = |limit: troupe_common::config::Span| self.job.started.elapsed().is_ok_and(|elapsed| elapsed >= limit.0);
+        let is_late =
+            |limit: troupe_common::config::Span| self.job.started.elapsed().is_ok_and(|elapsed| elapsed >= limit.0);
         while self.equipment.stop.get().is_none() && !self.config.stop_after.is_some_and(is_late) {
             if let Some(news) = self.dispatch.news(POLL)? {
                 return Ok(Some(news));
@@ -157,17 +191,27 @@ impl Run<'_> {
     fn count_dropped(&self, progress: &mut Progress, dropped: u64) {
         if dropped > 0 && progress.dropped == 0 {
             let limit = self.config.max_lag;
-            say::warning(format_args!("a trajectory more than {limit} updates old (max_lag) was dropped; summary.json counts them"));
+            say::warning(format_args!(
+                "a trajectory more than {limit} updates old (max_lag) was dropped; summary.json counts them"
+            ));
         }
         progress.dropped += dropped;
     }
 }
 
 impl<'a> Run<'a> {
-    fn start(&mut self, spaces: &Spaces, resumed: Option<Checkpoint>, initial: Option<Policy>) -> Result<(State, Trainer<'a>)> {
+    fn start(
+        &mut self,
+        spaces: &Spaces,
+        resumed: Option<Checkpoint>,
+        initial: Option<Policy>,
+    ) -> Result<(State, Trainer<'a>)> {
         let (config, placement) = (self.config, &self.job.placement);
         let network = Arc::new(Network::new(spaces, &config.network, self.equipment.blueprints)?);
-        let neighbours = placement.ranks.iter().filter(|member| placement.learner().is_some_and(|learner| learner.host == member.host));
+        let neighbours = placement
+            .ranks
+            .iter()
+            .filter(|member| placement.learner().is_some_and(|learner| learner.host == member.host));
         budget::check(config, Some(&network), neighbours.count() - 1)?;
         say::note(format_args!("{spaces}; {} parameters", network.len()));
         network.image_notes().iter().for_each(say::note);
@@ -179,8 +223,20 @@ impl<'a> Run<'a> {
             }
             (None, Some(policy)) => State::new(Policy { config: self.job.config.clone(), ..policy }, config),
             (None, None) => {
-                let (parameters, observations) = (network.initial_parameters(config.seed), config.normalize.observations.then(|| Moments::new(network.inputs.features)));
-                State::new(Policy { network: network.clone(), parameters, observations, returns: Moments::new(1), config: self.job.config.clone() }, config)
+                let (parameters, observations) = (
+                    network.initial_parameters(config.seed),
+                    config.normalize.observations.then(|| Moments::new(network.inputs.features)),
+                );
+                State::new(
+                    Policy {
+                        network: network.clone(),
+                        parameters,
+                        observations,
+                        returns: Moments::new(1),
+                        config: self.job.config.clone(),
+                    },
+                    config,
+                )
             }
         };
         backend.load(&state.policy.parameters)?;
@@ -198,7 +254,9 @@ fn checkpoint(state: &State, trainer: &Trainer, recorder: &Recorder) -> Result<C
 
 fn times(batch: &Handover, waiting: Duration, learning: Duration) -> Times {
     let actors = batch.delivered.iter().map(|part| &part.actor).collect::<BTreeSet<_>>().len() as f64;
-    let mean = |of: fn(troupe_common::trajectory::ActorTime) -> f32| batch.delivered.iter().map(|part| f64::from(of(part.trajectory.time))).sum::<f64>() / actors;
+    let mean = |of: fn(troupe_common::trajectory::ActorTime) -> f32| {
+        batch.delivered.iter().map(|part| f64::from(of(part.trajectory.time))).sum::<f64>() / actors
+    };
     Times {
         environment: mean(|time| time.environment),
         inference: mean(|time| time.inference),

@@ -62,7 +62,8 @@ pub struct State {
 impl State {
     pub fn new(policy: Policy, config: &Config) -> Self {
         let (running_returns, snapshots) = (vec![0.0; config.envs], vec![Bytes::new(); config.groups().count()]);
-        let mut state = Self { policy, progress: Progress::default(), versions: VecDeque::new(), running_returns, snapshots };
+        let mut state =
+            Self { policy, progress: Progress::default(), versions: VecDeque::new(), running_returns, snapshots };
         state.add_version(config);
         state
     }
@@ -95,7 +96,8 @@ impl State {
             Lag::Fixed(lag) => lag,
             Lag::Free => {
                 if let Some(last) = self.versions.back_mut() {
-                    *last = Arc::new(Version { number: last.number, scaling: last.scaling.clone(), encoded: Bytes::new() });
+                    *last =
+                        Arc::new(Version { number: last.number, scaling: last.scaling.clone(), encoded: Bytes::new() });
                 }
                 config.max_lag
             }

@@ -32,16 +32,33 @@ impl Times {
     /// One sentence: what held the run back, and which setting changes that.
     pub fn advice(self, config: &Config, actors: usize, on_gpu: bool) -> String {
         let wait = self.learner_wait();
-        let overlap = if config.lag == Lag::Fixed(0) && (0.25..0.75).contains(&wait) { "with spare cores, --lag 1 overlaps acting and learning, and " } else { "" };
-        let more = if actors < config.groups().count() { "more actors" } else { "more --envs, in more groups (rollout.group)," };
+        let overlap = if config.lag == Lag::Fixed(0) && (0.25..0.75).contains(&wait) {
+            "with spare cores, --lag 1 overlaps acting and learning, and "
+        } else {
+            ""
+        };
+        let more = if actors < config.groups().count() {
+            "more actors"
+        } else {
+            "more --envs, in more groups (rollout.group),"
+        };
         if wait < 0.5 {
             let device = if on_gpu { "fewer train.minibatches" } else { "more cores for the learner" };
-            format!("learning took {:.0}% of the time: {overlap}{device}, fewer train.epochs or a smaller network would shorten it", 100.0 * (1.0 - wait))
+            format!(
+                "learning took {:.0}% of the time: {overlap}{device}, fewer train.epochs or a smaller network would shorten it",
+                100.0 * (1.0 - wait)
+            )
         } else if self.environment + self.inference < 0.3 * self.waiting {
-            format!("the learner waited {:.0}% of the time, mostly for messages or for one slow actor: a longer rollout.length or --lag free would shorten it", 100.0 * wait)
+            format!(
+                "the learner waited {:.0}% of the time, mostly for messages or for one slow actor: a longer rollout.length or --lag free would shorten it",
+                100.0 * wait
+            )
         } else {
             let cause = if self.environment > self.inference { "the environments" } else { "the actors' inference" };
-            format!("the learner waited {:.0}% of the time for {cause}: {overlap}{more} on more cores would shorten it", 100.0 * wait)
+            format!(
+                "the learner waited {:.0}% of the time for {cause}: {overlap}{more} on more cores would shorten it",
+                100.0 * wait
+            )
         }
     }
 }
@@ -53,7 +70,11 @@ mod tests {
     #[test]
     fn advice_names_the_largest_cost() {
         let advice = |environment, inference, waiting| {
-            Times { environment, inference, transfer: 0.0, waiting, learning: 10.0 - waiting }.advice(&Config::default(), 3, false)
+            Times { environment, inference, transfer: 0.0, waiting, learning: 10.0 - waiting }.advice(
+                &Config::default(),
+                3,
+                false,
+            )
         };
         assert!(advice(0.5, 0.2, 1.0).starts_with("learning took 90%"));
         assert!(advice(8.0, 0.5, 9.0).contains("for the environments: more actors"));

@@ -18,7 +18,14 @@ pub struct Acting {
 impl Acting {
     pub fn new(network: Arc<Network>, make: MakeBackend) -> Result<Self> {
         let backend = make(&network, Use::Acting)?;
-        Ok(Self { network, backend, scaling: Scaling::default(), inputs: Inputs::default(), starts: Vec::new(), outputs: Vec::new() })
+        Ok(Self {
+            network,
+            backend,
+            scaling: Scaling::default(),
+            inputs: Inputs::default(),
+            starts: Vec::new(),
+            outputs: Vec::new(),
+        })
     }
 
     pub fn load(&mut self, parameters: &[f32], scaling: Scaling) -> Result<()> {

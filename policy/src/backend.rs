@@ -28,7 +28,11 @@ impl Inputs {
     #[inline]
     pub fn set(&mut self, network: &Network, row: usize, observation: &[u8]) {
         let (features, frames) = (network.inputs.features, network.inputs.frame_bytes);
-        network.inputs.encode(observation, &mut self.features[row * features..][..features], &mut self.frames[row * frames..][..frames]);
+        network.inputs.encode(
+            observation,
+            &mut self.features[row * features..][..features],
+            &mut self.frames[row * frames..][..frames],
+        );
     }
 }
 

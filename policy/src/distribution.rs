@@ -27,7 +27,8 @@ pub struct Distribution {
 #[inline]
 fn legal<'a>(logits: &'a [f32], mask: &'a [u8]) -> impl Iterator<Item = (usize, f32)> + Clone + 'a {
     let all = logits.iter().copied().enumerate().filter(move |&(i, _)| mask.get(i) != Some(&0));
-    let largest = all.clone().fold(f32::NEG_INFINITY, |largest, (_, logit)| if logit > largest { logit } else { largest });
+    let largest =
+        all.clone().fold(f32::NEG_INFINITY, |largest, (_, logit)| if logit > largest { logit } else { largest });
     all.map(move |(i, logit)| (i, logit - largest))
 }
 
@@ -86,9 +87,11 @@ impl Distribution {
     pub fn greedy(&self, outputs: &[f32], masks: &[u8], action: &mut [f32]) {
         for (part, action) in self.parts.iter().zip(action) {
             *action = match *part {
-                Part::Choice { logits, n, mask } => legal(&outputs[logits..][..n], masks.get(mask..).unwrap_or_default())
-                    .reduce(|best, next| if next.1 > best.1 { next } else { best })
-                    .map_or(0.0, |(i, _)| i as f32),
+                Part::Choice { logits, n, mask } => {
+                    legal(&outputs[logits..][..n], masks.get(mask..).unwrap_or_default())
+                        .reduce(|best, next| if next.1 > best.1 { next } else { best })
+                        .map_or(0.0, |(i, _)| i as f32)
+                }
                 Part::Real { mean, .. } => outputs[mean],
             };
         }
@@ -96,7 +99,14 @@ impl Distribution {
 
     /// The log-probability of `action` and the entropy. The gradient of each goes to its slice.
     #[inline]
-    pub fn score(&self, outputs: &[f32], masks: &[u8], action: &[f32], of_log_prob: &mut [f32], of_entropy: &mut [f32]) -> (f32, f32) {
+    pub fn score(
+        &self,
+        outputs: &[f32],
+        masks: &[u8],
+        action: &[f32],
+        of_log_prob: &mut [f32],
+        of_entropy: &mut [f32],
+    ) -> (f32, f32) {
         let (mut log_prob, mut entropy) = (0.0, 0.0);
         for (part, &action) in self.parts.iter().zip(action) {
             match *part {
@@ -149,11 +159,16 @@ mod tests {
         let (mut rng, mut counts, mut squares, mut action) = (Rng(1), [0.0f32; 4], 0.0, [0.0; 2]);
         for _ in 0..50_000 {
             let drawn = distribution.sample(&outputs, &mask, &mut rng, &mut action);
-            assert!((drawn - distribution.score(&outputs, &mask, &action, &mut [0.0; 6], &mut [0.0; 6]).0).abs() < 1e-4);
+            assert!(
+                (drawn - distribution.score(&outputs, &mask, &action, &mut [0.0; 6], &mut [0.0; 6]).0).abs() < 1e-4
+            );
             counts[action[1] as usize] += 1.0 / 50_000.0;
             squares += (action[0] - 0.5).powi(2) / 50_000.0;
         }
-        assert!(counts[1] == 0.0 && counts.iter().zip([0.2, 0.0, 0.5, 0.3]).all(|(a, b)| (a - b).abs() < 0.01), "{counts:?}");
+        assert!(
+            counts[1] == 0.0 && counts.iter().zip([0.2, 0.0, 0.5, 0.3]).all(|(a, b)| (a - b).abs() < 0.01),
+            "{counts:?}"
+        );
         assert!((squares.ln() / 2.0 + 1.0).abs() < 0.02);
         distribution.greedy(&outputs, &mask, &mut action);
         assert_eq!(action, [0.5, 2.0]);

@@ -43,9 +43,14 @@ impl Policy {
             let bytes = bytemuck::cast_slice(&self.parameters[parameter.at.clone()]);
             tensors.push((parameter.name.clone(), TensorView::new(Dtype::F32, parameter.shape.clone(), bytes)?));
         }
-        let normalizers = self.observations.iter().map(|moments| ("observations", moments)).chain([("returns", &self.returns)]);
+        let normalizers =
+            self.observations.iter().map(|moments| ("observations", moments)).chain([("returns", &self.returns)]);
         for (name, moments) in normalizers {
-            for (field, values) in [("count", std::slice::from_ref(&moments.count)), ("mean", &moments.mean), ("variance", &moments.variance)] {
+            for (field, values) in [
+                ("count", std::slice::from_ref(&moments.count)),
+                ("mean", &moments.mean),
+                ("variance", &moments.variance),
+            ] {
                 let view = TensorView::new(Dtype::F64, vec![values.len()], bytemuck::cast_slice(values))?;
                 tensors.push((format!("normalizer.{name}.{field}"), view));
             }
@@ -66,7 +71,9 @@ impl Policy {
         let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?;
         match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
             Some(FORMAT) => {}
-            Some(format) => bail!("it has format {format}, and this troupe reads format {FORMAT}\n  fix: upgrade troupe"),
+            Some(format) => {
+                bail!("it has format {format}, and this troupe reads format {FORMAT}\n  fix: upgrade troupe")
+            }
             None => bail!("it is a safetensors file, but no policy of troupe's"),
         }
         let field = |key: &str| metadata.get(key).with_context(|| format!("its metadata has no `{key}`"));
@@ -80,13 +87,19 @@ impl Policy {
         let network = Network::new(&serde_json::from_str(field("spaces")?)?, &settings, blueprints)?;
         let mut parameters = Vec::new();
         for parameter in &network.parameters {
-            parameters.extend(bytemuck::pod_collect_to_vec::<u8, f32>(tensor(&parameter.name, Dtype::F32, &parameter.shape)?));
+            parameters.extend(bytemuck::pod_collect_to_vec::<u8, f32>(tensor(
+                &parameter.name,
+                Dtype::F32,
+                &parameter.shape,
+            )?));
         }
         // A user who edits the weights may leave the checksum out.
         let intact = metadata.get("weights_sha256").is_none_or(|sum| *sum == sha256(bytemuck::cast_slice(&parameters)));
         ensure!(intact, "it is damaged: its weights do not match `weights_sha256` in its metadata");
         let moments = |name: &str, width: usize| -> Result<Moments> {
-            let read = |field: &str, len| tensor(&format!("normalizer.{name}.{field}"), Dtype::F64, &[len]).map(bytemuck::pod_collect_to_vec);
+            let read = |field: &str, len| {
+                tensor(&format!("normalizer.{name}.{field}"), Dtype::F64, &[len]).map(bytemuck::pod_collect_to_vec)
+            };
             Ok(Moments { count: read("count", 1)?[0], mean: read("mean", width)?, variance: read("variance", width)? })
         };
         let normalizes = tensors.tensor("normalizer.observations.count").is_ok();

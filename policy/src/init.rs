@@ -10,8 +10,14 @@ const BLOCK: usize = 512;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Init {
     Constant(f32),
-    Normal { mean: f32, deviation: f32 },
-    Uniform { low: f64, high: f64 },
+    Normal {
+        mean: f32,
+        deviation: f32,
+    },
+    Uniform {
+        low: f64,
+        high: f64,
+    },
     /// An orthogonal matrix (Saxe et al., 2014) times this gain.
     Orthogonal(f32),
 }
@@ -20,7 +26,8 @@ impl Network {
     pub fn initial_parameters(&self, seed: u64) -> Vec<f32> {
         let mut flat = vec![0.0; self.len()];
         for (position, parameter) in self.parameters.iter().enumerate() {
-            let (values, mut rng) = (&mut flat[parameter.at.clone()], Rng::at(seed, Purpose::Weights, &[position as u64]));
+            let (values, mut rng) =
+                (&mut flat[parameter.at.clone()], Rng::at(seed, Purpose::Weights, &[position as u64]));
             match parameter.init {
                 Init::Constant(value) => values.fill(value),
                 Init::Normal { mean, deviation } => values.fill_with(|| mean + deviation * rng.normal()),

@@ -33,7 +33,9 @@ impl Image {
             (Channels::First, &[a, b, c]) => [a, b, c, 1],
             (Channels::Auto, &[a, b, c]) if a < c => [a, b, c, 1],
             (_, &[a, b, c]) => [1, a, b, c],
-            (_, &[a, b, c, d]) if channels == Channels::First || channels == Channels::Auto && b < d => [a * b, c, d, 1],
+            (_, &[a, b, c, d]) if channels == Channels::First || channels == Channels::Auto && b < d => {
+                [a * b, c, d, 1]
+            }
             (_, &[a, b, c, d]) => [a, b, c, d],
             _ => return None,
         };
@@ -63,7 +65,8 @@ impl Image {
             }
             _ => {
                 for i in 0..self.planes {
-                    for (pixel, part) in frame.chunks_exact_mut(self.channels()).zip(plane(i).chunks_exact(self.depth)) {
+                    for (pixel, part) in frame.chunks_exact_mut(self.channels()).zip(plane(i).chunks_exact(self.depth))
+                    {
                         pixel[i * self.depth..][..self.depth].copy_from_slice(part);
                     }
                 }
@@ -126,9 +129,14 @@ impl InputLayout {
             let raw = &row[leaf.bytes.clone()];
             match encoding {
                 Encoding::Numbers(at) if leaf.dtype == Dtype::Float32 => {
-                    features[at.clone()].iter_mut().zip(raw.as_chunks().0).for_each(|(x, raw)| *x = f32::from_le_bytes(*raw));
+                    features[at.clone()]
+                        .iter_mut()
+                        .zip(raw.as_chunks().0)
+                        .for_each(|(x, raw)| *x = f32::from_le_bytes(*raw));
                 }
-                Encoding::Numbers(at) | Encoding::Bits(at) => leaf.dtype.read(raw, |i, x| features[at.start + i] = x as f32),
+                Encoding::Numbers(at) | Encoding::Bits(at) => {
+                    leaf.dtype.read(raw, |i, x| features[at.start + i] = x as f32)
+                }
                 Encoding::OneHot(at) => {
                     features[at.clone()].fill(0.0);
                     let ((starts, counts), mut first) = (leaf.choices(), at.start);
@@ -148,7 +156,9 @@ impl InputLayout {
         let mut scaling = Scaling { mean: vec![0.0; self.features], scale: vec![1.0; self.features] };
         for (_, encoding) in &self.parts {
             if let Encoding::Numbers(at) = encoding {
-                at.clone().for_each(|i| (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.inverse_deviation(i)));
+                at.clone().for_each(|i| {
+                    (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.inverse_deviation(i))
+                });
             }
         }
         scaling
@@ -187,7 +197,8 @@ mod tests {
     #[test]
     fn every_order_of_axes_gives_the_same_frame() {
         let frame = |shape: &[usize], place: &dyn Fn(usize, usize) -> usize| {
-            let (layout, mut raw, mut frame) = (InputLayout::new(&pixels(shape), Channels::Auto), [0; 120], vec![0; 120]);
+            let (layout, mut raw, mut frame) =
+                (InputLayout::new(&pixels(shape), Channels::Auto), [0; 120], vec![0; 120]);
             (0..120).for_each(|i| raw[place(i / 4, i % 4)] = i as u8);
             layout.encode(&raw, &mut [], &mut frame);
             frame

@@ -178,7 +178,9 @@ impl Network {
 
     fn add_custom(&mut self, blueprint: Blueprint) -> Result<()> {
         if self.settings.memory != Memory::None {
-            refuse!("a custom network cannot have `network.memory`\n  fix: set it to none, or use the built-in network");
+            refuse!(
+                "a custom network cannot have `network.memory`\n  fix: set it to none, or use the built-in network"
+            );
         }
         for (name, shape, init) in blueprint.parameters(self)? {
             self.add_parameter(name, shape, init);
@@ -191,10 +193,13 @@ impl Network {
     fn add_towers(&mut self) -> Result<()> {
         let images: Vec<Image> = self.inputs.images().map(|(_, image)| image).collect();
         for (number, image) in images.into_iter().enumerate() {
-            let (mut height, mut width, mut channels, mut tower) = (image.height, image.width, image.channels(), Vec::new());
+            let (mut height, mut width, mut channels, mut tower) =
+                (image.height, image.width, image.channels(), Vec::new());
             let plan = self.settings.convolutions.clone().unwrap_or_else(|| convolutions_for(height.min(width)));
             if plan.is_empty() {
-                refuse!("`network.convolutions` is empty\n  fix: to read images as plain numbers, set network.channels to none");
+                refuse!(
+                    "`network.convolutions` is empty\n  fix: to read images as plain numbers, set network.channels to none"
+                );
             }
             for (depth, [filters, size, stride]) in plan.into_iter().enumerate() {
                 if size > height.min(width) {
@@ -204,7 +209,11 @@ impl Network {
                     );
                 }
                 let window = Window { height, width, channels, size, stride };
-                let layer = self.add_affine(&format!("image{number}.{depth}"), vec![filters, size, size, channels], 2f32.sqrt());
+                let layer = self.add_affine(
+                    &format!("image{number}.{depth}"),
+                    vec![filters, size, size, channels],
+                    2f32.sqrt(),
+                );
                 (height, width, channels) = (window.out_height(), window.out_width(), filters);
                 tower.push(Convolution { window, layer });
             }
@@ -214,7 +223,13 @@ impl Network {
     }
 
     /// Adds a dense layer on node `from`, and returns its own node.
-    fn add_dense(&mut self, name: &str, from: usize, (width, activation): (usize, Activation), for_value: bool) -> usize {
+    fn add_dense(
+        &mut self,
+        name: &str,
+        from: usize,
+        (width, activation): (usize, Activation),
+        for_value: bool,
+    ) -> usize {
         let gain = if activation == Activation::Identity { 1.0 } else { 2f32.sqrt() };
         let (layer, to) = (self.add_affine(name, vec![width, self.nodes[from].0], gain), self.nodes.len());
         self.nodes.push((width, activation));
@@ -224,11 +239,13 @@ impl Network {
 
     fn add_layers(&mut self) {
         let settings = self.settings.clone();
-        let activation = if settings.activation == config::Activation::Tanh { Activation::Tanh } else { Activation::Relu };
+        let activation =
+            if settings.activation == config::Activation::Tanh { Activation::Tanh } else { Activation::Relu };
         self.nodes.push((self.image_width() + self.inputs.features, Activation::Relu));
         let mut trunk = 0;
         if settings.memory != Memory::None {
-            let (cell, size) = (if settings.memory == Memory::Lstm { Cell::Lstm } else { Cell::Gru }, settings.memory_size);
+            let (cell, size) =
+                (if settings.memory == Memory::Lstm { Cell::Lstm } else { Cell::Gru }, settings.memory_size);
             let embedded = self.add_dense("memory.embed", 0, (size, activation), false);
             let from = self.add_dense("memory.input", embedded, (cell.gates() * size, Activation::Identity), false);
             let layer = self.add_affine("memory.state", vec![cell.gates() * size, size], 1.0);
@@ -243,7 +260,7 @@ impl Network {
         };
         let policy = torso(if settings.shared { "shared" } else { "policy" });
         let value = if settings.shared { policy } else { torso("value") };
-        let (to, Distribution { head_width, width, .. }) = (self.nodes.len(), self.distribution);
+        let (to, &Distribution { head_width, width, .. }) = (self.nodes.len(), &self.distribution);
         self.nodes.push((self.output_width(), Activation::Identity));
         let heads = [
             Some((self.add_affine("policy.head", vec![head_width, self.nodes[policy].0], 0.01), policy, 0)),

@@ -38,13 +38,15 @@ impl Trial {
 
     pub fn run(&self, backend: &mut dyn Backend) -> Result<Findings> {
         let (sequences, (width, state_width)) = (Sequences { starts: &self.starts, length: self.length }, self.widths);
-        let (mut outputs, mut states) = (vec![0.0; sequences.rows() * width], vec![0.0; self.starts.len() * state_width]);
+        let (mut outputs, mut states) =
+            (vec![0.0; sequences.rows() * width], vec![0.0; self.starts.len() * state_width]);
         backend.load(&self.parameters)?;
         backend.upload(&self.inputs)?;
         backend.forward(sequences, &mut outputs, &mut states)?;
         let (_, norm) = backend.backward(sequences, &|block: Block| {
             for (i, (gradient, output)) in block.gradients.iter_mut().zip(block.outputs).enumerate() {
-                *gradient = output - Rng::at(0, Purpose::Check, &[block.rows[i / width].into(), (i % width) as u64]).normal();
+                *gradient =
+                    output - Rng::at(0, Purpose::Check, &[block.rows[i / width].into(), (i % width) as u64]).normal();
             }
             Tally::default()
         })?;
@@ -58,7 +60,9 @@ impl Trial {
 impl Findings {
     /// An error unless each number is within `tolerance` of its twin, as a share of the largest of its kind.
     pub fn agree_with(&self, reference: &Self, tolerance: f32) -> Result<()> {
-        for ((what, ours), theirs) in ["output", "memory state", "gradient", "output after a step"].iter().zip(&self.0).zip(&reference.0) {
+        for ((what, ours), theirs) in
+            ["output", "memory state", "gradient", "output after a step"].iter().zip(&self.0).zip(&reference.0)
+        {
             let largest = theirs.iter().fold(1e-3f32, |largest, x| largest.max(x.abs()));
             for (i, (ours, theirs)) in ours.iter().zip(theirs).enumerate() {
                 ensure!((ours - theirs).abs() <= tolerance * largest, "{what} {i} is {ours} where {theirs} is right");
@@ -70,11 +74,18 @@ impl Findings {
 
 /// Runs small networks with every kind of layer on both backends.
 pub fn self_check(tested: MakeBackend, reference: MakeBackend) -> Result<()> {
-    let image = Space::Box { dtype: Dtype::Uint8, shape: vec![12, 13, 2], low: vec![Some(0.0)], high: vec![Some(255.0)] };
+    let image =
+        Space::Box { dtype: Dtype::Uint8, shape: vec![12, 13, 2], low: vec![Some(0.0)], high: vec![Some(255.0)] };
     let vector = Space::vector(&[-1.0; 3], &[1.0; 3]);
     let spaces = Spaces::new(Space::Tuple { items: vec![image, vector.clone()] }, vector);
     for (memory, activation) in [(Memory::Lstm, Activation::Tanh), (Memory::Gru, Activation::Relu)] {
-        let settings = troupe_common::config::Network { memory, activation, memory_size: 9, hidden: vec![17], ..Config::default().network };
+        let settings = troupe_common::config::Network {
+            memory,
+            activation,
+            memory_size: 9,
+            hidden: vec![17],
+            ..Config::default().network
+        };
         let network = Arc::new(Network::new(&spaces, &settings, &[])?);
         let trial = Trial::new(&network, 3, 4, 0);
         let expected = trial.run(&mut *reference(&network, Use::Learning)?)?;

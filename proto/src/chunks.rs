@@ -10,7 +10,11 @@ pub const CHUNK_BYTES: usize = 1 << 20;
 /// The pieces share `whole`'s memory.
 pub fn chunks(lease: u64, whole: &Bytes) -> impl Iterator<Item = Chunk> {
     let piece = move |start: usize| whole.slice(start..whole.len().min(start + CHUNK_BYTES));
-    (0..whole.len()).step_by(CHUNK_BYTES).map(move |start| Chunk { lease, total: whole.len() as u64, data: piece(start) })
+    (0..whole.len()).step_by(CHUNK_BYTES).map(move |start| Chunk {
+        lease,
+        total: whole.len() as u64,
+        data: piece(start),
+    })
 }
 
 /// The one message that a stream may be in the middle of.
@@ -24,11 +28,18 @@ pub struct Assembly {
 impl Assembly {
     /// The whole, once `chunk` completes it. Nothing is allocated for one of more than `most` bytes.
     pub fn add(&mut self, chunk: Chunk, most: usize) -> Result<Option<Bytes>> {
-        ensure!(chunk.total <= most as u64, "a message of {} bytes is announced, and none can have more than {most}", chunk.total);
+        ensure!(
+            chunk.total <= most as u64,
+            "a message of {} bytes is announced, and none can have more than {most}",
+            chunk.total
+        );
         let is_first = self.so_far.is_empty();
         ensure!(is_first || self.of == (chunk.lease, chunk.total), "a chunk came in the middle of another message");
         let (total, filled) = (chunk.total as usize, self.so_far.len() + chunk.data.len());
-        ensure!(!chunk.data.is_empty() && filled <= total, "a chunk is empty, or runs past the {total} bytes announced");
+        ensure!(
+            !chunk.data.is_empty() && filled <= total,
+            "a chunk is empty, or runs past the {total} bytes announced"
+        );
         if is_first && filled == total {
             return Ok(Some(chunk.data));
         }

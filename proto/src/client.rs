@@ -18,8 +18,10 @@ impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let has_port = text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-        let is_valid = has_port && !text.contains(['/', '@']) && Endpoint::from_shared(format!("http://{text}")).is_ok();
+        let has_port =
+            text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+        let is_valid =
+            has_port && !text.contains(['/', '@']) && Endpoint::from_shared(format!("http://{text}")).is_ok();
         is_valid.then(|| Self(text.into())).ok_or("expected HOST:PORT, such as 127.0.0.1:50051")
     }
 }
@@ -60,7 +62,8 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Lea
     if let Some(authority) = &credentials.authority {
         let host = address.0.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
         let name = credentials.server_name.as_deref().unwrap_or(host);
-        endpoint = endpoint.tls_config(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)).domain_name(name))?;
+        endpoint = endpoint
+            .tls_config(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)).domain_name(name))?;
     }
     Ok(LearnerClient::new(endpoint.connect().await?))
 }

@@ -28,12 +28,19 @@ pub struct Weights {
 
 impl Weights {
     pub fn encode(version: WeightsVersion, parameters: &[f32], mean: &[f32], scale: &[f32]) -> Bytes {
-        v1::Weights { version, parameters: to_bytes(parameters), mean: to_bytes(mean), scale: to_bytes(scale) }.encode_to_vec().into()
+        v1::Weights { version, parameters: to_bytes(parameters), mean: to_bytes(mean), scale: to_bytes(scale) }
+            .encode_to_vec()
+            .into()
     }
 
     pub fn decode(encoded: Bytes) -> Result<Self> {
         let v1::Weights { version, parameters, mean, scale } = Message::decode(encoded)?;
-        Ok(Self { version, parameters: to_floats("parameters", &parameters)?, mean: to_floats("mean", &mean)?, scale: to_floats("scale", &scale)? })
+        Ok(Self {
+            version,
+            parameters: to_floats("parameters", &parameters)?,
+            mean: to_floats("mean", &mean)?,
+            scale: to_floats("scale", &scale)?,
+        })
     }
 }
 

@@ -78,7 +78,9 @@ impl Config {
         for (key, span) in [("timeout.actor", self.timeout.actor), ("timeout.learner", self.timeout.learner)] {
             require(key, span, span.0.as_secs() >= 1, "of 1s or more")?;
         }
-        if let Some(wrapper) = self.wrappers.iter().find(|wrapper| !wrapper.get("name").is_some_and(toml::Value::is_str)) {
+        if let Some(wrapper) =
+            self.wrappers.iter().find(|wrapper| !wrapper.get("name").is_some_and(toml::Value::is_str))
+        {
             refuse!(
                 "the wrapper {} has no name\n  fix: write it as {{ name = \"gymnasium.wrappers:TimeLimit\", max_episode_steps = 100 }}",
                 toml::Value::from(wrapper.clone())

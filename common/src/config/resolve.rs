@@ -136,8 +136,12 @@ impl Settings {
             let typed = self.0.get(key).map(Value::to_string).unwrap_or_default();
             let default = DEFAULTS.0.get(key).map(Value::to_string).unwrap_or_default();
             let cause = error.inner().message().replace("unknown variant", "there is no");
-            let cause = cause.replace("usize", "a whole number of 0 or more").replace("u64", "a whole number of 0 or more");
-            Refusal(format!("`{key}` cannot be {typed}: {}\n  fix: correct it; the default is {default}", cause.replace("f64", "a number")))
+            let cause =
+                cause.replace("usize", "a whole number of 0 or more").replace("u64", "a whole number of 0 or more");
+            Refusal(format!(
+                "`{key}` cannot be {typed}: {}\n  fix: correct it; the default is {default}",
+                cause.replace("f64", "a number")
+            ))
         })
     }
 }
@@ -166,7 +170,9 @@ fn unknown_key(key: &str) -> Refusal {
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
     let misplaced = known().find(|known| last(known) == last(key));
     let suggestion = misplaced.or_else(|| nearest(key, known())).unwrap_or_default();
-    Refusal(format!("there is no setting `{key}`\n  fix: did you mean `{suggestion}`? docs/reference.md lists them all"))
+    Refusal(format!(
+        "there is no setting `{key}`\n  fix: did you mean `{suggestion}`? docs/reference.md lists them all"
+    ))
 }
 
 /// The preset that the user named or, for `auto`, the one whose patterns match the environment.
@@ -256,7 +262,8 @@ mod tests {
         let clean = resolve("steps = 1000000\nalgo = 'appo'\n[train]\nlr = 1.0\ntarget_kl = 0.02").unwrap();
         assert_eq!(clean.algo, Algorithm::Appo);
         for steps in ["1_000_000", "1e6", "'1000k'", "'1M'", "'1e6'"] {
-            let typed = format!("\u{feff}steps = {steps}\r\nalgo = 'APPO'\r\n[train]\r\nlr = 1\r\ntarget_kl = '0.02'\r\n");
+            let typed =
+                format!("\u{feff}steps = {steps}\r\nalgo = 'APPO'\r\n[train]\r\nlr = 1\r\ntarget_kl = '0.02'\r\n");
             assert_eq!(resolve(&typed).unwrap(), clean, "{steps}");
         }
     }

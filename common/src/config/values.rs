@@ -15,7 +15,8 @@ pub(super) fn count(value: &Value) -> Option<i64> {
         Value::String(text) => {
             let text = text.trim().replace('_', "").to_lowercase();
             let suffixes = [("k", "e3"), ("m", "e6"), ("g", "e9"), ("b", "e9")];
-            let scaled = suffixes.iter().find_map(|(suffix, power)| Some(format!("{}{power}", text.strip_suffix(suffix)?)));
+            let scaled =
+                suffixes.iter().find_map(|(suffix, power)| Some(format!("{}{power}", text.strip_suffix(suffix)?)));
             scaled.unwrap_or(text).parse().ok()?
         }
         _ => return None,

@@ -75,7 +75,11 @@ impl<'a> Reply<'a> {
         }
         let (reward, flags) = (f64::from_le_bytes(self.take(8)?.try_into()?), self.take(2)?);
         let (terminated, truncated) = (flags[0] != 0, flags[1] != 0);
-        let info = if terminated || truncated { self.notes.infos.pop_front().context("it lacks an info")? } else { Vec::new() };
+        let info = if terminated || truncated {
+            self.notes.infos.pop_front().context("it lacks an info")?
+        } else {
+            Vec::new()
+        };
         group.record(reward, terminated, truncated, info);
         if truncated && !terminated {
             group.cut_observations.extend_from_slice(self.take(contract.row_bytes)?);
@@ -100,7 +104,8 @@ mod tests {
     fn frame() -> Vec<u8> {
         let notes = serde_json::json!({ "spaces": [spaces()], "infos": [[["won", 1.0]]] }).to_string();
         let view = [0, 0, 0, 0, 1, 0];
-        [&(notes.len() as u32).to_le_bytes(), notes.as_bytes(), &view, &2f64.to_le_bytes(), &[0, 1], &[0; 4], &view].concat()
+        [&(notes.len() as u32).to_le_bytes(), notes.as_bytes(), &view, &2f64.to_le_bytes(), &[0, 1], &[0; 4], &view]
+            .concat()
     }
 
     fn read(frame: &[u8]) -> Result<Group> {

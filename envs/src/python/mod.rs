@@ -54,11 +54,12 @@ impl Python {
         let request = serde_json::json!({ "env": self.config.env, "wrappers": wrappers }).to_string();
         let mut started = Vec::new();
         for key in keys.into_iter().filter(|key| !self.workers.contains_key(key)) {
-            let mut worker = Worker::start(&self.interpreter, self.config.timeout, self.interrupt.clone()).map_err(|error| {
-                let python = self.interpreter.display();
-                let fix = "name a Python that has Gymnasium with --python PATH";
-                Fault::new(FaultKind::Unusable, format_args!("cannot run `{python}`: {error}\n  fix: {fix}"))
-            })?;
+            let mut worker =
+                Worker::start(&self.interpreter, self.config.timeout, self.interrupt.clone()).map_err(|error| {
+                    let python = self.interpreter.display();
+                    let fix = "name a Python that has Gymnasium with --python PATH";
+                    Fault::new(FaultKind::Unusable, format_args!("cannot run `{python}`: {error}\n  fix: {fix}"))
+                })?;
             worker.send(&[b"L", request.as_bytes()]);
             started.push((key, worker));
         }
@@ -86,12 +87,19 @@ impl Python {
     ) {
         let shares = self.shares(groups);
         for (key, share) in &shares {
-            self.workers.get_mut(key).expect("open instances have a process").send(&[&request(&self.config, groups, share)]);
+            self.workers.get_mut(key).expect("open instances have a process").send(&[&request(
+                &self.config,
+                groups,
+                share,
+            )]);
         }
         for (key, share) in &shares {
             let outcome = self.workers.get_mut(key).expect("as above").receive().and_then(|frame| {
                 let mut reply = Reply::parse(frame).map_err(garbled)?;
-                share.iter().try_for_each(|&(position, index)| read(&mut reply, index, groups[position])).map_err(garbled)
+                share
+                    .iter()
+                    .try_for_each(|&(position, index)| read(&mut reply, index, groups[position]))
+                    .map_err(garbled)
             });
             if let Err(fault) = outcome {
                 self.lose(*key);
@@ -121,7 +129,9 @@ impl Host for Python {
         self.open.extend(groups.iter().flat_map(|group| group.indices.clone()));
         let request = |config: &Config, groups: &[&mut Group], share: &Share| {
             let instance = |&(position, index): &(usize, usize)| -> Value {
-                let wrapper = |wrapper: &Table| Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect());
+                let wrapper = |wrapper: &Table| {
+                    Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect())
+                };
                 Value::Table(Table::from_iter([
                     ("index".into(), (index as i64).into()),
                     ("seed".into(), groups[position].seeds[index - groups[position].indices.start].into()),
@@ -144,7 +154,9 @@ impl Host for Python {
             bytes.extend(share.iter().flat_map(|&(_, index)| (index as u32).to_le_bytes()));
             for &(position, index) in share {
                 let group = &groups[position];
-                bytes.extend_from_slice(bytemuck::cast_slice(&group.actions[(index - group.indices.start) * width..][..width]));
+                bytes.extend_from_slice(bytemuck::cast_slice(
+                    &group.actions[(index - group.indices.start) * width..][..width],
+                ));
             }
             bytes
         };
@@ -159,7 +171,10 @@ impl Host for Python {
             worker.send(&[format!("C{indices:?}").as_bytes()]);
             if let Err(fault) = worker.receive() {
                 if fault.kind != FaultKind::Bystander {
-                    troupe_common::say::warning(format_args!("environment {}, one of {indices:?}: {}", self.config.env, fault.what));
+                    troupe_common::say::warning(format_args!(
+                        "environment {}, one of {indices:?}: {}",
+                        self.config.env, fault.what
+                    ));
                 }
                 self.lose(0);
             }

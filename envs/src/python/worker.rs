@@ -49,7 +49,8 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn start(python: &Path, timeout: Timeout, interrupt: Arc<AtomicBool>) -> std::io::Result<Self> {
-        let ((socket, theirs), (output, printing), cursor) = (UnixStream::pair()?, std::io::pipe()?, tempfile::tempfile()?);
+        let ((socket, theirs), (output, printing), cursor) =
+            (UnixStream::pair()?, std::io::pipe()?, tempfile::tempfile()?);
         cursor.set_len(CURSOR_BYTES as u64)?;
         socket.set_read_timeout(Some(TICK))?;
         socket.set_write_timeout(Some(timeout.start.0))?;
@@ -80,7 +81,9 @@ impl Worker {
         let (mut last, mut still) = (None, Duration::ZERO);
         self.filled = 0;
         loop {
-            if let Some(length) = self.buffer[..self.filled].first_chunk().map(|length| 4 + u32::from_le_bytes(*length) as usize) {
+            if let Some(length) =
+                self.buffer[..self.filled].first_chunk().map(|length| 4 + u32::from_le_bytes(*length) as usize)
+            {
                 if self.filled >= length {
                     return Ok(&self.buffer[4..length]);
                 }
@@ -100,7 +103,8 @@ impl Worker {
                     let now = self.place();
                     still = if last.replace(now) == Some(now) { still + TICK } else { Duration::ZERO };
                     let is_quick = matches!(now.1, "step()" | "close()");
-                    let (key, limit) = if is_quick { ("env_step", self.timeout.env_step) } else { ("start", self.timeout.start) };
+                    let (key, limit) =
+                        if is_quick { ("env_step", self.timeout.env_step) } else { ("start", self.timeout.start) };
                     if still >= limit.0 {
                         process::signal(&self.child, Signal::SIGUSR2);
                         return Err(self.last_words(&format!("hung for {limit} (timeout.{key})")));
@@ -118,7 +122,8 @@ impl Worker {
     }
 
     fn death(&mut self) -> Fault {
-        let how = process::wait(&mut self.child, Duration::from_secs(2)).map_or("closed its channel".into(), process::describe);
+        let how = process::wait(&mut self.child, Duration::from_secs(2))
+            .map_or("closed its channel".into(), process::describe);
         self.last_words(&format!("ended Python, which {how}"))
     }
 
@@ -129,7 +134,8 @@ impl Worker {
         let mut traceback = vec![0; 8000];
         let read = self.cursor.read_at(&mut traceback, CURSOR_BYTES as u64).unwrap_or(0);
         let traceback = String::from_utf8_lossy(&traceback[..read]);
-        let is_users = |line: &&str| !(line.is_empty() || line.contains("File \"<") || line.starts_with("Extension modules"));
+        let is_users =
+            |line: &&str| !(line.is_empty() || line.contains("File \"<") || line.starts_with("Extension modules"));
         let mut lines: Vec<&str> = traceback.lines().filter(is_users).collect();
         let output: Vec<u8> = self.tail.lock().expect("no holder panics").iter().copied().collect();
         let output = String::from_utf8_lossy(&output);

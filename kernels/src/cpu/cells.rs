@@ -35,7 +35,13 @@ pub(super) fn lstm(size: usize, gates: &mut [f32], from_state: &[f32], state: &[
 
 /// `carried` comes in as the whole gradient of the step's new state.
 #[inline(always)]
-pub(super) fn lstm_gradient(size: usize, gates: &mut [f32], from_state: &mut [f32], state: &[f32], carried: &mut [f32]) {
+pub(super) fn lstm_gradient(
+    size: usize,
+    gates: &mut [f32],
+    from_state: &mut [f32],
+    state: &[f32],
+    carried: &mut [f32],
+) {
     let [input, forget, candidate, output] = parts_mut(gates, size);
     let ([_, cell], [d_hidden, d_cell]) = (parts(state, size), parts_mut(carried, size));
     for at in 0..size {

@@ -13,7 +13,9 @@ pub use self::buffer::Aligned;
 use self::pool::Pool;
 use self::product::{Dots, Finish, Product, Start, Strided};
 pub use self::simd::Isa;
-use crate::{Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, View, ViewMut, Weights, Window};
+use crate::{
+    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, View, ViewMut, Weights, Window,
+};
 
 /// Packed weights are `[input][output]`, in panels of this many outputs.
 const PANEL: usize = 64;
@@ -61,7 +63,12 @@ impl Kernels for Cpu {
         Appetite { threads: self.pool.threads(), patch_floats: 1 << 16, room: None }
     }
 
-    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, usize, &mut T) + Sync) {
+    fn for_each<W: Send, T: Send>(
+        &self,
+        workers: &mut [W],
+        tasks: &mut [T],
+        work: impl Fn(&mut W, usize, &mut T) + Sync,
+    ) {
         self.pool.for_each(workers, tasks, work);
     }
 
@@ -105,13 +112,17 @@ impl Kernels for Cpu {
             return;
         }
         let (inputs, panel_len) = (layer.inputs, PANEL * layer.inputs);
-        let panels = weights.flat[layer.weight()].chunks(panel_len).zip(weights.packed[layer.weight()].chunks_mut(panel_len));
+        let panels =
+            weights.flat[layer.weight()].chunks(panel_len).zip(weights.packed[layer.weight()].chunks_mut(panel_len));
         self.share(panels, |_, (rows, panel)| {
             let width = rows.len() / inputs;
             // Sixteen inputs at a time, so that each cache line of `rows` is read once.
             for (block, lines) in panel.chunks_mut(16 * width).enumerate() {
                 for (output, row) in rows.chunks_exact(inputs).enumerate() {
-                    lines.chunks_exact_mut(width).zip(&row[16 * block..]).for_each(|(line, weight)| line[output] = *weight);
+                    lines
+                        .chunks_exact_mut(width)
+                        .zip(&row[16 * block..])
+                        .for_each(|(line, weight)| line[output] = *weight);
                 }
             }
         });
@@ -173,7 +184,15 @@ impl Kernels for Cpu {
         let mut transposed = [0.0; FEW_INPUTS * PANEL];
         for (first, panel) in (0..).step_by(PANEL).zip(weight.chunks_mut(PANEL * inputs.max(1))) {
             let (size, b) = ([inputs, panel.len() / inputs, rows], Strided::rows(&dy.data[first..], dy.row_step));
-            self.isa.run(Product { size, a: x.transposed(), b, c: &mut transposed, c_step: PANEL, start: Start::Zero, finish });
+            self.isa.run(Product {
+                size,
+                a: x.transposed(),
+                b,
+                c: &mut transposed,
+                c_step: PANEL,
+                start: Start::Zero,
+                finish,
+            });
             for (output, row) in panel.chunks_exact_mut(inputs).enumerate() {
                 row.iter_mut().zip(transposed.as_chunks::<PANEL>().0).for_each(|(sum, part)| *sum += part[output]);
             }
@@ -218,7 +237,8 @@ impl Kernels for Cpu {
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    let (gates, from_state, state) = (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
+                    let (gates, from_state, state) =
+                        (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
                     match step.cell {
                         Cell::Lstm => cells::lstm(size, gates, from_state, state, next_state.row(row)),
                         Cell::Gru => cells::gru(size, gates, from_state, state, next_state.row(row)),
@@ -228,13 +248,20 @@ impl Kernels for Cpu {
         );
     }
 
-    fn cell_gradient(&self, mut step: CellStep<Self>, output_gradient: View<Self>, keep: View<Self>, mut carried: ViewMut<Self>) {
+    fn cell_gradient(
+        &self,
+        mut step: CellStep<Self>,
+        output_gradient: View<Self>,
+        keep: View<Self>,
+        mut carried: ViewMut<Self>,
+    ) {
         let (rows, size) = step.checked_size(carried.at);
         self.isa.loops(
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    let (gates, from_state, state) = (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
+                    let (gates, from_state, state) =
+                        (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
                     let (carried, keep) = (carried.row(row), keep.row(row)[0]);
                     carried.iter_mut().for_each(|x| *x *= keep);
                     carried.iter_mut().zip(output_gradient.row(row)).for_each(|(x, output)| *x += output);
@@ -274,9 +301,18 @@ impl Kernels for Cpu {
         Ok(sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum())
     }
 
-    fn adam(&self, step: AdamStep, gradient: &Aligned<f32>, moments: &mut [Aligned<f32>; 2], parameters: &mut Aligned<f32>) {
+    fn adam(
+        &self,
+        step: AdamStep,
+        gradient: &Aligned<f32>,
+        moments: &mut [Aligned<f32>; 2],
+        parameters: &mut Aligned<f32>,
+    ) {
         let [first, second] = moments;
-        let shares = parameters.chunks_mut(SHARE).zip(gradient.chunks(SHARE)).zip(first.chunks_mut(SHARE).zip(second.chunks_mut(SHARE)));
+        let shares = parameters
+            .chunks_mut(SHARE)
+            .zip(gradient.chunks(SHARE))
+            .zip(first.chunks_mut(SHARE).zip(second.chunks_mut(SHARE)));
         self.share(shares, |_, ((parameters, gradient), (first, second))| {
             self.isa.loops(
                 #[inline(always)]
@@ -292,7 +328,9 @@ impl AdamStep {
     pub fn apply(self, gradient: &[f32], first: &mut [f32], second: &mut [f32], parameters: &mut [f32]) {
         // An unused weight's moments would decay into denormal numbers, which many CPUs are slow on.
         let flushed = |x: f32| if x.abs() < 1e-30 { 0.0 } else { x };
-        for ((parameter, gradient), (first, second)) in parameters.iter_mut().zip(gradient).zip(first.iter_mut().zip(second)) {
+        for ((parameter, gradient), (first, second)) in
+            parameters.iter_mut().zip(gradient).zip(first.iter_mut().zip(second))
+        {
             let gradient = gradient * self.gradient_scale;
             *first = flushed(self.beta1 * *first + (1.0 - self.beta1) * gradient);
             *second = flushed(self.beta2 * *second + (1.0 - self.beta2) * gradient * gradient);

@@ -44,7 +44,12 @@ impl Pool {
         self.helpers.len() + 1
     }
 
-    pub fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, usize, &mut T) + Sync) {
+    pub fn for_each<W: Send, T: Send>(
+        &self,
+        workers: &mut [W],
+        tasks: &mut [T],
+        work: impl Fn(&mut W, usize, &mut T) + Sync,
+    ) {
         if tasks.len() < 2 || workers.len() < 2 || self.busy.swap(true, SeqCst) {
             return tasks.iter_mut().enumerate().for_each(|(i, task)| work(&mut workers[0], i, task));
         }
@@ -56,7 +61,8 @@ impl Pool {
                 && i < task_count
             {
                 // SAFETY: both are in range. Each thread has its own number, and `next` gives each task out once.
-                let (worker, task) = unsafe { (&mut *workers.load(SeqCst).add(thread), &mut *tasks.load(SeqCst).add(i)) };
+                let (worker, task) =
+                    unsafe { (&mut *workers.load(SeqCst).add(thread), &mut *tasks.load(SeqCst).add(i)) };
                 work(worker, i, task);
             }
         };
@@ -86,7 +92,11 @@ fn help(shared: &Shared, number: usize) {
     while !shared.closed.load(SeqCst) {
         let bursts = shared.bursts.load(SeqCst);
         if bursts == seen {
-            if last_work.elapsed() < STAY_AWAKE { thread::yield_now() } else { thread::park() }
+            if last_work.elapsed() < STAY_AWAKE {
+                thread::yield_now()
+            } else {
+                thread::park()
+            }
             continue;
         }
         seen = bursts;

@@ -166,7 +166,9 @@ impl Product<'_> {
                 };
             }
             match if steps.end == self.size[2] { self.finish } else { Finish::Activate(Activation::Identity) } {
-                Finish::Activate(Activation::Identity) | Finish::Derive(Activation::Identity, _) => store!(|i, j| sums[i][j]),
+                Finish::Activate(Activation::Identity) | Finish::Derive(Activation::Identity, _) => {
+                    store!(|i, j| sums[i][j])
+                }
                 Finish::Activate(Activation::Tanh) => store!(|i, j| sums[i][j].tanh()),
                 Finish::Activate(Activation::Relu) => store!(|i, j| sums[i][j].at_least(V::splat(0.0))),
                 Finish::Derive(Activation::Relu, y) => store!(|i, j| sums[i][j].where_positive(output!(y, i, j))),
@@ -205,7 +207,8 @@ impl Vectorised for Dots<'_> {
                         sum = V::load(x.add(at), V::LANES).times_plus(V::load(weight.add(at), V::LANES), sum);
                     }
                     if whole < inputs {
-                        sum = V::load(x.add(whole), inputs - whole).times_plus(V::load(weight.add(whole), inputs - whole), sum);
+                        sum = V::load(x.add(whole), inputs - whole)
+                            .times_plus(V::load(weight.add(whole), inputs - whole), sum);
                     }
                 }
                 self.y[row * self.y_step + output] = sum.sum() + bias;

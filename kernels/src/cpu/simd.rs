@@ -73,7 +73,6 @@ impl Isa {
 /// Arithmetic on one `f32` or on a vector of them.
 pub(super) trait Lanes: Copy {
     fn splat(x: f32) -> Self;
-    fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     fn over(self, other: Self) -> Self;
     /// `self × factor + addend`.
@@ -147,7 +146,6 @@ macro_rules! lanes {
 }
 
 lanes!(f32;
-    plus(a, b) => a + b;
     times(a, b) => a * b;
     over(a, b) => a / b;
     times_plus(a, b, c) => if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
@@ -166,7 +164,6 @@ macro_rules! each_lane {
 }
 
 lanes!(Portable;
-    plus(a, b) => each_lane!(plus, a, b);
     times(a, b) => each_lane!(times, a, b);
     over(a, b) => each_lane!(over, a, b);
     times_plus(a, b, c) => each_lane!(times_plus, a, b, c);
@@ -208,7 +205,6 @@ struct Avx2(__m256);
 
 #[cfg(target_arch = "x86_64")]
 lanes!(Avx2;
-    plus(a, b) => Avx2(_mm256_add_ps(a.0, b.0));
     times(a, b) => Avx2(_mm256_mul_ps(a.0, b.0));
     over(a, b) => Avx2(_mm256_div_ps(a.0, b.0));
     times_plus(a, b, c) => Avx2(_mm256_fmadd_ps(a.0, b.0, c.0));
@@ -240,7 +236,9 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, lanes: usize) {
         // SAFETY: a masked store touches only the first `lanes` floats.
-        unsafe { if lanes == 8 { _mm256_storeu_ps(to, self.0) } else { _mm256_maskstore_ps(to, Self::mask(lanes), self.0) } }
+        unsafe {
+            if lanes == 8 { _mm256_storeu_ps(to, self.0) } else { _mm256_maskstore_ps(to, Self::mask(lanes), self.0) }
+        }
     }
 
     #[inline(always)]
@@ -266,7 +264,6 @@ struct Avx512(__m512);
 
 #[cfg(target_arch = "x86_64")]
 lanes!(Avx512;
-    plus(a, b) => Avx512(_mm512_add_ps(a.0, b.0));
     times(a, b) => Avx512(_mm512_mul_ps(a.0, b.0));
     over(a, b) => Avx512(_mm512_div_ps(a.0, b.0));
     times_plus(a, b, c) => Avx512(_mm512_fmadd_ps(a.0, b.0, c.0));

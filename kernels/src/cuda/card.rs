@@ -53,17 +53,28 @@ impl Card {
         let cubin = super::compile(discovery::architecture(device)?)?;
         // SAFETY: each handle is used after the call that made it has succeeded, and `cubin` is NVRTC's output.
         unsafe {
-            let context = driver::primary_ctx::retain(device).context("the GPU gives no context; another job may hold it")?;
+            let context =
+                driver::primary_ctx::retain(device).context("the GPU gives no context; another job may hold it")?;
             driver::ctx::set_current(context)?;
             let module = driver::module::load_data(cubin.as_ptr().cast()).context("the driver refuses our kernels")?;
-            let names = include_str!("kernels.cu").split("__global__ void ").skip(1).filter_map(|rest| rest.split('(').next());
+            let names =
+                include_str!("kernels.cu").split("__global__ void ").skip(1).filter_map(|rest| rest.split('(').next());
             let functions = names
                 .map(|name| Ok((name, driver::module::get_function(module, CString::new(name)?)?)))
                 .collect::<Result<_>>()?;
             let blas = cublas::create_handle().context("cuBLAS does not start")?;
             let (free, total) = driver::mem_get_info()?;
             let budget = cap(total).min(free - HEADROOM.min(free / 16));
-            Ok(Self { device, context, module, blas, functions, budget, used: AtomicUsize::new(0), first_error: OnceLock::new() })
+            Ok(Self {
+                device,
+                context,
+                module,
+                blas,
+                functions,
+                budget,
+                used: AtomicUsize::new(0),
+                first_error: OnceLock::new(),
+            })
         }
     }
 
@@ -94,7 +105,9 @@ impl Card {
         let (grid, block) = ((threads.div_ceil(THREADS_PER_BLOCK) as u32, 1, 1), (THREADS_PER_BLOCK as u32, 1, 1));
         if threads > 0 {
             // SAFETY: the caller vouches for the arguments.
-            self.attempt(name, || unsafe { driver::launch_kernel(*function, grid, block, 0, driver::stream::null(), arguments) });
+            self.attempt(name, || unsafe {
+                driver::launch_kernel(*function, grid, block, 0, driver::stream::null(), arguments)
+            });
         }
     }
 
@@ -115,7 +128,9 @@ impl Card {
             let (alpha, beta, [m, n, k]) = (1.0, f32::from(accumulate), [m, n, k].map(int));
             let [a_step, b_step, c_step] = [a.stride, b.stride, c.stride].map(int);
             let (op_a, op_b) = (operation(flip_a), operation(flip_b));
-            cublas::sgemm(self.blas, op_b, op_a, n, m, k, &alpha, b_start, b_step, a_start, a_step, &beta, c_start, c_step)
+            cublas::sgemm(
+                self.blas, op_b, op_a, n, m, k, &alpha, b_start, b_step, a_start, a_step, &beta, c_start, c_step,
+            )
         });
     }
 }
@@ -176,7 +191,9 @@ impl<T: Element> DeviceBuffer<T> {
     pub(super) fn zero(&mut self) {
         if self.len > 0 {
             // SAFETY: exactly the buffer is written.
-            self.card.attempt("zeroing", || unsafe { driver::memset_d8_async(self.start, 0, self.len * size_of::<T>(), driver::stream::null()) });
+            self.card.attempt("zeroing", || unsafe {
+                driver::memset_d8_async(self.start, 0, self.len * size_of::<T>(), driver::stream::null())
+            });
         }
     }
 

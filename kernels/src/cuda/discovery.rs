@@ -25,10 +25,15 @@ pub struct Library {
 /// Loads the library that cudarc would load for `name`, and gives its file. cudarc panics where there is none.
 fn load(name: &str) -> Option<String> {
     // SAFETY: loading runs the library's initialisers, as every use of CUDA must.
-    let library = cudarc::get_lib_name_candidates(name).iter().find_map(|file| unsafe { libloading::Library::new(file.as_str()) }.ok())?;
+    let library = cudarc::get_lib_name_candidates(name)
+        .iter()
+        .find_map(|file| unsafe { libloading::Library::new(file.as_str()) }.ok())?;
     std::mem::forget(library);
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let path = maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).find(|path| path.contains(&format!("/lib{name}.so")));
+    let path = maps
+        .lines()
+        .filter_map(|line| Some(&line[line.find('/')?..]))
+        .find(|path| path.contains(&format!("/lib{name}.so")));
     Some(path.map_or_else(|| format!("lib{name}.so"), str::to_owned))
 }
 
@@ -55,7 +60,10 @@ pub fn cublas_library() -> Option<Library> {
         // SAFETY: the library is there, and `value` is a valid place for the answer.
         unsafe { cublasGetProperty(which, &mut value) }.result().ok().map(|()| value)
     };
-    Some(Library { path, version: property(libraryPropertyType::MAJOR_VERSION).zip(property(libraryPropertyType::MINOR_VERSION)) })
+    Some(Library {
+        path,
+        version: property(libraryPropertyType::MAJOR_VERSION).zip(property(libraryPropertyType::MINOR_VERSION)),
+    })
 }
 
 /// The GPUs that this process's mask leaves visible, in the driver's order, or the driver's error code.
@@ -72,7 +80,8 @@ pub fn gpus() -> Result<Vec<Gpu>, u32> {
 fn describe(ordinal: i32) -> Result<Gpu, DriverError> {
     let device = driver::device::get(ordinal)?;
     let name = driver::device::get_name(device)?;
-    let hex: String = driver::device::get_uuid(device)?.bytes.iter().map(|&byte| format!("{:02x}", byte.to_ne_bytes()[0])).collect();
+    let hex: String =
+        driver::device::get_uuid(device)?.bytes.iter().map(|&byte| format!("{:02x}", byte.to_ne_bytes()[0])).collect();
     let kind = if name.contains(" MIG ") { "MIG" } else { "GPU" };
     let uuid = [kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
     // SAFETY: the driver has just returned this device.

@@ -12,7 +12,8 @@ pub use self::card::DeviceBuffer;
 use self::card::{Card, Matrix};
 pub use self::compile::compile;
 use crate::{
-    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, Region, View, ViewMut, Weights, Window,
+    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, Region, View, ViewMut, Weights,
+    Window,
 };
 
 /// Rows that one product with a vector of ones adds up.
@@ -79,7 +80,12 @@ impl Kernels for Cuda {
         Appetite { threads: 1, patch_floats: (room / 32).min(1 << 26), room: Some(room) }
     }
 
-    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, usize, &mut T) + Sync) {
+    fn for_each<W: Send, T: Send>(
+        &self,
+        workers: &mut [W],
+        tasks: &mut [T],
+        work: impl Fn(&mut W, usize, &mut T) + Sync,
+    ) {
         tasks.iter_mut().enumerate().for_each(|(i, task)| work(&mut workers[0], i, task));
     }
 
@@ -153,8 +159,19 @@ impl Kernels for Cuda {
                 launch!(self, "cut_maps", threads, window_fields(window), maps.matrix(), patches.matrix());
             }
             Images::Frames { frames, stride, offset, rows, first, scale } => {
-                let (frames, rows) = (frames.address(offset..offset + window.image_len()), rows.address(first..first + count));
-                launch!(self, "cut_frames", threads, window_fields(window), frames, stride, rows, scale, patches.matrix());
+                let (frames, rows) =
+                    (frames.address(offset..offset + window.image_len()), rows.address(first..first + count));
+                launch!(
+                    self,
+                    "cut_frames",
+                    threads,
+                    window_fields(window),
+                    frames,
+                    stride,
+                    rows,
+                    scale,
+                    patches.matrix()
+                );
             }
         }
     }
@@ -163,7 +180,15 @@ impl Kernels for Cuda {
         let (count, len) = (maps.at.rows, window.image_len());
         assert_eq!([maps.at.size(), gradient.at.size()], [(count, len); 2]);
         assert_eq!(patches.at.size(), (count * window.positions(), window.patch_len()));
-        launch!(self, "unpatch", count * len, window_fields(window), patches.matrix(), maps.matrix(), gradient.matrix());
+        launch!(
+            self,
+            "unpatch",
+            count * len,
+            window_fields(window),
+            patches.matrix(),
+            maps.matrix(),
+            gradient.matrix()
+        );
     }
 
     fn cell(&self, step: CellStep<Self>, next_state: ViewMut<Self>) {
@@ -173,12 +198,29 @@ impl Kernels for Cuda {
         launch!(self, name, rows * size, size, gates, from_state, state, next_state.matrix());
     }
 
-    fn cell_gradient(&self, step: CellStep<Self>, output_gradient: View<Self>, keep: View<Self>, carried: ViewMut<Self>) {
+    fn cell_gradient(
+        &self,
+        step: CellStep<Self>,
+        output_gradient: View<Self>,
+        keep: View<Self>,
+        carried: ViewMut<Self>,
+    ) {
         let (rows, size) = step.checked_size(carried.at);
         assert_eq!([output_gradient.at.size(), keep.at.size()], [(rows, size), (rows, 1)]);
         let (gates, from_state, state) = (step.from_input.matrix(), step.from_state.matrix(), step.state.matrix());
         let name = if step.cell == Cell::Lstm { "lstm_gradient" } else { "gru_gradient" };
-        launch!(self, name, rows * size, size, gates, from_state, state, output_gradient.matrix(), keep.matrix(), carried.matrix());
+        launch!(
+            self,
+            name,
+            rows * size,
+            size,
+            gates,
+            from_state,
+            state,
+            output_gradient.matrix(),
+            keep.matrix(),
+            carried.matrix()
+        );
     }
 
     fn add(&self, parts: &[&DeviceBuffer<f32>], total: &mut DeviceBuffer<f32>) {
@@ -195,7 +237,13 @@ impl Kernels for Cuda {
         Ok(sums.iter().sum())
     }
 
-    fn adam(&self, step: AdamStep, gradient: &DeviceBuffer<f32>, moments: &mut [DeviceBuffer<f32>; 2], parameters: &mut DeviceBuffer<f32>) {
+    fn adam(
+        &self,
+        step: AdamStep,
+        gradient: &DeviceBuffer<f32>,
+        moments: &mut [DeviceBuffer<f32>; 2],
+        parameters: &mut DeviceBuffer<f32>,
+    ) {
         let len = parameters.len();
         let [gradient, first, second] = [gradient, &moments[0], &moments[1]].map(|buffer| buffer.address(0..len));
         launch!(self, "adam", len, len, step, gradient, first, second, parameters.whole());

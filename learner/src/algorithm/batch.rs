@@ -60,7 +60,8 @@ impl Batch {
             let (own, last) = t.observations.split_at(length * count * row_bytes);
             for observation in last.chunks_exact(row_bytes).chain(t.cut_observations.chunks_exact(row_bytes)) {
                 self.inputs.set(network, steps + self.ends.len(), observation);
-                self.ends.push(Sequence { row: (steps + self.ends.len()) as u32, state: (envs + self.ends.len()) as u32 });
+                self.ends
+                    .push(Sequence { row: (steps + self.ends.len()) as u32, state: (envs + self.ends.len()) as u32 });
             }
             self.inputs.states.extend(t.last_states.iter().chain(&t.cut_states));
             let (mut cut_rows, mut ended) = (first_end + count.., t.episodes.iter());
@@ -87,7 +88,8 @@ impl Batch {
                 moments.update(own);
             }
             scaling(*version).apply(own);
-            scaling(*version).apply(&mut self.inputs.features[first_end * features..(steps + self.ends.len()) * features]);
+            scaling(*version)
+                .apply(&mut self.inputs.features[first_end * features..(steps + self.ends.len()) * features]);
         }
         debug_assert_eq!(self.inputs.states.len(), (envs + self.ends.len()) * state);
         episodes.sort_by_key(|(step, _)| *step);

@@ -42,12 +42,14 @@ impl Loss<'_> {
     /// The tally is this block's part of the means: policy loss, value loss, entropy, KL divergence, share clipped.
     pub fn apply(&self, block: Block) -> Tally {
         let (width, share) = (self.distribution.width, (self.rows as f32).recip());
-        let (action_width, mask_width) = (self.actions.len() / self.samples.len(), self.masks.len() / self.samples.len());
+        let (action_width, mask_width) =
+            (self.actions.len() / self.samples.len(), self.masks.len() / self.samples.len());
         let (mut sums, mut of_entropy) = ([0f32; 5], vec![0.0; width]);
         let rows = block.outputs.chunks_exact(width + 1).zip(block.gradients.chunks_exact_mut(width + 1));
         for (&row, (outputs, gradients)) in block.rows.iter().zip(rows) {
             let (row, sample) = (row as usize, self.samples[row as usize]);
-            let (action, mask) = (&self.actions[row * action_width..][..action_width], &self.masks[row * mask_width..][..mask_width]);
+            let (action, mask) =
+                (&self.actions[row * action_width..][..action_width], &self.masks[row * mask_width..][..mask_width]);
             let (log_prob, entropy) = self.distribution.score(outputs, mask, action, gradients, &mut of_entropy);
             // A ratio past e^20 says no more than one of e^20, and could overflow.
             let log_ratio = (log_prob - sample.log_prob).clamp(-80.0, 20.0);
@@ -71,7 +73,10 @@ impl Loss<'_> {
             let (value, error) = (outputs[width], outputs[width] - sample.target);
             // With `value_clip`, a value that has moved that far towards its target gains nothing by going on.
             let moved = value - sample.value;
-            let held = self.value_clip.filter(|&clip| moved.abs() > clip).map(|clip| sample.value + clip.copysign(moved) - sample.target);
+            let held = self
+                .value_clip
+                .filter(|&clip| moved.abs() > clip)
+                .map(|clip| sample.value + clip.copysign(moved) - sample.target);
             let (value_loss, value_slope) = match held {
                 Some(held) if held.abs() > error.abs() => (held * held, 0.0),
                 _ => (error * error, 2.0 * error),
@@ -100,15 +105,19 @@ mod tests {
 
     /// Each row's log-probability and entropy, from the textbook's formulas.
     fn scores(layout: &ActionLayout, loss: &Loss, outputs: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (mut log_prob, mut entropy) = (column(loss.samples.iter().map(|_| 0.0))?, column(loss.samples.iter().map(|_| 0.0))?);
+        let (mut log_prob, mut entropy) =
+            (column(loss.samples.iter().map(|_| 0.0))?, column(loss.samples.iter().map(|_| 0.0))?);
         let (mut at, mut mask_at, mut log_std_at) = (0, 0, loss.distribution.head_width);
         for (i, component) in layout.components.iter().enumerate() {
             let action = column(loss.actions.iter().skip(i).step_by(layout.width()).copied())?;
             if let Component::Choice { n, .. } = *component {
-                let is_illegal = |row: usize, k: usize| loss.masks.get(row * layout.mask_width + mask_at + k) == Some(&0);
-                let penalty = column((0..loss.rows * n).map(|j| -1e4 * f32::from(is_illegal(j / n, j % n))))?.reshape((loss.rows, n))?;
+                let is_illegal =
+                    |row: usize, k: usize| loss.masks.get(row * layout.mask_width + mask_at + k) == Some(&0);
+                let penalty = column((0..loss.rows * n).map(|j| -1e4 * f32::from(is_illegal(j / n, j % n))))?
+                    .reshape((loss.rows, n))?;
                 let logs = candle_nn::ops::log_softmax(&(outputs.narrow(1, at, n)? + penalty)?, D::Minus1)?;
-                log_prob = (log_prob + logs.gather(&action.to_dtype(candle_core::DType::U32)?.unsqueeze(1)?, 1)?.squeeze(1)?)?;
+                log_prob = (log_prob
+                    + logs.gather(&action.to_dtype(candle_core::DType::U32)?.unsqueeze(1)?, 1)?.squeeze(1)?)?;
                 entropy = (entropy - (logs.exp()? * logs)?.sum(1)?)?;
                 (at, mask_at) = (at + n, mask_at + n);
             } else {
@@ -125,11 +134,14 @@ mod tests {
     /// The policy loss, the value loss and the entropy.
     fn reference(layout: &ActionLayout, loss: &Loss, outputs: &Tensor) -> Result<[Tensor; 3]> {
         let field = |pick: &dyn Fn(&Sample) -> f32| column(loss.samples.iter().map(pick));
-        let ((log_prob, entropy), value) = (scores(layout, loss, outputs)?, outputs.get_on_dim(1, loss.distribution.width)?);
+        let ((log_prob, entropy), value) =
+            (scores(layout, loss, outputs)?, outputs.get_on_dim(1, loss.distribution.width)?);
         let advantage = field(&|sample| (sample.advantage - loss.advantage_mean) * loss.advantage_scale)?;
         let ratio = (&log_prob - field(&|sample| sample.log_prob)?)?.exp()?;
         let gain = match loss.objective {
-            Objective::Clipped(clip) => (&ratio * &advantage)?.minimum(&(ratio.clamp(1.0 - clip, 1.0 + clip)? * advantage)?)?,
+            Objective::Clipped(clip) => {
+                (&ratio * &advantage)?.minimum(&(ratio.clamp(1.0 - clip, 1.0 + clip)? * advantage)?)?
+            }
             Objective::Truncated => ((ratio.minimum(1f32)?.detach() * advantage)? * log_prob)?,
         };
         let (old, target) = (field(&|sample| sample.value)?, field(&|sample| sample.target)?);
@@ -155,14 +167,20 @@ mod tests {
             let layout = ActionLayout::new(&if rng.unit() < 0.5 { spaces.with_masks() } else { spaces });
             let (distribution, rows) = (Distribution::new(&layout), 1 + rng.below(37));
             let outputs: Vec<f32> = (0..rows * (distribution.width + 1)).map(|_| rng.normal()).collect();
-            let (mut masks, mut actions, mut samples) = (vec![0; rows * layout.mask_width], vec![0.0; rows * layout.width()], Vec::new());
+            let (mut masks, mut actions, mut samples) =
+                (vec![0; rows * layout.mask_width], vec![0.0; rows * layout.width()], Vec::new());
             for (row, action) in actions.chunks_mut(layout.width()).enumerate() {
                 let mask = &mut masks[row * layout.mask_width..][..layout.mask_width];
                 while layout.check_mask(mask).is_err() {
                     mask.fill_with(|| u8::from(rng.unit() < 0.7));
                 }
                 let log_prob = distribution.sample(&outputs[row * (distribution.width + 1)..], mask, &mut rng, action);
-                samples.push(Sample { log_prob: log_prob + 0.3 * rng.normal(), advantage: rng.normal(), target: rng.normal(), value: rng.normal() });
+                samples.push(Sample {
+                    log_prob: log_prob + 0.3 * rng.normal(),
+                    advantage: rng.normal(),
+                    target: rng.normal(),
+                    value: rng.normal(),
+                });
             }
             let loss = Loss {
                 distribution: &distribution,
@@ -178,7 +196,11 @@ mod tests {
                 rows,
             };
             let mut gradients = vec![9.0; outputs.len()];
-            let tally = loss.apply(Block { rows: &(0..rows as u32).collect::<Vec<_>>(), outputs: &outputs, gradients: &mut gradients });
+            let tally = loss.apply(Block {
+                rows: &(0..rows as u32).collect::<Vec<_>>(),
+                outputs: &outputs,
+                gradients: &mut gradients,
+            });
 
             let variable = Var::from_vec(outputs, (rows, distribution.width + 1), &Device::Cpu)?;
             let terms = reference(&layout, &loss, &variable)?;

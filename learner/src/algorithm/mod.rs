@@ -53,7 +53,14 @@ fn mean_and_variance(values: impl ExactSizeIterator<Item = f32>) -> (f64, f64) {
 
 impl<'a> Trainer<'a> {
     pub fn new(config: &'a Config, backend: Box<dyn Backend>) -> Self {
-        Self { config, backend, batch: Batch::default(), outputs: Vec::new(), samples: Vec::new(), sequences: Vec::new() }
+        Self {
+            config,
+            backend,
+            batch: Batch::default(),
+            outputs: Vec::new(),
+            samples: Vec::new(),
+            sequences: Vec::new(),
+        }
     }
 
     /// Trains on one batch and moves `state` to the next update's edge. After an error its policy is unchanged.
@@ -70,7 +77,8 @@ impl<'a> Trainer<'a> {
         let (_, unexplained) = mean_and_variance(self.samples.iter().map(|sample| sample.target - sample.value));
         stats.explained_variance = (spread > 1e-12).then(|| 1.0 - unexplained / spread);
         stats.value_mean = mean_and_variance(self.samples.iter().map(|sample| sample.value)).0;
-        stats.lag_mean = mean_and_variance(delivered.iter().map(|part| (state.progress.updates - part.version) as f32)).0;
+        stats.lag_mean =
+            mean_and_variance(delivered.iter().map(|part| (state.progress.updates - part.version) as f32)).0;
         (state.policy.parameters, state.policy.observations) = (self.backend.parameters()?, moments);
         state.advance(self.config, delivered, std::mem::take(&mut self.batch.episodes));
         Ok(stats)
@@ -116,25 +124,45 @@ impl<'a> Trainer<'a> {
         self.backend.forward(Sequences { starts: &batch.ends, length: 1 }, of_ends, &mut [])?;
 
         let value = |row: usize| self.outputs[row * width + width - 1];
-        let (action_width, mask_width, mut unused) = (network.actions.width(), network.actions.mask_width, [vec![0.0; width], vec![0.0; width]]);
+        let (action_width, mask_width, mut unused) =
+            (network.actions.width(), network.actions.mask_width, [vec![0.0; width], vec![0.0; width]]);
         let mut ratio = |row: usize| {
             let ([a, b], outputs) = (&mut unused, &self.outputs[row * width..][..width]);
-            let (action, mask) = (&batch.actions[row * action_width..][..action_width], &batch.masks[row * mask_width..][..mask_width]);
+            let (action, mask) =
+                (&batch.actions[row * action_width..][..action_width], &batch.masks[row * mask_width..][..mask_width]);
             (network.distribution.score(outputs, mask, action, a, b).0 - batch.log_probs[row]).exp()
         };
-        let (length, discount) = (self.config.rollout.length, Discount { gamma: train.gamma as f32, lambda: train.lambda as f32 });
+        let (length, discount) =
+            (self.config.rollout.length, Discount { gamma: train.gamma as f32, lambda: train.lambda as f32 });
         let [mut values, mut next_values, mut advantages, mut targets] = [(); 4].map(|()| vec![0.0; length]);
         self.samples.clear();
         for rows in (0..steps).step_by(length).map(|first| first..first + length) {
             for (t, row) in rows.clone().enumerate() {
-                (values[t], next_values[t]) = (value(row), batch.next_rows[row].map_or(0.0, |next| value(next as usize)));
+                (values[t], next_values[t]) =
+                    (value(row), batch.next_rows[row].map_or(0.0, |next| value(next as usize)));
             }
-            let own = Steps { rewards: &batch.rewards[rows.clone()], values: &values, next_values: &next_values, keep: &batch.inputs.keep[rows.clone()] };
+            let own = Steps {
+                rewards: &batch.rewards[rows.clone()],
+                values: &values,
+                next_values: &next_values,
+                keep: &batch.inputs.keep[rows.clone()],
+            };
             match self.config.algo {
                 Algorithm::Ppo => gae(&own, discount, &mut advantages, &mut targets),
-                _ => vtrace(&own, &rows.clone().map(&mut ratio).collect::<Vec<_>>(), discount, &mut advantages, &mut targets),
+                _ => vtrace(
+                    &own,
+                    &rows.clone().map(&mut ratio).collect::<Vec<_>>(),
+                    discount,
+                    &mut advantages,
+                    &mut targets,
+                ),
             }
-            let sample = |(t, row): (usize, usize)| Sample { log_prob: batch.log_probs[row], advantage: advantages[t], target: targets[t], value: values[t] };
+            let sample = |(t, row): (usize, usize)| Sample {
+                log_prob: batch.log_probs[row],
+                advantage: advantages[t],
+                target: targets[t],
+                value: values[t],
+            };
             self.samples.extend(rows.enumerate().map(sample));
         }
         Ok(())
@@ -145,18 +173,26 @@ impl<'a> Trainer<'a> {
         let (length, done) = (self.sequence_length(state), state.progress.steps as f64 / config.steps as f64);
         let (rate, clip) = (train.lr_schedule.at(train.lr, done), train.clip_schedule.at(train.clip, done));
         let (count, minibatches) = (self.sequences.len(), train.minibatches.min(self.sequences.len()));
-        let (mut adam, mut total, mut norms, mut passes) = (Adam { steps: state.progress.adam_steps }, Tally::default(), 0.0, 0.0);
+        let (mut adam, mut total, mut norms, mut passes) =
+            (Adam { steps: state.progress.adam_steps }, Tally::default(), 0.0, 0.0);
         'epochs: for epoch in 0..train.epochs {
             Rng::at(config.seed, Purpose::Shuffle, &[update, epoch as u64]).shuffle(&mut self.sequences);
             for i in 0..minibatches {
-                let minibatch = Sequences { starts: &self.sequences[i * count / minibatches..(i + 1) * count / minibatches], length };
+                let minibatch = Sequences {
+                    starts: &self.sequences[i * count / minibatches..(i + 1) * count / minibatches],
+                    length,
+                };
                 let (advantage_mean, advantage_scale) = self.advantage_scaling(minibatch);
                 let loss = Loss {
                     distribution: &state.policy.network.distribution,
                     samples: &self.samples,
                     actions: &self.batch.actions,
                     masks: &self.batch.masks,
-                    objective: if config.algo == Algorithm::Impala { Objective::Truncated } else { Objective::Clipped(clip) },
+                    objective: if config.algo == Algorithm::Impala {
+                        Objective::Truncated
+                    } else {
+                        Objective::Clipped(clip)
+                    },
                     value_coef: train.value_coef as f32,
                     value_clip: train.value_clip.map(|clip| clip as f32),
                     entropy_coef: train.entropy as f32,
@@ -183,7 +219,16 @@ impl<'a> Trainer<'a> {
         }
         state.progress.adam_steps = adam.steps;
         let [policy_loss, value_loss, entropy, approx_kl, clip_fraction] = total.0.map(|sum| sum / passes);
-        Ok(Stats { policy_loss, value_loss, entropy, approx_kl, clip_fraction, grad_norm: norms / passes, lr: rate, ..Stats::default() })
+        Ok(Stats {
+            policy_loss,
+            value_loss,
+            entropy,
+            approx_kl,
+            clip_fraction,
+            grad_norm: norms / passes,
+            lr: rate,
+            ..Stats::default()
+        })
     }
 
     /// The mean of a minibatch's advantages, and one over their deviation.

@@ -57,7 +57,14 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(job: &Job, config: Config, leases: Leases, spaces: Expected, status: Arc<Mutex<Status>>, news: mpsc::Sender<Result<News>>) -> Self {
+    pub fn new(
+        job: &Job,
+        config: Config,
+        leases: Leases,
+        spaces: Expected,
+        status: Arc<Mutex<Status>>,
+        news: mpsc::Sender<Result<News>>,
+    ) -> Self {
         let (heartbeat_seconds, now) = (config.timeout.actor.0.as_secs_f64() / 4.0, Instant::now());
         let placement = status.lock().expect("no holder panics").placement.clone();
         Self {
@@ -85,7 +92,8 @@ impl Dispatcher {
     }
 
     pub async fn run(mut self, mut queue: tokio::sync::mpsc::Receiver<Event>) {
-        let (mut ticks, mut beats) = (tokio::time::interval(TICK), tokio::time::interval(self.config.timeout.learner.0 / 4));
+        let (mut ticks, mut beats) =
+            (tokio::time::interval(TICK), tokio::time::interval(self.config.timeout.learner.0 / 4));
         let mut events = Vec::new();
         loop {
             tokio::select! {
@@ -136,7 +144,9 @@ impl Dispatcher {
         peer.send(Sent::Welcome(self.welcome.clone()));
         self.roster.add(id, peer);
         let rank = self.roster.peers[&id].member.rank;
-        if let Some((&earlier, _)) = self.roster.peers.iter().find(|(other, peer)| **other != id && rank.is_some() && peer.member.rank == rank) {
+        if let Some((&earlier, _)) =
+            self.roster.peers.iter().find(|(other, peer)| **other != id && rank.is_some() && peer.member.rank == rank)
+        {
             self.dismiss(earlier, Some(tonic::Status::aborted("it has connected again")));
         }
     }
@@ -153,7 +163,9 @@ impl Dispatcher {
         match &why {
             _ if self.has_failed => {}
             None => say::note(format_args!("{name} has left{moved}")),
-            Some(why) if why.code() == Code::Aborted => say::warning(format_args!("{name} is lost: {}{moved}", why.message())),
+            Some(why) if why.code() == Code::Aborted => {
+                say::warning(format_args!("{name} is lost: {}{moved}", why.message()))
+            }
             // A launched actor would only say the same again.
             Some(why) if peer.member.rank.is_some() => self.fail(anyhow!("{name}: {}", why.message())),
             Some(why) => say::warning(format_args!("{name} is turned away: {}{moved}", why.message())),
@@ -170,12 +182,18 @@ impl Dispatcher {
                 self.roster.peers.entry(id).and_modify(|peer| peer.is_ready = true);
                 self.leases.join(id);
                 if self.has_started {
-                    say::note(format_args!("{} has joined, which makes {}", self.roster.peers[&id].name, say::count(self.leases.actors(), "actor")));
+                    say::note(format_args!(
+                        "{} has joined, which makes {}",
+                        self.roster.peers[&id].name,
+                        say::count(self.leases.actors(), "actor")
+                    ));
                 }
                 self.start_if(self.leases.actors() + self.roster.resigned.len() >= self.quorum);
             }
             Received::Opened(opened) => {
-                let Some((group, Phase::Opening)) = self.leases.find(id, opened.lease) else { bail!("it opened a lease that it was not granted") };
+                let Some((group, Phase::Opening)) = self.leases.find(id, opened.lease) else {
+                    bail!("it opened a lease that it was not granted")
+                };
                 if self.agreed.as_ref() != Some(&opened.spaces) {
                     self.agree(id, opened.spaces)?;
                 }
@@ -183,7 +201,10 @@ impl Dispatcher {
             }
             Received::Trajectory(chunk) => self.take(id, chunk)?,
             Received::Released(v1::Released { lease }) => {
-                ensure!(matches!(self.leases.find(id, lease), Some((_, Phase::Releasing))), "it released a lease that was not revoked");
+                ensure!(
+                    matches!(self.leases.find(id, lease), Some((_, Phase::Releasing))),
+                    "it released a lease that was not revoked"
+                );
                 self.leases.released(lease);
             }
             Received::Fault(fault) => self.fault(id, fault)?,
@@ -194,8 +215,16 @@ impl Dispatcher {
     fn start_if(&mut self, is_time: bool) {
         let (actors, groups) = (self.leases.actors(), self.config.groups());
         if is_time && actors > 0 && !std::mem::replace(&mut self.has_started, true) && actors > groups.count() {
-            let fix = if groups.envs < actors { format!("--envs {actors} --set rollout.group=1") } else { format!("--set rollout.group={}", groups.envs / actors) };
-            say::note(format_args!("{} of {actors} actors stand by, as there are only {}; {fix} would use them all", actors - groups.count(), say::count(groups.count(), "group")));
+            let fix = if groups.envs < actors {
+                format!("--envs {actors} --set rollout.group=1")
+            } else {
+                format!("--set rollout.group={}", groups.envs / actors)
+            };
+            say::note(format_args!(
+                "{} of {actors} actors stand by, as there are only {}; {fix} would use them all",
+                actors - groups.count(),
+                say::count(groups.count(), "group")
+            ));
         }
     }
 
@@ -205,8 +234,12 @@ impl Dispatcher {
         let peer = &self.roster.peers[&id];
         let (expected, origin) = self.spaces.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
         if spaces != *expected {
-            let theirs = if spaces.to_string() == expected.to_string() { "other bounds".into() } else { expected.to_string() };
-            let why = format!("its {} has {spaces}, and {origin} has {theirs}\n  fix: use the same version of the environment", self.config.env);
+            let theirs =
+                if spaces.to_string() == expected.to_string() { "other bounds".into() } else { expected.to_string() };
+            let why = format!(
+                "its {} has {spaces}, and {origin} has {theirs}\n  fix: use the same version of the environment",
+                self.config.env
+            );
             if peer.member.rank.is_some() && self.agreed.is_none() {
                 self.fail(refusal!("{}: {why}", peer.name));
                 return Ok(());
@@ -224,16 +257,21 @@ impl Dispatcher {
             self.strays += 1;
             self.status.lock().expect("no holder panics").summary.dropped_chunks += 1;
             if self.strays.is_power_of_two() {
-                say::warning(format_args!("{} sent a chunk for a lease that it does not hold; {} dropped so far", self.roster.peers[&id].name, self.strays));
+                say::warning(format_args!(
+                    "{} sent a chunk for a lease that it does not hold; {} dropped so far",
+                    self.roster.peers[&id].name, self.strays
+                ));
             }
             return Ok(());
         };
-        let (Phase::Collecting(asked), Some(shape), Some(peer)) = (phase, &self.shape, self.roster.peers.get_mut(&id)) else {
+        let (Phase::Collecting(asked), Some(shape), Some(peer)) = (phase, &self.shape, self.roster.peers.get_mut(&id))
+        else {
             bail!("it sent a trajectory that was not asked for");
         };
         let (envs, began) = (self.config.groups().members(group).len(), Instant::now());
         if let Some(whole) = peer.assembly.add(chunk, shape.most_bytes(envs).min(limits::TRAJECTORY_BYTES))? {
-            let (trajectory, version) = troupe_proto::decode_trajectory(whole, shape, envs).context("its trajectory is malformed")?;
+            let (trajectory, version) =
+                troupe_proto::decode_trajectory(whole, shape, envs).context("its trajectory is malformed")?;
             ensure!(version == asked, "its trajectory names weights {version}, and {asked} were sent");
             self.leases.deliver(group, version, peer.name.clone(), trajectory);
         }
@@ -244,7 +282,9 @@ impl Dispatcher {
     fn fault(&mut self, id: ActorId, fault: v1::Fault) -> Result<()> {
         let (peer, kind) = (&self.roster.peers[&id], fault.kind());
         let (name, rank, what) = (peer.name.clone(), peer.member.rank, fault.what);
-        let is_new = !fault.detail.is_empty() && self.shown_details.len() < 100 && self.shown_details.insert(fault.detail.clone());
+        let is_new = !fault.detail.is_empty()
+            && self.shown_details.len() < 100
+            && self.shown_details.insert(fault.detail.clone());
         let detail = if is_new { format!("\n{}", fault.detail) } else { String::new() };
         match (kind, rank) {
             (Kind::Unusable, Some(_)) if self.versions.is_empty() => self.fail(refusal!("{name}: {what}{detail}")),
@@ -272,7 +312,12 @@ impl Dispatcher {
     fn plan(&mut self) {
         if let Some(delivered) = self.leases.take_batch() {
             let (dropped, transfer) = (std::mem::take(&mut self.leases.dropped), std::mem::take(&mut self.transfer));
-            let _ = self.news.send(Ok(News::Batch(Handover { delivered, actors: self.leases.actors(), dropped, transfer })));
+            let _ = self.news.send(Ok(News::Batch(Handover {
+                delivered,
+                actors: self.leases.actors(),
+                dropped,
+                transfer,
+            })));
         }
         let mut orders = Vec::new();
         if Instant::now() >= self.no_grants_before {
@@ -284,7 +329,11 @@ impl Dispatcher {
             match order {
                 Order::Grant(grants) => peer.grant(grants),
                 Order::Weights(number) => {
-                    let version = self.versions.iter().find(|version| version.number == number).expect("versions are kept for their lag");
+                    let version = self
+                        .versions
+                        .iter()
+                        .find(|version| version.number == number)
+                        .expect("versions are kept for their lag");
                     troupe_proto::chunks(0, &version.encoded).for_each(|chunk| peer.send(Sent::Weights(chunk)));
                 }
                 Order::Collect { rollout, leases } => peer.send(Sent::Collect(v1::Collect { rollout, leases })),
@@ -298,11 +347,18 @@ impl Dispatcher {
         if !self.has_started || self.leases.actors() == 0 {
             let wanted = if self.has_started { 1 } else { self.quorum };
             let address = self.roster.placement().address;
-            let services = format!("{} to join at {address}", say::count(wanted.saturating_sub(self.leases.actors()), "more actor"));
+            let services = format!(
+                "{} to join at {address}",
+                say::count(wanted.saturating_sub(self.leases.actors()), "more actor")
+            );
             return if missing.is_empty() { services } else { some_of(&missing) };
         }
         if self.agreed.is_some() && self.leases.is_learning() {
-            return if self.versions.is_empty() { "the learner to make its network".into() } else { format!("the learner to finish update {}", self.leases.next_update) };
+            return if self.versions.is_empty() {
+                "the learner to make its network".into()
+            } else {
+                format!("the learner to finish update {}", self.leases.next_update)
+            };
         }
         let task = |(id, phase)| match phase {
             Phase::Opening => format!("{} to make and reset its environments", self.roster.peers[&id].name),
@@ -318,12 +374,17 @@ impl Dispatcher {
         if self.has_started && self.leases.actors() > 0 {
             self.last_company = Instant::now();
         }
-        let (timeout, is_deserted) = (self.config.timeout, self.has_started && self.roster.peers.is_empty() && self.roster.launched().count() > 0);
+        let (timeout, is_deserted) = (
+            self.config.timeout,
+            self.has_started && self.roster.peers.is_empty() && self.roster.launched().count() > 0,
+        );
         let (key, limit) = if is_deserted { ("learner", timeout.learner) } else { ("start", timeout.start) };
         if self.last_company.elapsed() > limit.0 && !self.has_failed {
             let late = format!("waited {limit} (timeout.{key}) for {}", self.awaited());
             match self.leases.actors() {
-                0 => self.fail(anyhow!("there is no actor: {late}\n  fix: see the actors' output, and check that they can reach this host")),
+                0 => self.fail(anyhow!(
+                    "there is no actor: {late}\n  fix: see the actors' output, and check that they can reach this host"
+                )),
                 actors => say::warning(format_args!("{late}; starting with {}", say::count(actors, "actor"))),
             }
             self.start_if(true);
@@ -340,22 +401,31 @@ impl Dispatcher {
     fn write_placement(&mut self) {
         if std::mem::take(&mut self.roster.is_new) {
             let placement = self.roster.placement();
-            write_json(&self.folder.join("placement.json"), &placement).unwrap_or_else(|error| say::warning(format_args!("{error:#}")));
+            write_json(&self.folder.join("placement.json"), &placement)
+                .unwrap_or_else(|error| say::warning(format_args!("{error:#}")));
             self.status.lock().expect("no holder panics").placement = placement;
         }
     }
 
     async fn see_off(mut self, finish: v1::Finish, mut queue: tokio::sync::mpsc::Receiver<Event>) {
         self.write_placement();
-        let (began, mut untold) = (Instant::now(), self.roster.launched().map(|member| member.rank).collect::<BTreeSet<_>>());
+        let (began, mut untold) =
+            (Instant::now(), self.roster.launched().map(|member| member.rank).collect::<BTreeSet<_>>());
         let mut tell = |peer: &Peer| {
             untold.remove(&peer.member.rank);
             peer.send(Sent::Finish(finish.clone()));
             untold.is_empty()
         };
-        let mut all_told = self.roster.peers.values().map(&mut tell).last().unwrap_or(self.roster.launched().count() == 0);
+        let mut all_told =
+            self.roster.peers.values().map(&mut tell).last().unwrap_or(self.roster.launched().count() == 0);
         loop {
-            let patience = if !self.roster.peers.is_empty() { 6 } else if all_told { 0 } else { 2 };
+            let patience = if !self.roster.peers.is_empty() {
+                6
+            } else if all_told {
+                0
+            } else {
+                2
+            };
             match tokio::time::timeout_at((began + Duration::from_secs(patience)).into(), queue.recv()).await {
                 Ok(Some(Event::Joined(id, peer))) => {
                     all_told = tell(&peer);

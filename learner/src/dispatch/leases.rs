@@ -95,7 +95,8 @@ pub struct Leases {
 impl Leases {
     /// For a run that has done `update` updates. `snapshots` has one for each group, or is empty.
     pub fn new(config: &Config, update: u64, snapshots: &[Bytes]) -> Self {
-        let group = |i| Group { rollout: update, snapshot: snapshots.get(i).cloned().unwrap_or_default(), ..Group::default() };
+        let group =
+            |i| Group { rollout: update, snapshot: snapshots.get(i).cloned().unwrap_or_default(), ..Group::default() };
         Self {
             cut: config.groups(),
             seed: config.seed,
@@ -122,7 +123,8 @@ impl Leases {
 
     /// Frees all that it held, and says how many groups that was.
     pub fn leave(&mut self, actor: ActorId) -> usize {
-        let held: Vec<Lease> = self.groups.iter().filter_map(|group| group.lease).filter(|lease| lease.actor == actor).collect();
+        let held: Vec<Lease> =
+            self.groups.iter().filter_map(|group| group.lease).filter(|lease| lease.actor == actor).collect();
         for lease in &held {
             let group = self.end(lease.id);
             group.losses += u32::from(matches!(lease.phase, Phase::Collecting(_)));
@@ -142,7 +144,11 @@ impl Leases {
 
     /// Each lease that is not idle.
     pub fn busy(&self) -> impl Iterator<Item = (ActorId, Phase)> {
-        self.groups.iter().filter_map(|group| group.lease).filter(|lease| lease.phase != Phase::Idle).map(|lease| (lease.actor, lease.phase))
+        self.groups
+            .iter()
+            .filter_map(|group| group.lease)
+            .filter(|lease| lease.phase != Phase::Idle)
+            .map(|lease| (lease.actor, lease.phase))
     }
 
     fn set_phase(&mut self, group: usize, phase: Phase) -> LeaseId {
@@ -181,7 +187,12 @@ impl Leases {
         self.set_phase(id.0, Phase::Idle);
         let group = &mut self.groups[id.0];
         let (key, restarts) = (if self.lag == Lag::Free { 0 } else { group.rollout }, group.restarts);
-        *group = Group { lease: group.lease, rollout: group.rollout + 1, snapshot: trajectory.snapshot.clone(), ..Group::default() };
+        *group = Group {
+            lease: group.lease,
+            rollout: group.rollout + 1,
+            snapshot: trajectory.snapshot.clone(),
+            ..Group::default()
+        };
         self.waiting.entry(key).or_default().push(Delivered { group: id, version, actor, restarts, trajectory });
     }
 
@@ -202,7 +213,8 @@ impl Leases {
         let key = if self.lag == Lag::Free { 0 } else { self.next_update };
         let waiting = self.waiting.get_mut(&key)?;
         if self.lag == Lag::Free {
-            self.dropped += waiting.extract_if(.., |part| part.version + self.max_lag < self.next_update).count() as u64;
+            self.dropped +=
+                waiting.extract_if(.., |part| part.version + self.max_lag < self.next_update).count() as u64;
         }
         let rest = (waiting.len() >= self.groups.len()).then(|| waiting.split_off(self.groups.len()))?;
         let mut batch = self.waiting.remove(&key)?;
@@ -214,7 +226,8 @@ impl Leases {
 
     /// Gives free groups to the actors with fewest, and takes idle ones from any with two more than another.
     pub fn share_out(&mut self, mut new_id: impl FnMut() -> LeaseId) -> Vec<(ActorId, Order)> {
-        let mut loads: BTreeSet<(usize, ActorId)> = self.actors.iter().map(|(&id, actor)| (actor.groups.len(), id)).collect();
+        let mut loads: BTreeSet<(usize, ActorId)> =
+            self.actors.iter().map(|(&id, actor)| (actor.groups.len(), id)).collect();
         let add_to_least = |loads: &mut BTreeSet<(usize, ActorId)>| {
             let (load, actor) = loads.pop_first()?;
             loads.insert((load + 1, actor)).then_some(actor)
@@ -231,7 +244,9 @@ impl Leases {
             add_to_least(&mut loads);
         }
         let mut orders: Vec<_> = grants.into_iter().map(|(actor, grants)| (actor, Order::Grant(grants))).collect();
-        while let Some((most, id)) = loads.pop_last().filter(|(most, _)| loads.first().is_some_and(|(least, _)| least + 2 <= *most)) {
+        while let Some((most, id)) =
+            loads.pop_last().filter(|(most, _)| loads.first().is_some_and(|(least, _)| least + 2 <= *most))
+        {
             let actor = self.actors.get_mut(&id).expect("loads are of actors");
             let is_idle = |&&group: &&usize| self.groups[group].lease.is_some_and(|lease| lease.phase == Phase::Idle);
             if let Some(&group) = actor.groups.iter().rfind(is_idle) {
@@ -268,7 +283,9 @@ impl Leases {
             }
             let rollouts = own().map(|group| group.rollout);
             let next = match self.lag {
-                Lag::Fixed(lag) => rollouts.min().filter(|&next| next < self.updates).map(|next| (next, next.saturating_sub(lag))),
+                Lag::Fixed(lag) => {
+                    rollouts.min().filter(|&next| next < self.updates).map(|next| (next, next.saturating_sub(lag)))
+                }
                 Lag::Free => rollouts.max().filter(|_| has_room).map(|next| (next, newest)),
             };
             let Some((rollout, version)) = next.filter(|(_, version)| *version <= newest) else { continue };
@@ -318,10 +335,14 @@ mod tests {
             let (inbox, held) = self.inboxes.get_mut(&actor).unwrap();
             let group = |leases: &Leases, lease| leases.find(actor, lease).unwrap().0;
             match inbox.pop_front() {
-                Some(Order::Grant(grants)) => grants.iter().for_each(|grant| self.leases.opened(group(&self.leases, grant.lease))),
+                Some(Order::Grant(grants)) => {
+                    grants.iter().for_each(|grant| self.leases.opened(group(&self.leases, grant.lease)))
+                }
                 Some(Order::Weights(version)) => *held = Some(version),
                 Some(Order::Revoke(lease)) => self.leases.released(lease),
-                Some(Order::Collect { leases, .. }) if fails => leases.into_iter().for_each(|lease| assert!(self.leases.failed(lease) > 0)),
+                Some(Order::Collect { leases, .. }) if fails => {
+                    leases.into_iter().for_each(|lease| assert!(self.leases.failed(lease) > 0))
+                }
                 Some(Order::Collect { rollout, leases }) => {
                     for lease in leases {
                         let trajectory = Trajectory { rewards: vec![rollout as f32], ..Trajectory::default() };
@@ -336,7 +357,8 @@ mod tests {
     #[test]
     fn whatever_actors_do_each_batch_has_each_group_once_with_the_weights_of_its_lag() {
         for seed in 0..200 {
-            let (mut rng, lag) = (Rng(seed), [Lag::Fixed(0), Lag::Fixed(1), Lag::Fixed(3), Lag::Free][seed as usize % 4]);
+            let (mut rng, lag) =
+                (Rng(seed), [Lag::Fixed(0), Lag::Fixed(1), Lag::Fixed(3), Lag::Free][seed as usize % 4]);
             let mut config = Config { envs: 1 + rng.below(9), lag, max_lag: 2, steps: 1 << 40, ..Config::default() };
             config.rollout.group = Some(1);
             let mut world = World { leases: Leases::new(&config, 0, &[]), inboxes: BTreeMap::new(), ids: 0 };
@@ -357,7 +379,10 @@ mod tests {
                 for (position, part) in world.leases.take_batch().iter().flatten().enumerate() {
                     match lag {
                         Lag::Fixed(lag) => {
-                            assert_eq!((part.group.0, part.version, part.trajectory.rewards[0]), (position, update.saturating_sub(lag), update as f32));
+                            assert_eq!(
+                                (part.group.0, part.version, part.trajectory.rewards[0]),
+                                (position, update.saturating_sub(lag), update as f32)
+                            );
                         }
                         Lag::Free => assert!(update - part.version <= 2),
                     }
@@ -366,7 +391,10 @@ mod tests {
                 assert!(world.leases.waiting.values().map(Vec::len).sum::<usize>() <= 4 * config.envs, "seed {seed}");
             }
             let loads = || world.leases.actors.values().map(|actor| actor.groups.len());
-            assert!(world.leases.next_update > 30 && loads().max().unwrap() <= loads().min().unwrap() + 1, "seed {seed}");
+            assert!(
+                world.leases.next_update > 30 && loads().max().unwrap() <= loads().min().unwrap() + 1,
+                "seed {seed}"
+            );
         }
     }
 }

@@ -63,14 +63,26 @@ pub struct Dispatch {
 pub type Expected = Option<(Spaces, String)>;
 
 impl Dispatch {
-    pub fn start(job: &Job, config: &Config, listeners: Listeners, resumed: Option<&State>, expected: Expected, status: Arc<Mutex<Status>>) -> Result<Self> {
+    pub fn start(
+        job: &Job,
+        config: &Config,
+        listeners: Listeners,
+        resumed: Option<&State>,
+        expected: Expected,
+        status: Arc<Mutex<Status>>,
+    ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let ((events, queue), (tell, news)) = (tokio::sync::mpsc::channel(64), mpsc::channel());
         let _inside = runtime.enter();
         server::spawn(job, config, listeners, events.clone(), status.clone()).context("cannot serve gRPC")?;
-        let leases = resumed.map_or_else(|| Leases::new(config, 0, &[]), |state| Leases::new(config, state.progress.updates, &state.snapshots));
+        let leases = resumed.map_or_else(
+            || Leases::new(config, 0, &[]),
+            |state| Leases::new(config, state.progress.updates, &state.snapshots),
+        );
         let dispatcher = Dispatcher::new(job, config.clone(), leases, expected, status, tell);
-        let thread = std::thread::Builder::new().name("dispatch".into()).spawn(move || runtime.block_on(dispatcher.run(queue)))?;
+        let thread = std::thread::Builder::new()
+            .name("dispatch".into())
+            .spawn(move || runtime.block_on(dispatcher.run(queue)))?;
         Ok(Self { events, news, thread })
     }
 
@@ -93,7 +105,9 @@ impl Dispatch {
     }
 
     pub fn publish(&self, state: &State) {
-        self.send(Event::Publish(state.versions.iter().filter(|version| !version.encoded.is_empty()).cloned().collect()));
+        self.send(Event::Publish(
+            state.versions.iter().filter(|version| !version.encoded.is_empty()).cloned().collect(),
+        ));
     }
 
     /// Tells the actors, and gives them a few seconds to close their environments.

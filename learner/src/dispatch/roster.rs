@@ -38,13 +38,20 @@ impl Peer {
             let parts = seeds.len().div_ceil(SEEDS).max(snapshot.len().div_ceil(CHUNK_BYTES));
             for part in 0..parts {
                 let seeds = seeds.chunks(SEEDS).nth(part).unwrap_or_default().to_vec();
-                let snapshot = snapshot.chunks(CHUNK_BYTES).nth(part).map_or(Bytes::new(), |piece| snapshot.slice_ref(piece));
+                let snapshot =
+                    snapshot.chunks(CHUNK_BYTES).nth(part).map_or(Bytes::new(), |piece| snapshot.slice_ref(piece));
                 if size > CHUNK_BYTES {
                     self.send(Message::Grant(v1::Grant { leases: std::mem::take(&mut leases) }));
                     size = 0;
                 }
                 size += 32 + 5 * seeds.len() + snapshot.len();
-                leases.push(v1::Lease { id: lease, first_env: first_env as u32, seeds, snapshot, continued: part + 1 < parts });
+                leases.push(v1::Lease {
+                    id: lease,
+                    first_env: first_env as u32,
+                    seeds,
+                    snapshot,
+                    continued: part + 1 < parts,
+                });
             }
         }
         self.send(Message::Grant(v1::Grant { leases }));
@@ -71,7 +78,8 @@ impl Roster {
 
     /// Adds a peer, which keeps a rank only if one was launched under it.
     pub fn add(&mut self, id: ActorId, mut peer: Peer) {
-        match self.planned.ranks.iter_mut().find(|member| super::is_launched(member) && member.rank == peer.member.rank) {
+        match self.planned.ranks.iter_mut().find(|member| super::is_launched(member) && member.rank == peer.member.rank)
+        {
             Some(planned) => planned.pid = peer.member.pid,
             None => peer.member.rank = None,
         }
@@ -101,7 +109,9 @@ impl Roster {
 /// The first few, and a count of the rest.
 pub fn some_of(items: &[String]) -> String {
     match items.split_at_checked(4) {
-        Some((first, rest)) if !rest.is_empty() => format!("{} and {}", first.join(", "), say::count(rest.len(), "other")),
+        Some((first, rest)) if !rest.is_empty() => {
+            format!("{} and {}", first.join(", "), say::count(rest.len(), "other"))
+        }
         _ => items.join(", "),
     }
 }

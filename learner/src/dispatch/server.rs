@@ -66,11 +66,20 @@ struct Service {
     refusals: AtomicU64,
 }
 
-pub(super) fn spawn(job: &Job, config: &Config, listeners: Listeners, events: mpsc::Sender<Event>, status: Arc<Mutex<report::Status>>) -> Result<()> {
-    let asynchronous = |listener: TcpListener| listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+pub(super) fn spawn(
+    job: &Job,
+    config: &Config,
+    listeners: Listeners,
+    events: mpsc::Sender<Event>,
+    status: Arc<Mutex<report::Status>>,
+) -> Result<()> {
+    let asynchronous = |listener: TcpListener| {
+        listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener))
+    };
     if let Some(listener) = listeners.metrics {
         let status = status.clone();
-        let page = axum::routing::get(move || std::future::ready(status.lock().expect("no holder panics").prometheus()));
+        let page =
+            axum::routing::get(move || std::future::ready(status.lock().expect("no holder panics").prometheus()));
         tokio::spawn(axum::serve(asynchronous(listener)?, axum::Router::new().route("/metrics", page)).into_future());
     }
     let mut server = Server::builder()
@@ -82,8 +91,10 @@ pub(super) fn spawn(job: &Job, config: &Config, listeners: Listeners, events: mp
     if let Some(identity) = &job.identity {
         server = identity.secure(server)?;
     }
-    let (bearer, (reporter, health)) = (job.token.as_ref().map(|token| format!("Bearer {token}")), tonic_health::server::health_reporter());
-    let service = Service { bearer, silence: config.timeout.actor, events, status, streams: 0.into(), refusals: 0.into() };
+    let (bearer, (reporter, health)) =
+        (job.token.as_ref().map(|token| format!("Bearer {token}")), tonic_health::server::health_reporter());
+    let service =
+        Service { bearer, silence: config.timeout.actor, events, status, streams: 0.into(), refusals: 0.into() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -106,7 +117,10 @@ impl Service {
     fn refuse(&self, from: Option<std::net::SocketAddr>, status: Status) -> Status {
         let count = self.refusals.fetch_add(1, Ordering::Relaxed) + 1;
         if count <= 10 || count.is_power_of_two() {
-            let (from, why) = (from.map(|from| from.ip().to_string()).unwrap_or_default(), status.message().lines().next().unwrap_or_default());
+            let (from, why) = (
+                from.map(|from| from.ip().to_string()).unwrap_or_default(),
+                status.message().lines().next().unwrap_or_default(),
+            );
             say::warning(format_args!("a client at {from} is turned away ({count} so far): {why}"));
         }
         status
@@ -119,12 +133,15 @@ impl Service {
             (_, Some(_)) => "the token is wrong",
             (_, None) => "the learner wants a token",
         };
-        let status = Status::unauthenticated(format!("{why}\n  fix: give the learner's token with --token-file or TROUPE_TOKEN"));
+        let status = Status::unauthenticated(format!(
+            "{why}\n  fix: give the learner's token with --token-file or TROUPE_TOKEN"
+        ));
         Err(self.refuse(request.remote_addr(), status))
     }
 
     async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<Member, Status> {
-        let first = timeout(self.silence.0, incoming.message()).await.map_err(|_| Status::aborted("it said nothing"))?;
+        let first =
+            timeout(self.silence.0, incoming.message()).await.map_err(|_| Status::aborted("it said nothing"))?;
         let Some(Message::Hello(hello)) = first.map_err(unreadable)?.and_then(|first| first.message) else {
             return Err(Status::invalid_argument("the first message must be Hello"));
         };
@@ -149,7 +166,9 @@ impl Service {
 fn unreadable(status: Status) -> Status {
     match status.code() {
         Code::OutOfRange => Status::invalid_argument(format!("a message is too large: {}", status.message())),
-        Code::Internal if status.message().contains("decode") => Status::invalid_argument(format!("a message is malformed: {}", status.message())),
+        Code::Internal if status.message().contains("decode") => {
+            Status::invalid_argument(format!("a message is malformed: {}", status.message()))
+        }
         _ => Status::aborted("its connection broke"),
     }
 }
@@ -161,10 +180,20 @@ impl Learner for Service {
     async fn act(&self, request: Request<Streaming<v1::FromActor>>) -> Result<Response<Self::ActStream>, Status> {
         self.authenticate(&request)?;
         let (from, mut incoming) = (request.remote_addr(), request.into_inner());
-        let member = self.greeting(&mut incoming).await.map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
+        let member = self
+            .greeting(&mut incoming)
+            .await
+            .map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
         let (id, events, silence) = (self.streams.fetch_add(1, Ordering::Relaxed), self.events.clone(), self.silence);
         let ((outbox, outgoing), (reader, mut dismissed)) = (mpsc::unbounded_channel(), oneshot::channel());
-        let peer = Peer { name: member.name().into(), member, assembly: Default::default(), is_ready: false, outbox, _reader: reader };
+        let peer = Peer {
+            name: member.name().into(),
+            member,
+            assembly: Default::default(),
+            is_ready: false,
+            outbox,
+            _reader: reader,
+        };
         tokio::spawn(async move {
             let _ = events.send(Event::Joined(id, peer)).await;
             let why = loop {
@@ -174,7 +203,9 @@ impl Learner for Service {
                 };
                 match next {
                     Ok(Ok(Some(v1::FromActor { message: Some(Message::Heartbeat(_)) }))) => {}
-                    Ok(Ok(Some(v1::FromActor { message: Some(message) }))) => drop(events.send(Event::Message(id, message)).await),
+                    Ok(Ok(Some(v1::FromActor { message: Some(message) }))) => {
+                        drop(events.send(Event::Message(id, message)).await)
+                    }
                     Ok(Ok(Some(_))) => break Some(Status::invalid_argument("a message is of no known kind")),
                     Ok(Ok(None)) => break None,
                     Ok(Err(status)) => break Some(unreadable(status)),

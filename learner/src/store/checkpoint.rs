@@ -19,6 +19,9 @@ use crate::state::{Progress, State, Version};
 const MAGIC: &str = "troupe-checkpoint";
 const FORMAT: u32 = 1;
 
+/// A file, and what is wrong with it.
+type Damaged = (PathBuf, String);
+
 pub struct Checkpoint {
     pub state: State,
     /// Adam's.
@@ -33,12 +36,14 @@ impl Checkpoint {
         parts.extend(self.moments.iter().enumerate().map(|(i, moment)| (format!("adam.{i}"), floats(moment))));
         parts.extend(state.snapshots.iter().enumerate().map(|(i, snapshot)| (format!("snapshot.{i}"), &snapshot[..])));
         for (age, Version { scaling, encoded, .. }) in state.versions.iter().rev().map(Arc::as_ref).enumerate() {
-            let fields = [("weights", &encoded[..]), ("mean", floats(&scaling.mean)), ("scale", floats(&scaling.scale))];
+            let fields =
+                [("weights", &encoded[..]), ("mean", floats(&scaling.mean)), ("scale", floats(&scaling.scale))];
             parts.extend(fields.map(|(field, bytes)| (format!("version.{age}.{field}"), bytes)));
         }
         let progress = serde_json::to_vec(&state.progress)?;
         parts.push(("progress".into(), &progress));
-        let tensors = parts.into_iter().map(|(name, bytes)| Ok((name, TensorView::new(Dtype::U8, vec![bytes.len()], bytes)?)));
+        let tensors =
+            parts.into_iter().map(|(name, bytes)| Ok((name, TensorView::new(Dtype::U8, vec![bytes.len()], bytes)?)));
         let body = safetensors::serialize(tensors.collect::<Result<Vec<(String, _)>>>()?, None::<HashMap<_, _>>)?;
         Ok((format!("{MAGIC} {FORMAT} {}\n", sha256(&body)), body))
     }
@@ -47,7 +52,9 @@ impl Checkpoint {
     fn decode(bytes: &[u8], blueprints: &[Blueprint]) -> Result<Self> {
         let (line, body) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
         let line = String::from_utf8_lossy(line);
-        let [MAGIC, format, sum] = line.split_whitespace().collect::<Vec<_>>()[..] else { anyhow::bail!("it does not start as a checkpoint does") };
+        let [MAGIC, format, sum] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            anyhow::bail!("it does not start as a checkpoint does")
+        };
         ensure!(sum == sha256(body), "it does not match its checksum");
         if format.parse::<u32>()? != FORMAT {
             refuse!("it has format {format}, and this troupe reads format {FORMAT}\n  fix: upgrade troupe");
@@ -55,17 +62,33 @@ impl Checkpoint {
         let tensors = SafeTensors::deserialize(body)?;
         let bytes = |name: &str| anyhow::Ok(tensors.tensor(name)?.data());
         let floats = |name: &str| bytes(name).map(bytemuck::pod_collect_to_vec::<u8, f32>);
-        let (policy, progress) = (Policy::from_bytes(bytes("policy")?, blueprints)?, serde_json::from_slice::<Progress>(bytes("progress")?)?);
+        let (policy, progress) = (
+            Policy::from_bytes(bytes("policy")?, blueprints)?,
+            serde_json::from_slice::<Progress>(bytes("progress")?)?,
+        );
         let mut versions = std::collections::VecDeque::new();
         for age in 0..=progress.updates {
             let Ok(encoded) = bytes(&format!("version.{age}.weights")) else { break };
-            let scaling = Scaling { mean: floats(&format!("version.{age}.mean"))?, scale: floats(&format!("version.{age}.scale"))? };
-            versions.push_front(Arc::new(Version { number: progress.updates - age, scaling, encoded: Bytes::copy_from_slice(encoded) }));
+            let scaling = Scaling {
+                mean: floats(&format!("version.{age}.mean"))?,
+                scale: floats(&format!("version.{age}.scale"))?,
+            };
+            versions.push_front(Arc::new(Version {
+                number: progress.updates - age,
+                scaling,
+                encoded: Bytes::copy_from_slice(encoded),
+            }));
         }
         let snapshots = (0..).map_while(|i| bytes(&format!("snapshot.{i}")).ok()).map(Bytes::copy_from_slice).collect();
         let moments = [floats("adam.0")?, floats("adam.1")?];
-        ensure!(!versions.is_empty() && moments.iter().all(|moment| moment.len() == policy.parameters.len()), "its parts do not fit each other");
-        Ok(Self { state: State { policy, progress, versions, running_returns: floats("running_returns")?, snapshots }, moments })
+        ensure!(
+            !versions.is_empty() && moments.iter().all(|moment| moment.len() == policy.parameters.len()),
+            "its parts do not fit each other"
+        );
+        Ok(Self {
+            state: State { policy, progress, versions, running_returns: floats("running_returns")?, snapshots },
+            moments,
+        })
     }
 
     /// Writes it and `policy.safetensors`, and only then removes all but the newest `keep`.
@@ -73,14 +96,23 @@ impl Checkpoint {
         let (policy, directory) = (self.state.policy.to_bytes()?, folder.join("checkpoints"));
         let (line, body) = self.encode(&policy)?;
         fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
-        super::replace(&directory.join(format!("update-{:09}.ckpt", self.state.progress.updates)), &[line.as_bytes(), &body], true)?;
+        super::replace(
+            &directory.join(format!("update-{:09}.ckpt", self.state.progress.updates)),
+            &[line.as_bytes(), &body],
+            true,
+        )?;
         super::replace(&folder.join("policy.safetensors"), &[&policy], true)?;
         let leftovers = files(folder, "partial");
-        files(folder, "ckpt").iter().skip(keep).chain(&leftovers).try_for_each(fs::remove_file).context("cannot remove an old checkpoint")
+        files(folder, "ckpt")
+            .iter()
+            .skip(keep)
+            .chain(&leftovers)
+            .try_for_each(fs::remove_file)
+            .context("cannot remove an old checkpoint")
     }
 
-    /// The newest that is whole, and the damaged ones that are newer, each with what is wrong.
-    pub fn newest(folder: &Path, blueprints: &[Blueprint]) -> Result<(Option<Self>, Vec<(PathBuf, String)>), Refusal> {
+    /// The newest that is whole, and the damaged ones that are newer.
+    pub fn newest(folder: &Path, blueprints: &[Blueprint]) -> Result<(Option<Self>, Vec<Damaged>), Refusal> {
         let mut damaged = Vec::new();
         for path in files(folder, "ckpt") {
             let bytes = fs::read(&path).map_err(|error| Refusal(format!("cannot read {}: {error}", path.display())))?;
@@ -104,7 +136,10 @@ impl Checkpoint {
     pub fn resume(folder: &Path, blueprints: &[Blueprint]) -> Result<Option<Self>> {
         let (checkpoint, damaged) = Self::newest(folder, blueprints)?;
         for (path, why) in damaged {
-            say::warning(format_args!("{} is damaged: {why}. It is set aside, and the checkpoint before it is used", path.display()));
+            say::warning(format_args!(
+                "{} is damaged: {why}. It is set aside, and the checkpoint before it is used",
+                path.display()
+            ));
             fs::rename(&path, path.with_added_extension("damaged"))?;
         }
         Ok(checkpoint)
@@ -114,7 +149,8 @@ impl Checkpoint {
 /// Newest first.
 fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder.join("checkpoints")).into_iter().flatten().flatten();
-    let ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("update-")).map(|entry| entry.path());
+    let ours =
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("update-")).map(|entry| entry.path());
     let mut paths: Vec<_> = ours.filter(|path| path.extension().is_some_and(|own| own == extension)).collect();
     paths.sort_by(|a, b| b.cmp(a));
     paths
@@ -131,10 +167,17 @@ mod tests {
 
     fn encoded() -> (String, Vec<u8>) {
         let config = Config::from_toml("network.hidden = [2]\nenvs = 2", "").unwrap();
-        let network = Arc::new(Network::new(&Spaces::new(Space::discrete(2), Space::discrete(2)), &config.network, &[]).unwrap());
+        let network =
+            Arc::new(Network::new(&Spaces::new(Space::discrete(2), Space::discrete(2)), &config.network, &[]).unwrap());
         let parameters = network.initial_parameters(0);
         let moments = [parameters.clone(), parameters.clone()];
-        let policy = Policy { network, parameters, observations: Some(Moments::new(2)), returns: Moments::new(1), config: String::new() };
+        let policy = Policy {
+            network,
+            parameters,
+            observations: Some(Moments::new(2)),
+            returns: Moments::new(1),
+            config: String::new(),
+        };
         Checkpoint { state: State::new(policy.clone(), &config), moments }.encode(&policy.to_bytes().unwrap()).unwrap()
     }
 
@@ -146,7 +189,10 @@ mod tests {
         for _ in 0..1000 {
             let (mut altered, at) = (whole.clone(), rng.below(whole.len()));
             altered[at] ^= 0x40;
-            assert!(Checkpoint::decode(&altered, &[]).is_err() && Checkpoint::decode(&whole[..at], &[]).is_err(), "byte {at}");
+            assert!(
+                Checkpoint::decode(&altered, &[]).is_err() && Checkpoint::decode(&whole[..at], &[]).is_err(),
+                "byte {at}"
+            );
         }
     }
 

@@ -17,7 +17,8 @@ use crate::report::{Outcome, Summary};
 /// Also marks the folder as a run's.
 const LOCK: &str = "troupe.lock";
 /// Keys and tables that a resume may change.
-const CHANGEABLE: [&str; 10] = ["steps", "train", "eval", "checkpoint", "timeout", "device", "place", "stop_after", "stop_at_return", "out"];
+const CHANGEABLE: [&str; 10] =
+    ["steps", "train", "eval", "checkpoint", "timeout", "device", "place", "stop_after", "stop_at_return", "out"];
 
 pub struct Claim {
     pub folder: PathBuf,
@@ -29,7 +30,10 @@ pub struct Claim {
 }
 
 fn unwritable(folder: &Path, error: std::io::Error) -> Refusal {
-    Refusal(format!("cannot write to the folder {}: {error}\n  fix: name one that you may write to with --out", folder.display()))
+    Refusal(format!(
+        "cannot write to the folder {}: {error}\n  fix: name one that you may write to with --out",
+        folder.display()
+    ))
 }
 
 /// Takes the run's folder, and changes nothing in one that holds a run.
@@ -41,21 +45,27 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
         let held = take_lock(&folder)?;
         if let Some(checkpoint) = Checkpoint::newest(&folder, blueprints)?.0 {
             let config = resumed_config(&folder, settings, &config, &checkpoint)?;
-            let done = super::read_json::<Summary>(&folder.join("summary.json")).ok().filter(|summary| match summary.status {
-                Outcome::Finished => summary.steps >= config.steps,
-                Outcome::Solved => config.stop_at_return.is_some_and(|target| summary.return_mean >= Some(target)),
-                _ => false,
-            });
+            let done =
+                super::read_json::<Summary>(&folder.join("summary.json")).ok().filter(|summary| match summary.status {
+                    Outcome::Finished => summary.steps >= config.steps,
+                    Outcome::Solved => config.stop_at_return.is_some_and(|target| summary.return_mean >= Some(target)),
+                    _ => false,
+                });
             return Ok(Claim { folder, config, lock: held, done });
         }
         if folder.join("policy.safetensors").exists() {
             let folder = folder.display();
-            refuse!("{folder} holds a policy and no checkpoint, so it cannot be resumed\n  fix: use --init-from {folder} with another --out");
+            refuse!(
+                "{folder} holds a policy and no checkpoint, so it cannot be resumed\n  fix: use --init-from {folder} with another --out"
+            );
         }
         if fs::metadata(folder.join("metrics.jsonl")).is_ok_and(|metrics| metrics.len() > 0) {
             let stored = stored_config(&folder)?;
             config = merged(&folder, &stored, settings, &config)?;
-            say::note(format_args!("the run in {} ended before its first checkpoint, so it starts again", folder.display()));
+            say::note(format_args!(
+                "the run in {} ended before its first checkpoint, so it starts again",
+                folder.display()
+            ));
         }
         lock = Some(held);
     }
@@ -63,7 +73,9 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
         adopt_network(&Policy::open(source, blueprints)?, settings, &mut config)?;
     }
     let folder = match &config.out {
-        Some(folder) => fs::create_dir_all(folder).map(|()| folder.clone()).map_err(|error| unwritable(folder, error))?,
+        Some(folder) => {
+            fs::create_dir_all(folder).map(|()| folder.clone()).map_err(|error| unwritable(folder, error))?
+        }
         None => new_folder(&config.env)?,
     };
     let lock = lock.map_or_else(|| take_lock(&folder), Ok)?;
@@ -73,13 +85,16 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
 fn new_folder(env: &str) -> Result<PathBuf, Refusal> {
     let id = env.rsplit([':', '/']).next().unwrap_or(env).chars().take(60);
     let name: String = id.map(|c| if c.is_alphanumeric() || "-_.".contains(c) { c } else { '_' }).collect();
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':', 'Z'], "").replace('T', "-");
+    let time =
+        humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':', 'Z'], "").replace('T', "-");
     fs::create_dir_all("runs").map_err(|error| unwritable(Path::new("runs"), error))?;
     let mut folder = Path::new("runs").join(format!("{name}-{time}"));
     for number in 2.. {
         match fs::create_dir(&folder) {
             Ok(()) => break,
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => folder.set_file_name(format!("{name}-{time}-{number}")),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                folder.set_file_name(format!("{name}-{time}-{number}"))
+            }
             Err(error) => return Err(unwritable(&folder, error)),
         }
     }
@@ -109,10 +124,18 @@ fn take_lock(folder: &Path) -> Result<File, Refusal> {
         match file.try_lock() {
             Ok(()) => return Ok(file),
             // A run that was just killed takes a moment to go.
-            Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(1) => std::thread::sleep(Duration::from_millis(20)),
-            Err(TryLockError::WouldBlock) => refuse!("another run is using {}: it holds the folder's lock\n  fix: stop that run, or name another folder with --out", folder.display()),
+            Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(1) => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
+            Err(TryLockError::WouldBlock) => refuse!(
+                "another run is using {}: it holds the folder's lock\n  fix: stop that run, or name another folder with --out",
+                folder.display()
+            ),
             Err(TryLockError::Error(error)) => {
-                say::warning(format_args!("{} cannot be locked ({error}), so nothing keeps a second run out of it", folder.display()));
+                say::warning(format_args!(
+                    "{} cannot be locked ({error}), so nothing keeps a second run out of it",
+                    folder.display()
+                ));
                 return Ok(file);
             }
         }
@@ -130,29 +153,45 @@ pub fn is_locked(folder: &Path) -> Option<bool> {
 
 fn stored_config(folder: &Path) -> Result<Config, Refusal> {
     let path = folder.join("config.toml");
-    let text = fs::read_to_string(&path).map_err(|error| Refusal(format!("cannot read {}: {error}", path.display())))?;
+    let text =
+        fs::read_to_string(&path).map_err(|error| Refusal(format!("cannot read {}: {error}", path.display())))?;
     Config::from_toml(&text, &path.display().to_string())
 }
 
 /// The stored config under the user's settings. Where and for how long to run is `asked` anew each time.
 fn merged(folder: &Path, stored: &Config, settings: &Settings, asked: &Config) -> Result<Config, Refusal> {
     let Config { device, place, stop_after, out, .. } = asked.clone();
-    let config = Config { device, place, stop_after, out, init_from: stored.init_from.clone(), ..stored.settings().overlay(settings).resolve()? };
+    let config = Config {
+        device,
+        place,
+        stop_after,
+        out,
+        init_from: stored.init_from.clone(),
+        ..stored.settings().overlay(settings).resolve()?
+    };
     refuse_changes(folder, stored, &config)?;
     Ok(config)
 }
 
 fn refuse_changes(folder: &Path, old: &Config, new: &Config) -> Result<(), Refusal> {
     let is_fixed = |key: &str| !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key));
-    let fixed: Vec<String> = old.differences(new).into_iter().filter(|(key, _)| is_fixed(key)).map(|(_, text)| text).collect();
+    let fixed: Vec<String> =
+        old.differences(new).into_iter().filter(|(key, _)| is_fixed(key)).map(|(_, text)| text).collect();
     if !fixed.is_empty() {
         let (folder, fixed) = (folder.display(), fixed.join("\n  "));
-        refuse!("the run in {folder} cannot be resumed with these changes:\n  {fixed}\n  fix: leave them out, or name another folder with --out");
+        refuse!(
+            "the run in {folder} cannot be resumed with these changes:\n  {fixed}\n  fix: leave them out, or name another folder with --out"
+        );
     }
     Ok(())
 }
 
-fn resumed_config(folder: &Path, settings: &Settings, asked: &Config, checkpoint: &Checkpoint) -> Result<Config, Refusal> {
+fn resumed_config(
+    folder: &Path,
+    settings: &Settings,
+    asked: &Config,
+    checkpoint: &Checkpoint,
+) -> Result<Config, Refusal> {
     let config = merged(folder, &stored_config(folder)?, settings, asked)?;
     // The user may have edited `config.toml` itself.
     let trained = Config::from_toml(&checkpoint.state.policy.config, "the checkpoint's config")?;
@@ -165,7 +204,9 @@ fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> R
     let asked = config.clone();
     (config.network, config.normalize.observations) = (policy.network.settings.clone(), policy.observations.is_some());
     if let Some((_, text)) = config.differences(&asked).into_iter().find(|(key, _)| settings.has(key)) {
-        refuse!("--init-from takes the network from the policy, and this would change it: {text}\n  fix: leave that setting out");
+        refuse!(
+            "--init-from takes the network from the policy, and this would change it: {text}\n  fix: leave that setting out"
+        );
     }
     Ok(())
 }

@@ -34,7 +34,9 @@ impl<'a> Saver<'a> {
                     self.failures = 0;
                     (self.on_saved)();
                 }
-                Err(error) if self.failures + 1 == MOST_FAILURES => return Err(failure(error, "three checkpoints in a row have failed")),
+                Err(error) if self.failures + 1 == MOST_FAILURES => {
+                    return Err(failure(error, "three checkpoints in a row have failed"));
+                }
                 Err(error) => {
                     say::warning(format_args!("a checkpoint failed, and is tried again: {error:#}"));
                     (self.failures, self.due) = (self.failures + 1, self.due.min(Instant::now() + RETRY));
@@ -43,7 +45,9 @@ impl<'a> Saver<'a> {
         }
         if self.writing.is_none() && Instant::now() >= self.due {
             let (checkpoint, folder, keep) = (make()?, self.folder.clone(), self.settings.keep);
-            self.writing = Some(std::thread::Builder::new().name("checkpoint".into()).spawn(move || checkpoint.save(&folder, keep))?);
+            self.writing = Some(
+                std::thread::Builder::new().name("checkpoint".into()).spawn(move || checkpoint.save(&folder, keep))?,
+            );
             self.due = Instant::now() + self.settings.every.0;
         }
         Ok(())

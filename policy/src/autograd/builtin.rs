@@ -33,7 +33,8 @@ impl Weights<'_> {
     /// The state after one step.
     fn cell(&self, core: Recurrence, from_input: &Tensor, state: &Tensor) -> Result<Tensor> {
         let state = state.chunk(core.cell.states(), 1)?;
-        let (x, h) = (from_input.chunk(core.cell.gates(), 1)?, self.affine(core.layer, &state[0])?.chunk(core.cell.gates(), 1)?);
+        let (x, h) =
+            (from_input.chunk(core.cell.gates(), 1)?, self.affine(core.layer, &state[0])?.chunk(core.cell.gates(), 1)?);
         let gate = |i: usize| ((&x[i] + &h[i])?.neg()?.exp()? + 1.0)?.recip();
         match core.cell {
             Cell::Lstm => {
@@ -49,7 +50,12 @@ impl Weights<'_> {
 }
 
 /// The outputs, and the states after the last step.
-pub(super) fn outputs(network: &Network, variables: &[Var], inputs: Gathered, length: usize) -> Result<(Tensor, Tensor)> {
+pub(super) fn outputs(
+    network: &Network,
+    variables: &[Var],
+    inputs: Gathered,
+    length: usize,
+) -> Result<(Tensor, Tensor)> {
     let (weights, mut state, mut joined) = (Weights(network, variables), inputs.states, Vec::new());
     for ((_, tower), image) in network.towers.iter().zip(inputs.images) {
         let map = tower.iter().try_fold(image, |x, &convolution| weights.convolve(convolution, &x))?;

@@ -45,7 +45,14 @@ pub struct Blueprint {
 struct Recorder<'a>(&'a Mutex<Vec<(String, Vec<usize>, Init)>>);
 
 impl SimpleBackend for Recorder<'_> {
-    fn get(&self, shape: Shape, name: &str, hint: candle_nn::Init, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        hint: candle_nn::Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
         let init = match hint {
             candle_nn::Init::Const(value) => Init::Constant(value as f32),
             candle_nn::Init::Randn { mean, stdev } => Init::Normal { mean: mean as f32, deviation: stdev as f32 },
@@ -54,7 +61,9 @@ impl SimpleBackend for Recorder<'_> {
                 let deviation = non_linearity.gain() / (fan.for_shape(&shape) as f64).sqrt();
                 match dist {
                     NormalOrUniform::Normal => Init::Normal { mean: 0.0, deviation: deviation as f32 },
-                    NormalOrUniform::Uniform => Init::Uniform { low: -deviation * 3f64.sqrt(), high: deviation * 3f64.sqrt() },
+                    NormalOrUniform::Uniform => {
+                        Init::Uniform { low: -deviation * 3f64.sqrt(), high: deviation * 3f64.sqrt() }
+                    }
                 }
             }
         };
@@ -74,7 +83,7 @@ impl SimpleBackend for Recorder<'_> {
 }
 
 impl Blueprint {
-    pub(crate) fn find(name: &str, known: &[Self]) -> Result<Self> {
+    pub fn find(name: &str, known: &[Self]) -> Result<Self> {
         match known.iter().find(|blueprint| blueprint.name == name) {
             Some(found) => Ok(found.clone()),
             None => refuse!(
@@ -99,13 +108,27 @@ impl Blueprint {
         Ok(asked)
     }
 
-    pub(super) fn build(&self, network: &Network, variables: &[Var], device: &Device) -> Result<Box<dyn CustomNetwork>> {
-        let named = network.parameters.iter().zip(variables).map(|(parameter, variable)| (parameter.name.clone(), variable.as_tensor().clone()));
+    pub(super) fn build(
+        &self,
+        network: &Network,
+        variables: &[Var],
+        device: &Device,
+    ) -> Result<Box<dyn CustomNetwork>> {
+        let named = network
+            .parameters
+            .iter()
+            .zip(variables)
+            .map(|(parameter, variable)| (parameter.name.clone(), variable.as_tensor().clone()));
         self.make(network, VarBuilder::from_tensors(named.collect(), DType::F32, device))
     }
 }
 
-pub(super) fn outputs(custom: &dyn CustomNetwork, network: &Network, variables: &[Var], inputs: &Gathered) -> Result<Tensor> {
+pub(super) fn outputs(
+    custom: &dyn CustomNetwork,
+    network: &Network,
+    variables: &[Var],
+    inputs: &Gathered,
+) -> Result<Tensor> {
     let (policy, value) = custom.forward(&inputs.features, &inputs.images).context("the custom network failed")?;
     let (rows, width) = (inputs.keep.dim(0)?, network.distribution.head_width);
     ensure!(
@@ -114,7 +137,11 @@ pub(super) fn outputs(custom: &dyn CustomNetwork, network: &Network, variables: 
         policy.dims(),
         value.dims()
     );
-    let log_std = variables.last().filter(|_| network.actions.reals() > 0).map(|log_std| log_std.broadcast_left(rows)).transpose()?;
+    let log_std = variables
+        .last()
+        .filter(|_| network.actions.reals() > 0)
+        .map(|log_std| log_std.broadcast_left(rows))
+        .transpose()?;
     let parts: Vec<Tensor> = [Some(policy), log_std, Some(value.reshape((rows, 1))?)].into_iter().flatten().collect();
     Ok(Tensor::cat(&parts, 1)?)
 }

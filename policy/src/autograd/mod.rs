@@ -42,14 +42,28 @@ impl Autograd {
     pub fn new(network: Arc<Network>, device: Device) -> Result<Self> {
         let zeros = |parameter: &crate::network::Parameter| Var::zeros(parameter.shape.as_slice(), DType::F32, &device);
         let variables = network.parameters.iter().map(zeros).collect::<Result<Vec<_>, _>>()?;
-        let custom = network.custom.as_ref().map(|blueprint| blueprint.build(&network, &variables, &device)).transpose()?;
+        let custom =
+            network.custom.as_ref().map(|blueprint| blueprint.build(&network, &variables, &device)).transpose()?;
         let (flat, inputs) = (vec![0.0; network.len()], Inputs::default());
-        Ok(Self { gradient: flat.clone(), moments: [flat.clone(), flat.clone()], network, device, variables, custom, inputs, flat })
+        Ok(Self {
+            gradient: flat.clone(),
+            moments: [flat.clone(), flat.clone()],
+            network,
+            device,
+            variables,
+            custom,
+            inputs,
+            flat,
+        })
     }
 
     fn refresh(&self) -> Result<()> {
         for (parameter, variable) in self.network.parameters.iter().zip(&self.variables) {
-            variable.set(&Tensor::from_slice(&self.flat[parameter.at.clone()], parameter.shape.as_slice(), &self.device)?)?;
+            variable.set(&Tensor::from_slice(
+                &self.flat[parameter.at.clone()],
+                parameter.shape.as_slice(),
+                &self.device,
+            )?)?;
         }
         Ok(())
     }
@@ -62,7 +76,8 @@ impl Autograd {
         let (layout, firsts) = (&self.network.inputs, block.starts.iter().map(|start| start.state).collect::<Vec<_>>());
         let mut images = Vec::new();
         for (_, image) in layout.images() {
-            let pixels = rows.iter().flat_map(|&row| &self.inputs.frames[row as usize * layout.frame_bytes..][image.bytes()]);
+            let pixels =
+                rows.iter().flat_map(|&row| &self.inputs.frames[row as usize * layout.frame_bytes..][image.bytes()]);
             let pixels = pixels.map(|&pixel| f32::from(pixel) * image.scale).collect();
             let shape = (rows.len(), image.height, image.width, image.channels());
             images.push(Tensor::from_vec(pixels, shape, &self.device)?.permute((0, 3, 1, 2))?.contiguous()?);
@@ -125,10 +140,14 @@ impl Backend for Autograd {
             let (outputs, _) = self.run(block, &mut rows)?;
             let mut gradients = vec![0.0; outputs.elem_count()];
             tally += loss(Block { rows: &rows, outputs: &values(&outputs)?, gradients: &mut gradients });
-            let found = (Tensor::from_vec(gradients, outputs.shape(), &self.device)? * outputs)?.sum_all()?.backward()?;
+            let found =
+                (Tensor::from_vec(gradients, outputs.shape(), &self.device)? * outputs)?.sum_all()?.backward()?;
             for (parameter, variable) in self.network.parameters.iter().zip(&self.variables) {
                 if let Some(part) = found.get(variable) {
-                    self.gradient[parameter.at.clone()].iter_mut().zip(values(part)?).for_each(|(sum, part)| *sum += part);
+                    self.gradient[parameter.at.clone()]
+                        .iter_mut()
+                        .zip(values(part)?)
+                        .for_each(|(sum, part)| *sum += part);
                 }
             }
         }

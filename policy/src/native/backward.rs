@@ -9,7 +9,13 @@ use crate::{Block, Dense, Layer, Loss, Recurrence, Sequences, Tally};
 
 impl<K: Kernels> Model<K> {
     /// Adds the gradient of the block's loss to `gradient`.
-    pub(super) fn differentiate(&self, scratch: &mut Scratch<K>, block: Sequences, loss: Loss, gradient: &mut Floats<K>) -> Result<Tally> {
+    pub(super) fn differentiate(
+        &self,
+        scratch: &mut Scratch<K>,
+        block: Sequences,
+        loss: Loss,
+        gradient: &mut Floats<K>,
+    ) -> Result<Tally> {
         let (network, rows) = (&*self.network, block.rows());
         self.forward(scratch, block)?;
         scratch.gradients.resize(scratch.outputs.len(), 0.0);
@@ -32,19 +38,35 @@ impl<K: Kernels> Model<K> {
         Ok(tally)
     }
 
-    fn dense_back(&self, scratch: &mut Scratch<K>, dense: Dense, position: usize, rows: usize, gradient: &mut Floats<K>) {
+    fn dense_back(
+        &self,
+        scratch: &mut Scratch<K>,
+        dense: Dense,
+        position: usize,
+        rows: usize,
+        gradient: &mut Floats<K>,
+    ) {
         let (earlier, later) = scratch.nodes.split_at_mut(dense.to);
         let (from, input) = (&mut earlier[dense.from], self.node(dense.from, rows));
-        let dy = self.node(dense.to, rows).cols(dense.column..dense.column + dense.layer.outputs).of(&later[0].gradients);
+        let dy =
+            self.node(dense.to, rows).cols(dense.column..dense.column + dense.layer.outputs).of(&later[0].gradients);
         self.kernels.weight_gradient(dense.layer, input.cols(0..dense.layer.inputs).of(&from.values), dy, gradient);
         // Features need no gradient.
-        let input = input.cols(0..dense.layer.inputs.min(if dense.from == 0 { self.network.image_width() } else { usize::MAX }));
+        let input = input
+            .cols(0..dense.layer.inputs.min(if dense.from == 0 { self.network.image_width() } else { usize::MAX }));
         if input.cols > 0 {
             let shares_input = |other: &Layer| matches!(other, Layer::Dense(other) if other.from == dense.from && other.layer.inputs > 0);
             let accumulate = self.network.layers[position + 1..].iter().any(shares_input);
             let is_last = !self.network.layers[..position].iter().any(shares_input);
             let through = is_last.then(|| (self.network.nodes[dense.from].1, input.of(&from.values)));
-            self.kernels.input_gradient(dense.layer, &self.weights, dy, accumulate, through, input.of_mut(&mut from.gradients));
+            self.kernels.input_gradient(
+                dense.layer,
+                &self.weights,
+                dy,
+                accumulate,
+                through,
+                input.of_mut(&mut from.gradients),
+            );
         }
     }
 
@@ -63,7 +85,12 @@ impl<K: Kernels> Model<K> {
                 state: states.rows(at.clone()).of(&memory.before),
             };
             let (output, keep) = (self.node(core.to, rows).rows(at.clone()), Region::new(rows, 1).rows(at));
-            kernels.cell_gradient(step, output.of(&later[0].gradients), keep.of(&memory.keep), states.rows(0..count).of_mut(&mut memory.carried));
+            kernels.cell_gradient(
+                step,
+                output.of(&later[0].gradients),
+                keep.of(&memory.keep),
+                states.rows(0..count).of_mut(&mut memory.carried),
+            );
             let carried = hidden.rows(0..count).of_mut(&mut memory.carried);
             kernels.input_gradient(core.layer, &self.weights, gates.of(&memory.from_state), true, None, carried);
         }
@@ -73,18 +100,38 @@ impl<K: Kernels> Model<K> {
     }
 
     /// Patches are cut again: keeping them would take several times the memory of the maps.
-    fn convolve_back(&self, scratch: &mut Scratch<K>, (tower, depth): (usize, usize), rows: usize, gradient: &mut Floats<K>) {
+    fn convolve_back(
+        &self,
+        scratch: &mut Scratch<K>,
+        (tower, depth): (usize, usize),
+        rows: usize,
+        gradient: &mut Floats<K>,
+    ) {
         let crate::Convolution { window, layer } = self.network.towers[tower].1[depth];
         let positions = window.positions();
         for run in self.runs(scratch, (tower, depth), rows) {
             let patches = self.cut(scratch, (tower, depth), run.clone());
             let (earlier, later) = scratch.maps[tower].split_at_mut(depth);
-            let dy = Region::new(rows * positions, layer.outputs).rows(run.start * positions..run.end * positions).of(&later[0].gradients);
+            let dy = Region::new(rows * positions, layer.outputs)
+                .rows(run.start * positions..run.end * positions)
+                .of(&later[0].gradients);
             self.kernels.weight_gradient(layer, patches.of(&scratch.patches), dy, gradient);
             if let Some(below) = earlier.last_mut() {
-                self.kernels.input_gradient(layer, &self.weights, dy, false, None, patches.of_mut(&mut scratch.patches));
+                self.kernels.input_gradient(
+                    layer,
+                    &self.weights,
+                    dy,
+                    false,
+                    None,
+                    patches.of_mut(&mut scratch.patches),
+                );
                 let maps = Region::new(rows, window.image_len()).rows(run);
-                self.kernels.unpatch(window, patches.of(&scratch.patches), maps.of(&below.values), maps.of_mut(&mut below.gradients));
+                self.kernels.unpatch(
+                    window,
+                    patches.of(&scratch.patches),
+                    maps.of(&below.values),
+                    maps.of_mut(&mut below.gradients),
+                );
             }
         }
     }

@@ -10,7 +10,13 @@ use super::scratch::Scratch;
 use crate::{Layer, Recurrence, Sequences, Use};
 
 impl<K: Kernels> Model<K> {
-    pub(super) fn evaluate(&self, scratch: &mut Scratch<K>, block: Sequences, outputs: &mut [f32], states: &mut [f32]) -> Result<()> {
+    pub(super) fn evaluate(
+        &self,
+        scratch: &mut Scratch<K>,
+        block: Sequences,
+        outputs: &mut [f32],
+        states: &mut [f32],
+    ) -> Result<()> {
         self.forward(scratch, block)?;
         if block.length == 1 {
             outputs.copy_from_slice(&scratch.outputs);
@@ -31,7 +37,11 @@ impl<K: Kernels> Model<K> {
             column += self.convolve(scratch, tower, rows, joined.cols(column..joined.cols));
         }
         let features = Region::new(self.rows, network.inputs.features).of(&self.features.buffer);
-        kernels.gather(features, &scratch.device_rows, joined.cols(column..joined.cols).of_mut(&mut scratch.nodes[0].values));
+        kernels.gather(
+            features,
+            &scratch.device_rows,
+            joined.cols(column..joined.cols).of_mut(&mut scratch.nodes[0].values),
+        );
         for layer in &network.layers {
             match *layer {
                 Layer::Dense(dense) if dense.for_value && self.purpose == Use::Acting => {}
@@ -53,7 +63,12 @@ impl<K: Kernels> Model<K> {
     }
 
     /// The runs of images whose patches for one convolution fit the scratch buffer.
-    pub(super) fn runs(&self, scratch: &Scratch<K>, (tower, depth): (usize, usize), rows: usize) -> impl Iterator<Item = Range<usize>> + use<K> {
+    pub(super) fn runs(
+        &self,
+        scratch: &Scratch<K>,
+        (tower, depth): (usize, usize),
+        rows: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<K> {
         let count = scratch.patch_floats / self.network.towers[tower].1[depth].patch_floats();
         (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
     }
@@ -64,7 +79,9 @@ impl<K: Kernels> Model<K> {
         let window = convolutions[depth].window;
         let patches = Region::new(run.len() * window.positions(), window.patch_len());
         let images = match depth.checked_sub(1) {
-            Some(below) => Images::Maps(Region::new(run.end, window.image_len()).rows(run).of(&scratch.maps[tower][below].values)),
+            Some(below) => {
+                Images::Maps(Region::new(run.end, window.image_len()).rows(run).of(&scratch.maps[tower][below].values))
+            }
             None => Images::Frames {
                 frames: &self.frames.buffer,
                 stride: self.network.inputs.frame_bytes,
@@ -85,7 +102,8 @@ impl<K: Kernels> Model<K> {
             let positions = convolution.window.positions();
             for run in self.runs(scratch, (tower, depth), rows) {
                 let x = self.cut(scratch, (tower, depth), run.clone()).of(&scratch.patches);
-                let y = Region::new(rows * positions, convolution.layer.outputs).rows(run.start * positions..run.end * positions);
+                let y = Region::new(rows * positions, convolution.layer.outputs)
+                    .rows(run.start * positions..run.end * positions);
                 let y = y.of_mut(&mut scratch.maps[tower][depth].values);
                 self.kernels.affine(convolution.layer, &self.weights, x, Activation::Relu, y);
             }
@@ -98,9 +116,14 @@ impl<K: Kernels> Model<K> {
 
     fn recur(&self, scratch: &mut Scratch<K>, core: Recurrence, block: Sequences) {
         let (kernels, memory, rows, count) = (&self.kernels, &mut scratch.memory, block.rows(), block.starts.len());
-        let (states, gates, keep) = (Region::new(rows, self.network.state_width()), self.node(core.from, rows), Region::new(rows, 1));
+        let (states, gates, keep) =
+            (Region::new(rows, self.network.state_width()), self.node(core.from, rows), Region::new(rows, 1));
         let (hidden, at) = (states.cols(0..core.layer.inputs), |step: usize| step * count..(step + 1) * count);
-        kernels.gather(Region::new(self.rows, 1).of(&self.keep.buffer), &scratch.device_rows, keep.of_mut(&mut memory.keep));
+        kernels.gather(
+            Region::new(self.rows, 1).of(&self.keep.buffer),
+            &scratch.device_rows,
+            keep.of_mut(&mut memory.keep),
+        );
         kernels.upload(&block.starts.iter().map(|start| start.state).collect::<Vec<_>>(), &mut memory.first_rows);
         let given = Region::new(self.states.len / states.cols, states.cols).of(&self.states.buffer);
         kernels.gather(given, &memory.first_rows, states.rows(at(0)).of_mut(&mut memory.before));
@@ -120,6 +143,10 @@ impl<K: Kernels> Model<K> {
             };
             kernels.cell(step, state.of_mut(&mut memory.after));
         }
-        kernels.copy(hidden.of(&memory.after), None, self.node(core.to, rows).of_mut(&mut scratch.nodes[core.to].values));
+        kernels.copy(
+            hidden.of(&memory.after),
+            None,
+            self.node(core.to, rows).of_mut(&mut scratch.nodes[core.to].values),
+        );
     }
 }

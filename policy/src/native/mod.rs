@@ -185,8 +185,11 @@ impl<K: Kernels> Backend for Native<K> {
         while self.lanes.len() < used {
             self.lanes.push(model.kernels.alloc(len)?);
         }
-        let mut tasks: Vec<_> =
-            sequences.chunks(per_lane).zip(&mut self.lanes).map(|(lane, gradient)| (lane, gradient, Ok(Tally::default()))).collect();
+        let mut tasks: Vec<_> = sequences
+            .chunks(per_lane)
+            .zip(&mut self.lanes)
+            .map(|(lane, gradient)| (lane, gradient, Ok(Tally::default())))
+            .collect();
         model.kernels.for_each(&mut self.workers, &mut tasks, |scratch, _, (lane, gradient, result)| {
             model.kernels.zero(gradient);
             *result = lane.chunks(count).try_fold(Tally::default(), |mut tally, block| {

@@ -52,12 +52,15 @@ impl<K: Kernels> Scratch<K> {
         let one_image = convolutions().map(|convolution| convolution.patch_floats()).max().unwrap_or(0);
         let patch_floats = appetite.patch_floats.clamp(one_image, one_image * wanted);
         let (state, gates) = (network.state_width(), network.recurrence().map_or(0, |core| core.layer.outputs));
-        let paired = convolutions().map(|convolution| convolution.map_len()).chain(network.nodes.iter().map(|node| node.0));
+        let paired =
+            convolutions().map(|convolution| convolution.map_len()).chain(network.nodes.iter().map(|node| node.0));
         let row_floats = 2 * paired.sum::<usize>() + 3 * state + gates + 3;
         let fitting = appetite.room.map_or(wanted, |room| (room / 4).saturating_sub(patch_floats) / row_floats);
         let rows = fitting.clamp(least, wanted);
         let learned = usize::from(model.purpose == Use::Learning);
-        let pair = |width: usize| Ok(Pair { values: kernels.alloc(rows * width)?, gradients: kernels.alloc(learned * rows * width)? });
+        let pair = |width: usize| {
+            Ok(Pair { values: kernels.alloc(rows * width)?, gradients: kernels.alloc(learned * rows * width)? })
+        };
         let tower = |tower: &[Convolution]| tower.iter().map(|convolution| pair(convolution.map_len())).collect();
         Ok(Self {
             rows,

@@ -1,0 +1,65 @@
+//! A role's end of the socket to its supervisor: its job comes in, and heartbeats go out.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use troupe_common::process::{self, Apart};
+use troupe_common::roles::StopSignal;
+
+pub(crate) const ALIVE: u8 = b'.';
+pub(crate) const PROGRESS: u8 = b'+';
+/// The exit that follows is the role's own, and it has said why.
+pub(crate) const DONE: u8 = b'!';
+const BEAT: Duration = Duration::from_millis(200);
+
+pub struct Control {
+    socket: UnixStream,
+    pub stop: StopSignal,
+}
+
+impl Control {
+    /// From now on this process, with all that it starts, ends when its supervisor does.
+    /// SIGUSR1 stops it only if `heeds_warning`: it is for the learner to end a launched run.
+    pub fn attach<Job: DeserializeOwned>(heeds_warning: impl Fn(&Job) -> bool) -> Result<(Self, Job)> {
+        let socket = UnixStream::from(process::handed(0).context("this command is only for troupe's own use")?);
+        let (mut reader, mut line) = (BufReader::new(socket.try_clone()?), String::new());
+        reader.read_line(&mut line)?;
+        let (job, stop) = (serde_json::from_str(&line)?, StopSignal::default());
+        for signal in [SIGINT, SIGTERM, SIGUSR1] {
+            let flag = if signal != SIGUSR1 || heeds_warning(&job) { stop.0.clone() } else { Default::default() };
+            signal_hook::flag::register_usize(signal, flag, signal as usize)?;
+        }
+        // A file-size limit should fail a write, as a full disk does, and not kill.
+        signal_hook::flag::register(nix::libc::SIGXFSZ, Default::default())?;
+        // Started through /proc/self/exe, it would be listed as `exe`.
+        nix::sys::prctl::set_name(c"troupe")?;
+        // A thousand actors nearly use up the usual limit of descriptors.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 16).max(soft), hard));
+        socket.set_read_timeout(Some(BEAT))?;
+        let mut writer = socket.try_clone()?;
+        std::thread::Builder::new().name("heartbeat".into()).spawn(move || {
+            let is_quiet = |error: std::io::Error| {
+                matches!(error.kind(), std::io::ErrorKind::WouldBlock | std::io::ErrorKind::Interrupted)
+            };
+            while writer.write_all(&[ALIVE]).is_ok() && reader.read(&mut [0]).is_err_and(is_quiet) {}
+            process::kill_all(std::process::id(), Apart::Session);
+            std::process::exit(1);
+        })?;
+        Ok((Self { socket, stop }, job))
+    }
+
+    /// Says that a restart would now lose little, which renews the number of restarts allowed.
+    pub fn progress(&self) {
+        let _ = (&self.socket).write_all(&[PROGRESS]);
+    }
+
+    pub fn done(&self) {
+        let _ = (&self.socket).write_all(&[DONE]);
+    }
+}

@@ -1,0 +1,178 @@
+//! Why a rank has no GPU, or fewer than its user thinks, and what to do about it.
+
+use serde::Serialize;
+use troupe_common::roles::Rank;
+
+use crate::Sight;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Problem {
+    pub rank: Rank,
+    pub what: String,
+    pub fix: String,
+}
+
+const STUB_LIBRARY: u32 = 34;
+const NO_DEVICE: u32 = 100;
+const INVALID_DEVICE: u32 = 101;
+const VERSION_MISMATCH: u32 = 803;
+
+/// All that is wrong on one rank, with the reason that it has no GPU first.
+pub fn problems(rank: Rank, sight: &Sight) -> Vec<Problem> {
+    let pinned = sight.bound_within.filter(|_| sight.cores == 1).map(|cores| {
+        let fix = "use mpiexec --bind-to none, or srun --cpus-per-task=N";
+        (format!("it is pinned to one of {cores} cores, which starves a threaded learner"), fix.into())
+    });
+    gpu_problem(sight).into_iter().chain(pinned).map(|(what, fix)| Problem { rank, what, fix }).collect()
+}
+
+/// The cause and the fix.
+pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
+    let (cuda, said) = (&sight.cuda, |what: &str, fix: &str| Some((what.to_owned(), fix.to_owned())));
+    if let Some(crash) = &cuda.crash {
+        return said(
+            &format!("the process that asked the CUDA driver {crash}"),
+            "see whether nvidia-smi works; reinstall the driver, or reboot",
+        );
+    }
+    let no_step_gpu =
+        || said("this Slurm job or step asked for no GPU", "add --gres=gpu:1 (or --gpus=1) to sbatch, and to srun");
+    let Some(driver) = &cuda.driver else {
+        if sight.has_kernel_driver || sight.has_device_nodes {
+            return said(
+                "the NVIDIA driver is installed, but libcuda.so.1 is not on this rank's loader path",
+                "pass the path on, as in mpiexec -x LD_LIBRARY_PATH (remote shells do not inherit it); start a container with --gpus all or --nv",
+            );
+        }
+        if sight.is_slurm_without_gpu {
+            return no_step_gpu();
+        }
+        return said(
+            "there is no NVIDIA driver (libcuda.so.1 cannot be loaded)",
+            "install the driver, or start the container with --gpus all or --nv; with no GPU, use --device cpu",
+        );
+    };
+    let (path, version) = (&driver.path, driver.version.as_deref().unwrap_or("unknown"));
+    match cuda.error {
+        Some(STUB_LIBRARY) => said(
+            &format!("{path} is the CUDA toolkit's stub library, not the driver (error 34)"),
+            "take its `stubs` folder off LD_LIBRARY_PATH",
+        ),
+        Some(VERSION_MISMATCH | 804) => said(
+            &format!(
+                "version mismatch: {path} (CUDA {version}) does not belong to the kernel's driver (error {})",
+                cuda.error?
+            ),
+            "reboot after a driver upgrade, or take another libcuda (a `compat` folder, say) off LD_LIBRARY_PATH",
+        ),
+        Some(code) if code != NO_DEVICE && code != INVALID_DEVICE => said(
+            &format!("the CUDA driver does not start (error {code})"),
+            "see whether nvidia-smi works, and what dmesg says; a reboot often cures it",
+        ),
+        _ if !cuda.gpus.is_empty() => missing_library(sight).or_else(|| mask_problem(sight)),
+        _ if sight.is_slurm_without_gpu => no_step_gpu(),
+        _ if sight.mask.is_some() => mask_problem(sight),
+        Some(INVALID_DEVICE) => said(
+            "the driver calls a device invalid (error 101)",
+            "see whether nvidia-smi lists every GPU; hide a broken one with CUDA_VISIBLE_DEVICES",
+        ),
+        _ if !sight.has_device_nodes => said(
+            "the driver finds no GPU (error 100), and there are no device nodes (/dev/nvidia*)",
+            "start the container with GPU access (--gpus all, or --nv); on a host, run nvidia-modprobe -u -c 0",
+        ),
+        _ => said(
+            "the driver finds no GPU (error 100)",
+            "see whether nvidia-smi lists one, and whether this job's cgroup allows it",
+        ),
+    }
+}
+
+fn missing_library(sight: &Sight) -> Option<(String, String)> {
+    let cuda = &sight.cuda;
+    let is_old = cuda.driver.as_ref()?.version.as_ref().is_some_and(|version| version.starts_with("12"));
+    let all = [("cuBLAS", "nvidia-cublas", &cuda.cublas), ("NVRTC", "nvidia-cuda-nvrtc", &cuda.nvrtc)];
+    let (names, wheels): (Vec<&str>, Vec<String>) = (all.into_iter().filter(|(_, _, found)| found.is_none()))
+        .map(|(name, wheel, _)| (name, format!("{wheel}{}", if is_old { "-cu12" } else { "" })))
+        .unzip();
+    let what = format!(
+        "it sees a GPU, but {} cannot be found on the loader's path, under CUDA_HOME or in Python's nvidia wheels",
+        names.join(" and ")
+    );
+    (!names.is_empty())
+        .then(|| (what, format!("python3 -m pip install {}, or set CUDA_HOME to a CUDA toolkit", wheels.join(" "))))
+}
+
+/// The driver stops reading a mask at its first invalid entry.
+fn mask_problem(sight: &Sight) -> Option<(String, String)> {
+    let (mask, seen) = (sight.mask.as_ref()?, sight.cuda.gpus.len());
+    let entries: Vec<&str> = mask.split(',').map(str::trim).collect();
+    let repeated = entries.iter().enumerate().find(|(i, entry)| entries[..*i].contains(entry)).map(|(_, entry)| entry);
+    let unset = "unset CUDA_VISIBLE_DEVICES before the launch: troupe gives the GPU to one rank itself";
+    let (what, fix) = match (*entries.get(seen)?, repeated) {
+        ("", _) if seen > 0 => return None,
+        ("", _) if mask.trim().is_empty() => ("is empty, which hides every GPU".into(), unset.into()),
+        (entry @ ("-1" | "NoDevFiles"), _) if seen == 0 => {
+            (format!("hides every GPU, as {entry} names none"), unset.into())
+        }
+        (_, Some(twice)) if seen == 0 => {
+            (format!("names {twice} twice, which hides every GPU"), "name each GPU once".into())
+        }
+        (entry, _) if seen == 0 && Some(mask) == sight.local_rank.as_ref() => (
+            format!(
+                "equals the rank's local number, and this host has no GPU {entry}: a script or library may set it so"
+            ),
+            unset.into(),
+        ),
+        (entry, _) => {
+            let fix = if seen == 0 {
+                unset.into()
+            } else {
+                format!("take `{entry}` out of CUDA_VISIBLE_DEVICES; nvidia-smi -L lists the GPUs")
+            };
+            (format!("stops at {entry}: this host has no GPU {entry} for this job"), fix)
+        }
+    };
+    Some((format!("CUDA_VISIBLE_DEVICES{}{mask} {what}", if mask.is_empty() { "" } else { "=" }), fix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::tests::sight;
+
+    #[test]
+    fn each_trap_is_named_with_its_fix() {
+        let masked =
+            |mask: &str, gpus: &[usize]| Sight { mask: Some(mask.into()), local_rank: Some("2".into()), ..sight(gpus) };
+        let changed = |gpus: &[usize], change: fn(&mut Sight)| {
+            let mut sight = sight(gpus);
+            change(&mut sight);
+            sight
+        };
+        for (sight, what, fix) in [
+            (masked("0,7,1", &[0]), "=0,7,1 stops at 7", "take `7` out"),
+            (masked("", &[]), "is empty", "unset"),
+            (masked("0,0", &[]), "twice", "once"),
+            (masked("2", &[]), "local number", "unset"),
+            (changed(&[], |sight| sight.cuda.error = Some(34)), "stub", "LD_LIBRARY_PATH"),
+            (changed(&[], |sight| sight.cuda.error = Some(803)), "mismatch", "reboot"),
+            (changed(&[], |sight| sight.cuda.error = Some(100)), "no device nodes", "--gpus all"),
+            (changed(&[], |sight| sight.is_slurm_without_gpu = true), "asked for no GPU", "--gres"),
+            (changed(&[], |sight| sight.cuda.driver = None), "no NVIDIA driver", "install"),
+            (
+                changed(&[], |sight| (sight.cuda.driver, sight.has_device_nodes) = (None, true)),
+                "loader path",
+                "-x LD_LIBRARY_PATH",
+            ),
+            (changed(&[0], |sight| sight.cuda.nvrtc = None), "NVRTC cannot", "install nvidia-cuda-nvrtc,"),
+            (changed(&[0], |sight| (sight.cores, sight.bound_within) = (1, Some(8))), "pinned", "--bind-to none"),
+        ] {
+            let found = problems(0, &sight);
+            assert!(
+                found.len() == 1 && found[0].what.contains(what) && found[0].fix.contains(fix),
+                "{what}: {found:?}"
+            );
+        }
+        assert_eq!(problems(0, &masked("1,0", &[1, 0])), []);
+    }
+}

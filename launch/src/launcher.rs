@@ -1,0 +1,142 @@
+//! Which launcher started this process, if any, and whether our MPI can talk to it.
+
+use std::io::IsTerminal;
+
+use troupe_common::process::Stat;
+use troupe_common::roles::Rank;
+
+/// Variables that tie a process to its launcher. A role's process must have none.
+pub(crate) const PREFIXES: [&str; 8] = ["OMPI_", "PMIX_", "PMI_", "HYDRA_", "HYDI_", "ORTE_", "PRTE_", "MPI_LOCAL"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    OpenMpi,
+    /// MPICH's `mpiexec`, and those of its relatives.
+    Hydra,
+    /// With whether the step has any process-management interface.
+    Srun(bool),
+}
+
+#[derive(Clone, Debug)]
+pub struct Launcher {
+    kind: Kind,
+    pub size: usize,
+    pub rank: Rank,
+    /// The variable that gave `size`.
+    variable: &'static str,
+}
+
+impl Launcher {
+    pub fn detect() -> Option<Self> {
+        Self::from(|name| std::env::var(name).ok())
+    }
+
+    /// `SLURM_NTASKS` and `SLURM_PROCID` prove nothing: a plain batch script has them too.
+    fn from(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        let has = |name| variable(name).is_some();
+        let srun = Kind::Srun(has("PMIX_RANK") || has("PMI_RANK"));
+        let pmi = if has("SLURM_STEP_NUM_TASKS") && !has("MPI_LOCALNRANKS") { srun } else { Kind::Hydra };
+        let candidates = [
+            ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", Kind::OpenMpi),
+            ("PMI_SIZE", "PMI_RANK", pmi),
+            ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", srun),
+        ];
+        candidates.into_iter().find_map(|(size, rank, kind)| {
+            let rank = variable(rank).and_then(|rank| rank.parse().ok()).unwrap_or(0);
+            Some(Self { kind, size: variable(size)?.parse().ok()?, rank, variable: size })
+        })
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            Kind::OpenMpi => "openmpi",
+            Kind::Hydra => "mpich",
+            Kind::Srun(_) => "srun",
+        }
+    }
+
+    /// Whether starting `library` here is sure to give singletons, or an abort with a message of its own.
+    pub(crate) fn is_foreign_to(&self, library: &str) -> bool {
+        self.kind == Kind::Srun(false) || self.kind == Kind::Hydra && library.starts_with("Open MPI")
+    }
+
+    /// What is wrong when the ranks cannot meet, and the fix. `library` is `None` in a build without MPI.
+    pub fn mismatch(&self, library: Option<&str>) -> (String, String) {
+        let launcher = match self.kind {
+            Kind::OpenMpi => "Open MPI's mpiexec",
+            Kind::Hydra => "the mpiexec of MPICH or a relative",
+            Kind::Srun(_) => "srun",
+        };
+        let started = format!("{launcher} started {} ranks ({}={})", self.size, self.variable, self.size);
+        let rebuild =
+            "rebuild for this launcher: cargo clean --release -p mpi-sys && MPICC=/its/bin/mpicc cargo build --release";
+        let Some(library) = library else {
+            let fix = "run it with no launcher, which starts local actors, or rebuild with the default feature `mpi`";
+            return (
+                format!("{started}, and this troupe was built without MPI, so each would train a copy of its own"),
+                fix.into(),
+            );
+        };
+        let fix = match self.kind {
+            Kind::Srun(_) => {
+                let plugin = if library.starts_with("Open MPI") { "pmix" } else { "pmi2" };
+                format!("use srun --mpi={plugin}, or mpiexec inside the allocation")
+            }
+            _ => format!("launch with the mpiexec of {library}, or {rebuild}"),
+        };
+        (
+            format!(
+                "{started}, and they cannot meet through {library}, which this troupe was built with: each would train a copy of its own"
+            ),
+            fix,
+        )
+    }
+
+    /// The nearest ancestor that is no part of this rank: `mpiexec`, or its daemon on this host.
+    pub(crate) fn process(&self) -> Option<u32> {
+        let marker = format!("{}=", self.variable);
+        let is_rank = |pid: u32| {
+            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(marker.as_bytes()))
+        };
+        let ancestors =
+            std::iter::successors(Some(std::os::unix::process::parent_id()), |&pid| Some(Stat::of(pid)?.parent));
+        ancestors.take_while(|&pid| pid > 0).find(|&pid| !is_rank(pid))
+    }
+}
+
+/// Whether stderr ends on a terminal. Under a launcher it is a pipe, and the launcher's own decides.
+pub fn is_on_terminal(launcher: Option<&Launcher>) -> bool {
+    let target =
+        |pid: &str| std::fs::read_link(format!("/proc/{pid}/fd/2")).unwrap_or_default().to_string_lossy().into_owned();
+    let is_capable = std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb");
+    let through_launcher = || {
+        let theirs = launcher.and_then(Launcher::process).map(|pid| target(&pid.to_string())).unwrap_or_default();
+        target("self").starts_with("pipe:") && (theirs.starts_with("/dev/pts/") || theirs.starts_with("/dev/tty"))
+    };
+    is_capable && (std::io::stderr().is_terminal() || through_launcher())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn detect(environment: &str) -> Option<(Kind, usize, Rank)> {
+        let variable = |name: &str| {
+            environment.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        Launcher::from(variable).map(|launcher| (launcher.kind, launcher.size, launcher.rank))
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts_and_a_batch_script_is_none() {
+        assert_eq!(detect("SLURM_NTASKS=4 SLURM_PROCID=0"), None);
+        assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=2"), Some((Kind::Srun(false), 4, 2)));
+        assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 PMI_SIZE=4 PMI_RANK=1"), Some((Kind::Srun(true), 4, 1)));
+        assert_eq!(detect("SLURM_STEP_NUM_TASKS=1 PMI_SIZE=4 PMI_RANK=3 MPI_LOCALNRANKS=4"), Some((Kind::Hydra, 4, 3)));
+        assert_eq!(
+            detect("SLURM_STEP_NUM_TASKS=2 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_RANK=5"),
+            Some((Kind::OpenMpi, 8, 5))
+        );
+    }
+}

@@ -1,0 +1,287 @@
+//! Which rank learns, and on which GPU. A pure function, so that every rank finds the same answer.
+
+use troupe_common::error::Refusal;
+use troupe_common::roles::{DeviceSpec, Member, Rank, Role};
+use troupe_common::{refuse, say};
+
+use crate::Sight;
+use crate::diagnosis::gpu_problem;
+
+/// What the user asked for.
+pub struct Wishes<'a> {
+    /// The learner's.
+    pub device: &'a DeviceSpec,
+    pub place: &'a [String],
+    /// Why this run's network cannot use any GPU, with the fix.
+    pub cpu_only: Option<&'a str>,
+}
+
+/// A role and device for each rank. By default the lowest rank that sees a usable GPU learns on it.
+///
+/// Two roles share a GPU only if the user gave both `cuda`, and `auto` never takes one that is in use.
+pub fn place(sights: &[Sight], wishes: &Wishes) -> Result<Vec<Member>, Refusal> {
+    let asked = if wishes.place.is_empty() { by_default(sights, wishes) } else { as_written(sights.len(), wishes)? };
+    let mut order: Vec<Rank> = (0..sights.len()).collect();
+    order.sort_by_key(|&rank| {
+        (asked[rank].1 == DeviceSpec::Auto, asked[rank].1 == DeviceSpec::Cuda, asked[rank].0 == Role::Actor)
+    });
+    let (mut members, mut taken) = (Vec::new(), Vec::new());
+    for rank in order {
+        let ((role, device), sight) = (&asked[rank], &sights[rank]);
+        let index = choose(rank, sights, device, wishes, &taken)?;
+        let gpu = index.map(|index| &sight.cuda.gpus[index]);
+        let why = match (gpu, device) {
+            (Some(_), DeviceSpec::Auto | DeviceSpec::Cuda) if wishes.place.is_empty() => {
+                "the lowest rank that sees a usable GPU".into()
+            }
+            (None, DeviceSpec::Auto) => {
+                match (wishes.cpu_only, gpu_problem(sight).filter(|_| sight.usable().is_empty())) {
+                    (Some(reason), _) => reason.lines().next().unwrap_or_default().into(),
+                    (_, Some((what, _))) => format!("no usable GPU: {what}"),
+                    _ => "each GPU that it sees is in use by another rank".into(),
+                }
+            }
+            (None, _) if *role == Role::Actor => "actors get no GPU unless --place gives one".into(),
+            _ => format!("{device} was asked for"),
+        };
+        taken.extend(gpu.map(|gpu| &gpu.uuid));
+        let (device, gpu_uuid) =
+            (index.map_or("cpu".into(), |index| format!("cuda:{index}")), gpu.map(|gpu| gpu.uuid.clone()));
+        members.push(Member {
+            rank: Some(rank),
+            host: sight.host.clone(),
+            pid: None,
+            role: *role,
+            device,
+            gpu_uuid,
+            why,
+        });
+    }
+    members.sort_by_key(|member| member.rank);
+    Ok(members)
+}
+
+/// The positions among a rank's usable GPUs that `device` could mean.
+fn matches(sight: &Sight, device: &DeviceSpec) -> Vec<usize> {
+    let fits = |&index: &usize| match device {
+        DeviceSpec::Cpu => false,
+        DeviceSpec::Auto | DeviceSpec::Cuda => true,
+        DeviceSpec::Index(wanted) => index == *wanted,
+        DeviceSpec::Uuid(start) => sight.cuda.gpus[index].uuid.starts_with(start),
+    };
+    (0..sight.usable().len()).filter(fits).collect()
+}
+
+fn by_default(sights: &[Sight], wishes: &Wishes) -> Vec<(Role, DeviceSpec)> {
+    let fitting =
+        sights.iter().position(|sight| wishes.cpu_only.is_none() && !matches(sight, wishes.device).is_empty());
+    // Where none will do, a rank that sees some GPU has the most to say about why.
+    let nearest = sights
+        .iter()
+        .position(|sight| !sight.cuda.gpus.is_empty() && !matches!(wishes.device, DeviceSpec::Auto | DeviceSpec::Cpu));
+    let mut asked = vec![(Role::Actor, DeviceSpec::Cpu); sights.len()];
+    asked[fitting.or(nearest).unwrap_or(0)] = (Role::Learner, wishes.device.clone());
+    asked
+}
+
+fn as_written(size: usize, wishes: &Wishes) -> Result<Vec<(Role, DeviceSpec)>, Refusal> {
+    let (mut asked, mut rest) = (vec![None; size], None);
+    for spec in wishes.place {
+        let malformed = |why: &str| {
+            Refusal(format!(
+                "cannot read the placement `{spec}`: {why}\n  fix: write RANKS=ROLE[:DEVICE], as in 2=learner:cuda:1, 1-3=actor or rest=actor:cpu"
+            ))
+        };
+        let (ranks, what) = spec.split_once('=').ok_or_else(|| malformed("it has no `=`"))?;
+        let (role, device) = what.split_once(':').map_or((what, None), |(role, device)| (role, Some(device)));
+        let device = device.map(str::parse::<DeviceSpec>).transpose().map_err(|why| malformed(&why))?;
+        let wish = match (role.trim().to_lowercase().as_str(), device) {
+            ("actor", device) => (Role::Actor, device.unwrap_or(DeviceSpec::Cpu)),
+            ("learner", Some(device)) if ![&DeviceSpec::Auto, &device].contains(&wishes.device) => {
+                refuse!(
+                    "the learner's device is {device} in `{spec}`, and {} in --device\n  fix: give it in one place",
+                    wishes.device
+                )
+            }
+            ("learner", device) => (Role::Learner, device.unwrap_or(wishes.device.clone())),
+            _ => return Err(malformed("a role is `learner` or `actor`")),
+        };
+        if ranks.trim().eq_ignore_ascii_case("rest") {
+            if rest.replace(wish).is_some() {
+                refuse!("the placement names `rest` twice\n  fix: keep one");
+            }
+            continue;
+        }
+        for range in ranks.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let ends = first.trim().parse::<Rank>().ok().zip(last.trim().parse::<Rank>().ok());
+            let (first, last) =
+                ends.filter(|(first, last)| first <= last).ok_or_else(|| malformed("RANKS is 2, 1-3, 1,3 or rest"))?;
+            if last >= size {
+                refuse!(
+                    "`{spec}` names rank {last}, which does not exist: the ranks are 0 to {}\n  fix: name one of those, or start more",
+                    size - 1
+                );
+            }
+            if let Some(rank) = (first..=last).find(|&rank| asked[rank].replace(wish.clone()).is_some()) {
+                refuse!("the placement names rank {rank} twice\n  fix: give each rank one role");
+            }
+        }
+    }
+    let rest = rest.unwrap_or((Role::Actor, DeviceSpec::Cpu));
+    let asked: Vec<_> = asked.into_iter().map(|wish| wish.unwrap_or(rest.clone())).collect();
+    match &(0..size).filter(|&rank| asked[rank].0 == Role::Learner).collect::<Vec<_>>()[..] {
+        [_] => Ok(asked),
+        [] => refuse!("the placement has no learner\n  fix: add one, as in --place 0=learner"),
+        several => refuse!(
+            "the placement has {} learners, on ranks {several:?}, and a run has exactly one\n  fix: make the others actors",
+            several.len()
+        ),
+    }
+}
+
+fn choose(
+    rank: Rank,
+    sights: &[Sight],
+    device: &DeviceSpec,
+    wishes: &Wishes,
+    taken: &[&String],
+) -> Result<Option<usize>, Refusal> {
+    let sight = &sights[rank];
+    let users = |index: &usize| taken.iter().filter(|uuid| ***uuid == sight.cuda.gpus[*index].uuid).count();
+    let (candidates, who) = (matches(sight, device), format!("rank {rank} ({}) was asked for {device}", sight.host));
+    match (device, wishes.cpu_only, &candidates[..]) {
+        (DeviceSpec::Cpu, ..) | (DeviceSpec::Auto, Some(_), _) => Ok(None),
+        (DeviceSpec::Auto, ..) => Ok(candidates.into_iter().find(|index| users(index) == 0)),
+        (_, Some(reason), _) => refuse!("{who}, but {reason}"),
+        (DeviceSpec::Uuid(_), _, [_, _, ..]) => refuse!(
+            "{who}, which is the start of {} UUIDs\n  fix: give more of it; `troupe doctor` lists them",
+            candidates.len()
+        ),
+        (_, _, [_, ..]) => Ok(candidates.into_iter().min_by_key(users)),
+        (_, _, []) => {
+            let seen: Vec<String> =
+                sight.usable().iter().enumerate().map(|(index, gpu)| format!("cuda:{index} is {}", gpu.uuid)).collect();
+            let sees = if seen.is_empty() {
+                "no usable GPU".into()
+            } else {
+                format!("{} ({})", say::count(seen.len(), "GPU"), seen.join(", "))
+            };
+            let (what, fix) = gpu_problem(sight)
+                .map(|(what, fix)| (format!("\n  {what}"), fix))
+                .unwrap_or((String::new(), "use one of those".into()));
+            let other = sights.iter().position(|other| !matches(other, device).is_empty());
+            let other =
+                other.map(|other| format!("; or place the role on rank {other}, which sees it")).unwrap_or_default();
+            refuse!("{who}, but it sees {sees}{what}\n  fix: {fix}{other}")
+        }
+    }
+}
+
+/// The placement for people, with neighbouring ranks that are alike on one line.
+pub fn table(members: &[Member], sights: &[Sight]) -> String {
+    let alike =
+        |a: &Member, b: &Member| (&a.host, a.role, &a.gpu_uuid, &a.why) == (&b.host, b.role, &b.gpu_uuid, &b.why);
+    let mut rows = vec![["rank", "host", "role", "device", "why"].map(String::from)];
+    for run in members.chunk_by(alike) {
+        let (member, first) = (&run[0], run[0].rank.unwrap_or(0));
+        let ranks = if run.len() == 1 { first.to_string() } else { format!("{first}-{}", first + run.len() - 1) };
+        let gpu = sights[first].cuda.gpus.iter().find(|gpu| Some(&gpu.uuid) == member.gpu_uuid.as_ref());
+        let device = gpu.map_or(member.device.clone(), |gpu| format!("{} ({}, {})", member.device, gpu.name, gpu.uuid));
+        rows.push([ranks, member.host.clone(), member.role.to_string(), device, member.why.clone()]);
+    }
+    let [a, b, c, d] = [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter()
+        .map(|[rank, host, role, device, why]| format!("{rank:a$}  {host:b$}  {role:c$}  {device:d$}  {why}"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::{Cuda, Gpu, Library};
+
+    pub fn sight(gpus: &[usize]) -> Sight {
+        let library = Some(Library { path: "lib".into(), version: Some("13.0".into()) });
+        let gpus =
+            gpus.iter().map(|card| Gpu { uuid: format!("GPU-{card}a"), name: "card".into(), memory: 1 }).collect();
+        Sight {
+            cuda: Cuda { gpus, driver: library.clone(), cublas: library.clone(), nvrtc: library, ..Cuda::default() },
+            ..Sight::default()
+        }
+    }
+
+    fn attempt(sights: &[Sight], device: &str, specs: &[String]) -> Result<Vec<Member>, Refusal> {
+        place(sights, &Wishes { device: &device.parse().unwrap(), place: specs, cpu_only: None })
+    }
+
+    #[test]
+    fn mistakes_are_refused_by_name() {
+        for (device, specs, expected) in [
+            ("auto", "4=learner", "rank 4, which does not exist"),
+            ("auto", "0=learner 0-1=actor", "rank 0 twice"),
+            ("auto", "1=actor", "no learner"),
+            ("auto", "0=actor rest=learner", "2 learners"),
+            ("auto", "0=learner:cuda", "place the role on rank 1"),
+            ("auto", "1=learner:cuda:GPU-9", "cuda:1 is GPU-12a"),
+            ("auto", "2-1=learner", "RANKS is"),
+            ("auto", "0=boss", "`learner` or `actor`"),
+            ("cuda:2", "", "rank 1 () was asked for cuda:2, but it sees 2 GPUs"),
+            ("cuda:GPU-1", "", "start of 2 UUIDs"),
+            ("cpu", "1=learner:cuda", "one place"),
+        ] {
+            let specs: Vec<String> = specs.split_whitespace().map(String::from).collect();
+            let message = attempt(&[sight(&[]), sight(&[1, 12]), sight(&[])], device, &specs).unwrap_err().0;
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    fn sights() -> impl Strategy<Value = Vec<Sight>> {
+        let inherited = prop::sample::subsequence(vec![0, 1, 2], 0..=3).prop_shuffle();
+        prop::collection::vec(inherited.prop_map(|cards| sight(&cards)), 2..6)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn by_default_the_lowest_rank_with_a_gpu_learns_and_no_other_has_one(sights in sights()) {
+            let first = sights.iter().position(|sight| !sight.cuda.gpus.is_empty());
+            for (rank, member) in attempt(&sights, "auto", &[]).unwrap().iter().enumerate() {
+                prop_assert_eq!(member.role == Role::Learner, rank == first.unwrap_or(0));
+                prop_assert_eq!(member.gpu_uuid.is_some(), Some(rank) == first);
+            }
+        }
+
+        #[test]
+        fn any_placement_has_one_learner_widens_no_mask_and_shares_no_card_unasked(
+            sights in sights(),
+            devices in prop::collection::vec(prop::sample::select(vec!["", "", ":cpu", ":auto", ":cuda", ":cuda:0", ":cuda:1", ":cuda:GPU-2"]), 6),
+            learner in 0..5usize,
+        ) {
+            let role = |rank| if rank == learner { "learner" } else { "actor" };
+            let specs: Vec<String> = (0..sights.len()).map(|rank| format!("{rank}={}{}", role(rank), devices[rank])).collect();
+            let answer = attempt(&sights, "auto", &specs);
+            // Other ranks work from what came over the wire, and the order of the options must not matter either.
+            let received: Vec<Sight> = serde_json::from_str(&serde_json::to_string(&sights).unwrap()).unwrap();
+            prop_assert_eq!(&answer, &attempt(&received, "auto", &specs.iter().rev().cloned().collect::<Vec<_>>()));
+            let Ok(members) = answer else {
+                prop_assert!(learner >= sights.len() || specs.iter().any(|spec| spec.contains("cuda")));
+                return Ok(());
+            };
+            prop_assert_eq!(members.iter().filter(|member| member.role == Role::Learner).count(), 1);
+            for (rank, member) in members.iter().enumerate() {
+                prop_assert!(member.gpu_uuid.is_some() || !devices[rank].contains("cuda"));
+                let Some(uuid) = &member.gpu_uuid else { continue };
+                let index: usize = member.device["cuda:".len()..].parse().unwrap();
+                prop_assert_eq!(&sights[rank].cuda.gpus[index].uuid, uuid);
+                let is_shared = members.iter().filter(|other| other.gpu_uuid == member.gpu_uuid).count() > 1;
+                prop_assert!(devices[rank].contains("cuda") || !is_shared && (rank == learner || devices[rank] == ":auto"));
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Running a role in a child process, with its own mask, and starting it again when it dies.
+//!
+//! A launcher kills every rank when one dies. So the rank itself does nothing that could.
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use troupe_common::process::{self, Apart, Signal, Stat};
+use troupe_common::roles::{Member, Role, StopSignal};
+use troupe_common::say;
+
+use crate::Launcher;
+use crate::control::{DONE, PROGRESS};
+
+pub const MOST_RESTARTS: u32 = 5;
+const TICK: Duration = Duration::from_millis(50);
+/// How long a role has to go by itself once nobody waits for its work.
+const GRACE: Duration = Duration::from_secs(8);
+/// Before its first heartbeat, a role may be loading from a slow file system.
+const LOADING: Duration = Duration::from_secs(60);
+
+/// This program again, free of its launcher and of secrets, with `argument` as its command.
+pub fn own_command(argument: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .arg0(std::env::args_os().next().unwrap_or("troupe".into()))
+        .arg(argument)
+        .stdin(Stdio::null())
+        .env_remove("TROUPE_TOKEN");
+    for (name, _) in std::env::vars_os() {
+        if crate::launcher::PREFIXES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+pub struct Charge<'a> {
+    pub member: &'a Member,
+    pub environment: Vec<(&'static str, OsString)>,
+    /// The child finds them through [`process::handed`], from position 1 on.
+    pub handed: Vec<BorrowedFd<'a>>,
+    /// A child that sends no heartbeat for this long is frozen.
+    pub silence: Duration,
+}
+
+pub enum End {
+    /// The role ended by itself with this status, and has said why.
+    Exited(u8),
+    /// It died after a stop signal.
+    Stopped(u8),
+    /// It kept dying; this is how, the last time.
+    GaveUp(String),
+}
+
+/// What all of one process's supervising threads watch.
+pub struct Supervisor {
+    stop: StopSignal,
+    launcher: Option<u32>,
+    /// Set when this process's learner has ended, so that its local actors do not outstay it.
+    pub is_over: Arc<AtomicBool>,
+}
+
+impl Supervisor {
+    /// From now on a stop signal is kept for the role. A second Ctrl-C ends all at once.
+    pub fn new(launcher: Option<&Launcher>) -> Result<Self> {
+        let (stop, mut signals) =
+            (StopSignal::default(), signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGUSR1])?);
+        let caught = stop.0.clone();
+        std::thread::Builder::new().name("signals".into()).spawn(move || {
+            let mut first = None;
+            for signal in signals.forever() {
+                // `timeout` sends its signal twice, which is no sign of impatience.
+                if signal == SIGINT && first.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(1) {
+                    std::process::exit(128 + SIGINT);
+                }
+                caught.store(signal as usize, Ordering::Relaxed);
+            }
+        })?;
+        Ok(Self { stop, launcher: launcher.and_then(Launcher::process), is_over: Arc::default() })
+    }
+
+    /// Call it from a thread that outlives the child: the child is told when that thread ends.
+    pub fn run(&self, charge: &Charge, job: &impl serde::Serialize) -> Result<End> {
+        let (job, name) = (serde_json::to_string(job)? + "\n", charge.member.name());
+        let name = if charge.member.rank.is_some() { name } else { charge.member.host.clone() };
+        let mut restarts = 0;
+        loop {
+            let (mut socket, theirs) = UnixStream::pair()?;
+            let mut command = own_command(&format!("__{}", charge.member.role));
+            command
+                .env("CUDA_VISIBLE_DEVICES", charge.member.gpu_uuid.as_deref().unwrap_or_default())
+                .envs(charge.environment.clone());
+            // The role ends itself when the socket closes. SIGCONT lets it do so even if it is paused.
+            let started = process::spawn(
+                &mut command,
+                Apart::Session,
+                &[&[theirs.as_fd()], &charge.handed[..]].concat(),
+                Signal::SIGCONT,
+            );
+            let mut child = started.with_context(|| format!("{name} cannot start its {}", charge.member.role))?;
+            drop(theirs);
+            socket.set_read_timeout(Some(TICK))?;
+            socket.set_write_timeout(Some(LOADING))?;
+            let _ = socket.write_all(job.as_bytes());
+            let watched = self.watch(&mut child, &mut socket, charge, &mut restarts);
+            let status = process::wait(&mut child, if watched.is_ok() { GRACE } else { Duration::ZERO });
+            process::kill_all(child.id(), Apart::Session);
+            let _ = child.try_wait();
+            let how = match (watched, status.and_then(|status| status.code())) {
+                (Ok(true), Some(code))
+                    if code < 128 || charge.member.role == Role::Learner || charge.member.rank.is_none() =>
+                {
+                    return Ok(End::Exited(code as u8));
+                }
+                (Ok(_), _) => status.map_or("stopped answering".into(), process::describe),
+                (Err(how), _) => how,
+            };
+            if let Some(signal) = self.stop.get().or(self.is_abandoned().then_some(SIGTERM as u8)) {
+                return Ok(End::Stopped(128 + signal));
+            }
+            if restarts == MOST_RESTARTS {
+                return Ok(End::GaveUp(format!("its process {how}, after {MOST_RESTARTS} restarts with no progress")));
+            }
+            restarts += 1;
+            say::warning(format_args!(
+                "{name}: the {}'s process {} {how}; restarting it",
+                charge.member.role,
+                child.id()
+            ));
+            std::thread::sleep(TICK * restarts);
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.is_over.load(Ordering::Relaxed)
+            || self.launcher.is_some_and(|pid| Stat::of(pid).is_none_or(|stat| stat.is_zombie))
+    }
+
+    /// Whether the child said that it was done before it closed the socket, or else why it is to be killed.
+    fn watch(
+        &self,
+        child: &mut Child,
+        socket: &mut UnixStream,
+        charge: &Charge,
+        restarts: &mut u32,
+    ) -> Result<bool, String> {
+        // A launched actor waits for the learner's word: under a launcher, the first rank to exit ends the rest.
+        let follows = charge.member.role == Role::Actor && charge.member.rank.is_some();
+        let (mut heard, mut silent, mut is_done, mut is_up) = ([0; 4096], Duration::ZERO, false, false);
+        let (mut was_told, mut deadline) = (false, None::<Instant>);
+        loop {
+            match socket.read(&mut heard) {
+                Ok(count @ 1..) => {
+                    (silent, is_up, is_done) = (Duration::ZERO, true, is_done || heard[..count].contains(&DONE));
+                    *restarts *= u32::from(!heard[..count].contains(&PROGRESS));
+                    // Progress is told after each rollout, which need not wake us each time.
+                    if !is_done {
+                        std::thread::sleep(TICK / 5);
+                    }
+                }
+                // Ticks are counted, and not the clock, so that a pause of the whole job is no silence.
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => silent += TICK,
+                _ => return Ok(is_done),
+            }
+            if !silent.is_zero() && child.try_wait().is_ok_and(|status| status.is_some()) && silent > 2 * TICK {
+                return Ok(is_done);
+            }
+            if silent >= if is_up { charge.silence } else { LOADING } {
+                return Err(format!("was frozen for {:.1} s", silent.as_secs_f64()));
+            }
+            let (signal, is_abandoned) =
+                (self.stop.get().and_then(|signal| Signal::try_from(i32::from(signal)).ok()), self.is_abandoned());
+            if is_abandoned || follows && signal.is_some_and(|signal| signal != Signal::SIGUSR1) {
+                deadline.get_or_insert(Instant::now() + GRACE);
+            }
+            if let Some(signal) = signal.filter(|_| !follows).or(is_abandoned.then_some(Signal::SIGTERM))
+                && is_up
+                && !std::mem::replace(&mut was_told, true)
+            {
+                if charge.member.role == Role::Learner {
+                    say::note(format_args!("{signal}: saving and stopping, once any update in progress is done"));
+                }
+                process::signal(child, signal);
+                process::signal(child, Signal::SIGCONT);
+            }
+            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                return Err("did not stop in time".into());
+            }
+        }
+    }
+}

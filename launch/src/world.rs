@@ -1,0 +1,129 @@
+//! The ranks of a launch, for the few moments in which they introduce themselves.
+//!
+//! MPI runs on a thread of its own, because none of its calls has a deadline.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use troupe_common::roles::Rank;
+use troupe_common::say;
+
+use crate::Launcher;
+
+const NOTICE: Duration = Duration::from_secs(15);
+const FINALIZE: Duration = Duration::from_secs(10);
+
+/// The MPI that this program was built with.
+pub fn mpi_library() -> Option<String> {
+    #[cfg(feature = "mpi")]
+    return Some(crate::mpi_ffi::library());
+    #[cfg(not(feature = "mpi"))]
+    None
+}
+
+/// Dropping it leaves MPI.
+pub struct World {
+    pub rank: Rank,
+    pub size: usize,
+    patience: Duration,
+    /// `None` for a process that is alone.
+    mpi: Option<Mpi>,
+}
+
+struct Mpi {
+    requests: Sender<Vec<u8>>,
+    answers: Receiver<Vec<Vec<u8>>>,
+}
+
+impl World {
+    /// Readies the environment for [`World::join`]. Call it before any thread is started.
+    pub fn prepare(launcher: Option<&Launcher>) {
+        if launcher.is_some_and(|launcher| launcher.size > 1) {
+            #[cfg(feature = "mpi")]
+            crate::mpi_ffi::prepare();
+        }
+    }
+
+    /// `None` if the launcher's ranks cannot meet, as [`Launcher::mismatch`] explains.
+    pub fn join(launcher: Option<&Launcher>, patience: Duration) -> Result<Option<Self>> {
+        let Some(launcher) = launcher.filter(|launcher| launcher.size > 1) else {
+            return Ok(Some(Self { rank: 0, size: 1, patience, mpi: None }));
+        };
+        if mpi_library().is_none_or(|library| launcher.is_foreign_to(&library)) {
+            return Ok(None);
+        }
+        let ((requests, _asked), (_answer, answers)) = (channel(), channel());
+        #[cfg(feature = "mpi")]
+        std::thread::Builder::new()
+            .name("mpi".into())
+            .stack_size(8 << 20)
+            .spawn(move || crate::mpi_ffi::serve(_asked, _answer))?;
+        let mut world =
+            Self { rank: launcher.rank, size: launcher.size, patience, mpi: Some(Mpi { requests, answers }) };
+        let found: Vec<usize> = world.answer("start MPI")?;
+        world.rank = found[0];
+        Ok((found[1] == launcher.size).then_some(world))
+    }
+
+    /// Every rank's value, in rank order. `what` completes "waiting for all ranks to".
+    pub fn exchange<T: Serialize + DeserializeOwned>(&self, own: T, what: &str) -> Result<Vec<T>> {
+        let Some(mpi) = &self.mpi else { return Ok(vec![own]) };
+        mpi.requests.send(serde_json::to_vec(&own)?)?;
+        self.answer(what)
+    }
+
+    /// The value that rank `from` has.
+    pub fn share<T: Serialize + DeserializeOwned>(&self, from: Rank, own: Option<T>, what: &str) -> Result<T> {
+        let Some(value) = self.exchange(own, what)?.swap_remove(from) else {
+            bail!("rank {from} runs another command")
+        };
+        Ok(value)
+    }
+
+    fn answer<T: DeserializeOwned>(&self, what: &str) -> Result<Vec<T>> {
+        let (began, mpi) = (Instant::now(), self.mpi.as_ref().expect("only ranks wait"));
+        loop {
+            match mpi.answers.recv_timeout(NOTICE.min(self.patience)) {
+                Ok(all) => match all.iter().map(|one| serde_json::from_slice(one)).collect() {
+                    Ok(all) => return Ok(all),
+                    Err(error) => bail!(
+                        "rank {}: another rank's message cannot be read ({error})\n  fix: run the same troupe and command on all",
+                        self.rank
+                    ),
+                },
+                Err(RecvTimeoutError::Timeout) if began.elapsed() < self.patience => {
+                    if self.rank == 0 {
+                        say::note(format_args!(
+                            "waiting for all {} ranks to {what} ({} s so far)",
+                            self.size,
+                            began.elapsed().as_secs()
+                        ));
+                    }
+                }
+                Err(_) => bail!(
+                    "rank {} waited {} s (timeout.start) for all {} ranks to {what}\n  fix: check that each runs troupe, and that MPI connects the hosts",
+                    self.rank,
+                    began.elapsed().as_secs(),
+                    self.size
+                ),
+            }
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if let Some(Mpi { requests, answers }) = self.mpi.take() {
+            drop(requests);
+            if answers.recv_timeout(FINALIZE) == Err(RecvTimeoutError::Timeout) {
+                say::warning(format_args!(
+                    "rank {}: MPI_Finalize does not return; going on, as MPI is no longer needed",
+                    self.rank
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,335 @@
+//! The command line, and the settings that it amounts to.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use troupe_common::config::{Settings, Span, parse_value};
+use troupe_common::error::Refusal;
+use troupe_common::roles::DeviceSpec;
+use troupe_common::{limits, refuse};
+use troupe_proto::{Address, Credentials};
+
+const EXAMPLES: &str = "\
+Examples:
+  troupe train --env CartPole-v1 --stop-at-return 475
+  mpiexec -np 4 troupe train --env LunarLander-v3 --out runs/lander
+  troupe train --env my_env.py:MyEnv --env-arg size=8 --set network.memory=lstm
+  mpiexec -np 4 troupe doctor";
+
+/// A distributed reinforcement-learning trainer: one learner on one GPU, actors on CPUs.
+#[derive(Parser)]
+#[command(name = "troupe", after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a learner and its actors: one for each rank under mpiexec or srun, and else local ones
+    #[command(after_help = EXAMPLES)]
+    Train(Train),
+    /// Run the learner as a service, which actors join
+    Learner(Learner),
+    /// Run an actor as a service
+    Actor(Actor),
+    /// Show what each rank sees, the placement that `train` would choose, and each problem with its fix
+    Doctor(Doctor),
+    /// Test an environment against its contract or, with no --env, test that this install learns
+    Check(Check),
+    /// Show a run's progress, actors and bottleneck
+    Status(Status),
+}
+
+pub fn parse() -> Result<Command, clap::Error> {
+    let mpi = troupe_launch::mpi_library().unwrap_or("no MPI".into());
+    let version: &str = format!("{} (built with {mpi})", env!("CARGO_PKG_VERSION")).leak();
+    Ok(Cli::from_arg_matches(&Cli::command().version(version).try_get_matches()?)?.command)
+}
+
+fn actor_count() -> impl clap::builder::TypedValueParser<Value = usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=limits::ACTORS as u64)
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(key, value)| (key.trim().into(), value.into()))
+        .filter(|(key, _): &(String, _)| !key.is_empty())
+        .ok_or("expected KEY=VALUE")
+}
+
+fn span(text: &str) -> Result<Span, &'static str> {
+    Span::try_from(toml::Value::from(text))
+}
+
+#[derive(Args)]
+pub struct Environment {
+    /// A built-in or Gymnasium ID, module:ID, or path/file.py:NAME [default: CartPole-v1]
+    #[arg(long, value_name = "ID")]
+    pub env: Option<String>,
+    /// A keyword argument for the environment; {index} becomes each instance's number
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    env_arg: Vec<(String, String)>,
+    /// Any config key, as in train.lr=3e-4; VALUE is TOML, or else a string
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    set: Vec<(String, String)>,
+    #[command(flatten)]
+    pub python: Python,
+}
+
+impl Environment {
+    pub fn apply(&self, settings: &mut Settings) {
+        let arguments = self.env_arg.iter().map(|(key, value)| (format!("env_args.{key}"), value));
+        for (key, value) in arguments.chain(self.set.iter().map(|(key, value)| (key.clone(), value))) {
+            settings.set(&key, parse_value(value));
+        }
+        for (key, value) in self.env_arg.iter().filter(|(_, value)| matches!(value.as_str(), "True" | "False" | "None"))
+        {
+            troupe_common::say::warning(format_args!(
+                "--env-arg {key}={value} passes the text \"{value}\": TOML has `true` and `false`, and no null"
+            ));
+        }
+        self.env.iter().for_each(|env| settings.set("env", env.as_str().into()));
+    }
+}
+
+#[derive(Args)]
+pub struct Python {
+    /// The interpreter that has Gymnasium [default: python3 on PATH]
+    #[arg(long = "python", value_name = "PATH")]
+    path: Option<PathBuf>,
+}
+
+impl Python {
+    /// Absolute, with symlinks kept, since a virtual environment is one. One that is not found is
+    /// left as it is: only a Python environment will miss it.
+    pub fn resolve(&self) -> PathBuf {
+        let asked = self.path.clone().unwrap_or("python3".into());
+        which::which(&asked).ok().and_then(|found| std::path::absolute(found).ok()).unwrap_or(asked)
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Settings, which the flags override
+    #[arg(value_name = "CONFIG.toml")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    pub environment: Environment,
+    /// ppo, appo or impala [default: ppo]
+    #[arg(long, value_name = "A")]
+    algo: Option<String>,
+    /// Environment steps over all actors, as in 1M or 1e6
+    #[arg(long, value_name = "N")]
+    steps: Option<String>,
+    /// [default: 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<String>,
+    /// Environments in the whole run, whatever the number of actors
+    #[arg(long, value_name = "N")]
+    envs: Option<String>,
+    /// Updates by which the actors' weights trail the learner's: 0, 1, … or free
+    #[arg(long, value_name = "L")]
+    lag: Option<String>,
+    /// The learner's: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid> [default: auto]
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// End as `solved` once the mean return of the last 100 episodes reaches R
+    #[arg(long, value_name = "R", allow_hyphen_values = true)]
+    stop_at_return: Option<String>,
+    /// Save and end as `stopped` after this long, as in 90s or 3h50m
+    #[arg(long, value_name = "DURATION")]
+    stop_after: Option<String>,
+    /// Start from this run's policy, with a fresh optimiser and step count
+    #[arg(long, value_name = "RUN")]
+    init_from: Option<String>,
+    /// The run's folder; one that holds a run is resumed [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<String>,
+    /// Serve Prometheus metrics at http://HOST:PORT/metrics
+    #[arg(long, value_name = "HOST:PORT")]
+    pub metrics_listen: Option<Address>,
+}
+
+impl Run {
+    pub fn settings(&self, place: &[String]) -> Result<Settings, Refusal> {
+        let mut settings = match &self.config {
+            Some(path) => Settings::parse(&read(path, "the config")?, &path.display().to_string())?,
+            None => Settings::default(),
+        };
+        self.environment.apply(&mut settings);
+        for (key, text) in [
+            ("steps", &self.steps),
+            ("seed", &self.seed),
+            ("envs", &self.envs),
+            ("lag", &self.lag),
+            ("stop_at_return", &self.stop_at_return),
+        ] {
+            text.iter().for_each(|text| settings.set(key, parse_value(text)));
+        }
+        for (key, text) in [
+            ("algo", &self.algo),
+            ("device", &self.device),
+            ("stop_after", &self.stop_after),
+            ("init_from", &self.init_from),
+            ("out", &self.out),
+        ] {
+            text.iter().for_each(|text| settings.set(key, text.as_str().into()));
+        }
+        if !place.is_empty() {
+            settings.set("place", place.to_vec().into());
+        }
+        Ok(settings)
+    }
+}
+
+pub fn read(path: &Path, what: &str) -> Result<String, Refusal> {
+    std::fs::read_to_string(path).map_err(|error| {
+        Refusal(format!("cannot read {what} {}: {error}\n  fix: name a text file, saved as UTF-8", path.display()))
+    })
+}
+
+#[derive(Args)]
+pub struct Ranks {
+    /// A role for some ranks, as in 2=learner:cuda:1 or 1-3=actor; the rest are actor:cpu
+    #[arg(long, value_name = "RANKS=ROLE[:DEVICE]")]
+    pub place: Vec<String>,
+    /// Local actors, with no launcher [default: from the cores]
+    #[arg(long, value_name = "N", value_parser = actor_count())]
+    pub actors: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Token {
+    /// A file with the secret that learner and clients share [default: $TROUPE_TOKEN]
+    #[arg(long, value_name = "F")]
+    token_file: Option<PathBuf>,
+}
+
+impl Token {
+    pub fn read(&self) -> Result<Option<String>, Refusal> {
+        let (origin, text) = match (&self.token_file, std::env::var_os("TROUPE_TOKEN")) {
+            (Some(path), _) => (path.display().to_string(), read(path, "the token file")?),
+            (None, Some(value)) if !value.is_empty() => ("TROUPE_TOKEN".into(), value.to_string_lossy().into()),
+            _ => return Ok(None),
+        };
+        let token = text.trim_start_matches('\u{feff}').trim();
+        if !(1..=4096).contains(&token.len()) || !token.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            refuse!(
+                "the token in {origin} is not one line of 1 to 4096 printable ASCII characters\n  fix: make one with `openssl rand -hex 32`"
+            );
+        }
+        Ok(Some(token.into()))
+    }
+}
+
+#[derive(Args)]
+pub struct Client {
+    #[command(flatten)]
+    token: Token,
+    /// Use TLS, and trust only this PEM certificate authority
+    #[arg(long, value_name = "F")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Client {
+    pub fn credentials(&self) -> Result<Credentials, Refusal> {
+        let authority = self.tls_ca.as_deref().map(|path| read(path, "--tls-ca")).transpose()?;
+        if authority.as_ref().is_some_and(|text| !text.contains("-----BEGIN CERTIFICATE-----")) {
+            refuse!(
+                "the file of --tls-ca holds no PEM certificate\n  fix: give the certificate that signed the learner's"
+            );
+        }
+        Ok(Credentials { token: self.token.read()?, authority, server_name: None })
+    }
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Train {
+    #[command(flatten)]
+    pub run: Run,
+    #[command(flatten)]
+    pub ranks: Ranks,
+    /// [default: a free port, on loopback unless the ranks are on several hosts]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<Address>,
+    #[command(flatten)]
+    pub token: Token,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Learner {
+    #[command(flatten)]
+    pub run: Run,
+    /// Port 0 picks a free one, which placement.json names
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051")]
+    pub listen: Address,
+    /// Start once this many actors have joined
+    #[arg(long, value_name = "N", default_value = "1", value_parser = actor_count())]
+    pub actors: usize,
+    #[command(flatten)]
+    pub token: Token,
+    /// Serve TLS with this PEM certificate chain
+    #[arg(long, value_name = "F", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The PEM key of --tls-cert
+    #[arg(long, value_name = "F", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Listen beyond loopback with no token, so that anyone who reaches the port can join
+    #[arg(long)]
+    pub insecure: bool,
+}
+
+#[derive(Args)]
+pub struct Actor {
+    /// Where the learner listens, or will
+    #[arg(long, value_name = "HOST:PORT")]
+    pub learner: Address,
+    /// Where the policy runs: cpu, auto, cuda, cuda:N or cuda:GPU-<uuid>
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    pub device: DeviceSpec,
+    #[command(flatten)]
+    pub python: Python,
+    /// How long to wait for a learner that has not yet answered
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = span)]
+    pub wait: Span,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    pub ranks: Ranks,
+    /// The learner's: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid>
+    #[arg(long, value_name = "D", default_value = "auto")]
+    pub device: DeviceSpec,
+    #[command(flatten)]
+    pub python: Python,
+    /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub environment: Environment,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// A run's folder
+    #[arg(required_unless_present = "learner", conflicts_with = "learner")]
+    pub run: Option<PathBuf>,
+    /// Ask a running learner instead
+    #[arg(long, value_name = "HOST:PORT")]
+    pub learner: Option<Address>,
+    #[command(flatten)]
+    pub client: Client,
+    /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,144 @@
+//! `troupe doctor`: what `train` would see and decide, with no GPU context opened and no file written.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use troupe_common::config::{Config, Settings};
+use troupe_common::error::Refusal;
+use troupe_common::roles::Member;
+use troupe_common::say;
+use troupe_launch::{Launcher, Library, Problem, Sight, World, mpi_library};
+
+use crate::meeting::{Meeting, Request, launcher_name};
+use crate::{cli, probe};
+
+pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
+    let mut settings = Settings::default();
+    settings.set("device", options.device.to_string().into());
+    settings.set("place", options.ranks.place.clone().into());
+    let (python, is_first) = (options.python.resolve(), launcher.is_none_or(|launcher| launcher.rank == 0));
+    let (sights, placed) = match World::join(launcher, Config::default().timeout.start.0)? {
+        Some(world) => {
+            let request = Request { settings: settings.to_toml(), python, actors: options.ranks.actors };
+            match Meeting::hold(&world, launcher, Some(Ok(request)), true)? {
+                Ok(meeting) => (meeting.sights.clone(), meeting.place()),
+                Err(refusal) => (Vec::new(), Err(refusal)),
+            }
+        }
+        None if !is_first => return Ok(0),
+        None => {
+            let (what, fix) = launcher.expect("only ranks can fail to meet").mismatch(mpi_library().as_deref());
+            (vec![Sight::here(probe::look(&python), None)], Err(Refusal(format!("{what}\n  fix: {fix}"))))
+        }
+    };
+    if !is_first {
+        return Ok(0);
+    }
+    // With no launcher, all roles see what this process does.
+    let distinct = &sights[..sights.len().min(launcher.map_or(1, |launcher| launcher.size))];
+    let mut problems: Vec<Problem> =
+        distinct.iter().enumerate().flat_map(|(rank, sight)| troupe_launch::problems(rank, sight)).collect();
+    if let Err(Refusal(text)) = &placed {
+        let (what, fix) = text.split_once("\n  fix: ").unwrap_or((text, ""));
+        let rank = what.strip_prefix("rank ").and_then(|rest| rest.split(' ').next()?.parse().ok()).unwrap_or(0);
+        problems.insert(0, Problem { rank, what: what.into(), fix: fix.into() });
+    }
+    let members = placed.as_deref().ok();
+    if options.json {
+        let ranks: Vec<Value> = sights
+            .iter()
+            .enumerate()
+            .map(|(rank, sight)| rank_json(rank, sight, members.map(|members| &members[rank])))
+            .collect();
+        say::result(format_args!(
+            "{:#}",
+            json!({ "launcher": launcher_name(launcher), "mpi": mpi_library(), "ranks": ranks, "problems": problems })
+        ));
+    } else {
+        say::result(report(
+            launcher,
+            distinct,
+            members.map(|members| troupe_launch::table(members, &sights)),
+            &problems,
+        )?);
+    }
+    Ok(placed.map(|_| 0)?)
+}
+
+fn rank_json(rank: usize, sight: &Sight, member: Option<&Member>) -> Value {
+    json!({
+        "rank": rank,
+        "host": sight.host,
+        "pid": null,
+        "role": member.map(|member| member.role),
+        "device": member.map(|member| &member.device),
+        "gpu_uuid": member.and_then(|member| member.gpu_uuid.as_ref()),
+        "why": member.map(|member| &member.why),
+        "cores": sight.cores,
+        "mask": sight.mask,
+        "gpus": sight.cuda.gpus,
+        "driver": sight.cuda.driver,
+        "cublas": sight.cuda.cublas,
+        "nvrtc": sight.cuda.nvrtc,
+    })
+}
+
+fn describe(sight: &Sight) -> Result<String> {
+    let mask = sight.mask.as_ref().map_or("unset".into(), |mask| format!("{mask:?}"));
+    let mut text = format!(
+        "on {}: {}, CUDA_VISIBLE_DEVICES {mask}, {}",
+        sight.host,
+        say::count(sight.cores, "core"),
+        say::count(sight.cuda.gpus.len(), "GPU")
+    );
+    for (index, gpu) in sight.cuda.gpus.iter().enumerate() {
+        write!(text, "\n  cuda:{index}  {}, {}, {}", gpu.name, say::bytes(gpu.memory as u64), gpu.uuid)?;
+    }
+    for (name, library) in
+        [("driver", &sight.cuda.driver), ("cuBLAS", &sight.cuda.cublas), ("NVRTC ", &sight.cuda.nvrtc)]
+    {
+        if let Some(Library { path, version }) = library {
+            write!(text, "\n  {name}  {}, {path}", version.as_deref().unwrap_or("no version"))?;
+        }
+    }
+    Ok(text)
+}
+
+/// `rank 2`, or `ranks 0, 1, 3`, for each distinct text in turn.
+fn grouped(items: impl Iterator<Item = (usize, String)>) -> Vec<(String, String)> {
+    let mut groups: Vec<(Vec<String>, String)> = Vec::new();
+    for (rank, text) in items {
+        match groups.iter_mut().find(|(_, known)| *known == text) {
+            Some((ranks, _)) => ranks.push(rank.to_string()),
+            None => groups.push((vec![rank.to_string()], text)),
+        }
+    }
+    groups
+        .into_iter()
+        .map(|(ranks, text)| (format!("rank{} {}", if ranks.len() > 1 { "s" } else { "" }, ranks.join(", ")), text))
+        .collect()
+}
+
+/// With no table, the first problem is the refusal, which is printed as an error.
+fn report(
+    launcher: Option<&Launcher>,
+    sights: &[Sight],
+    table: Option<String>,
+    problems: &[Problem],
+) -> Result<String> {
+    let mut text =
+        format!("launcher: {}; built with {}\n", launcher_name(launcher), mpi_library().unwrap_or("no MPI".into()));
+    let described = sights.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    for (ranks, description) in grouped(described.into_iter().enumerate()) {
+        write!(text, "\n{ranks} {description}")?;
+    }
+    let problems = problems.iter().skip(usize::from(table.is_none()));
+    table.iter().try_for_each(|table| write!(text, "\n\n{table}"))?;
+    for (ranks, problem) in
+        grouped(problems.map(|problem| (problem.rank, format!("{}\n  fix: {}", problem.what, problem.fix))))
+    {
+        write!(text, "\n\nproblem on {ranks}: {problem}")?;
+    }
+    Ok(text)
+}

@@ -1,0 +1,105 @@
+//! `troupe learner` and `troupe actor`: one role each, found by address and not through a launcher.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use troupe_common::config::Config;
+use troupe_common::error::Refusal;
+use troupe_common::roles::{DeviceSpec, Member, Role};
+use troupe_common::{refusal, refuse, say};
+use troupe_launch::supervisor::{End, Supervisor};
+use troupe_launch::{Cuda, Launcher, Sight, Wishes};
+use troupe_learner::Identity;
+use troupe_learner::report::Placement;
+
+use crate::train::{self, Stage};
+use crate::{Troupe, cli, device, probe, role};
+
+/// Places this process by the rule that places a learner among ranks.
+fn place_alone(wishes: &Wishes, python: &Path) -> Result<(Member, Sight), Refusal> {
+    let wants_gpu = *wishes.device != DeviceSpec::Cpu || !wishes.place.is_empty();
+    let sight = Sight::here(if wants_gpu { probe::look(python) } else { Cuda::default() }, None);
+    Ok((troupe_launch::place(std::slice::from_ref(&sight), wishes)?.remove(0), sight))
+}
+
+pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launcher>) -> Result<u8> {
+    match launcher {
+        Some(Launcher { rank: 1.., .. }) => return Ok(0),
+        Some(Launcher { size: size @ 2.., .. }) => {
+            refuse!("{size} ranks would each be a learner\n  fix: use `troupe train` under a launcher")
+        }
+        _ => {}
+    }
+    let (started, settings) = (SystemTime::now(), options.run.settings(&[])?);
+    let (config, token) = (settings.resolve()?, options.token.read()?);
+    if !config.place.is_empty() {
+        say::note("`place` is for `troupe train`; a service learner goes by `device`");
+    }
+    let wishes = Wishes { device: &config.device, place: &[], cpu_only: device::cpu_only(&config) };
+    let (member, sight) = place_alone(&wishes, &options.run.environment.python.resolve())?;
+    let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(identity).transpose()?;
+    let listeners = train::bind(&options.listen.0, &options.run)?;
+    match (train::local_address(&listeners).ip().is_loopback(), &token) {
+        (false, None) if !options.insecure => refuse!(
+            "{} can be reached from other hosts, and there is no token, so anyone could join the run\n  \
+             fix: give one with --token-file or TROUPE_TOKEN, or accept that with --insecure",
+            options.listen
+        ),
+        (false, Some(_)) if identity.is_none() => {
+            say::note("with no --tls-cert, the token and the data cross the network in the clear")
+        }
+        _ => {}
+    }
+    let supervisor = Supervisor::new(launcher)?;
+    let placement = Placement { launcher: "none".into(), address: String::new(), ranks: vec![member] };
+    let Some(Stage { job, claim, listeners }) = Stage::set(program, &settings, listeners, placement, started)? else {
+        return Ok(0);
+    };
+    train::explain(&job.placement.ranks, std::slice::from_ref(&sight), 0, &config.device);
+    role::supervise_learner(
+        &supervisor,
+        troupe_learner::Job { actors: options.actors, token, identity, ..job },
+        claim,
+        listeners,
+        &sight,
+    )
+}
+
+fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
+    let identity = Identity { certificate: cli::read(certificate, "--tls-cert")?, key: cli::read(key, "--tls-key")? };
+    identity.check().map_err(|error| -> Refusal {
+        refusal!(
+            "cannot use --tls-cert and --tls-key: {}\n  fix: give a PEM certificate and its own key",
+            error.root_cause()
+        )
+    })?;
+    Ok(identity)
+}
+
+pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
+    let (credentials, python) = (options.client.credentials()?, options.python.resolve());
+    let (member, sight) = place_alone(&Wishes { device: &options.device, place: &[], cpu_only: None }, &python)?;
+    if options.device != DeviceSpec::Cpu {
+        say::note(format_args!(
+            "this actor runs its policy on {}: {}",
+            member.device,
+            member.gpu_uuid.as_ref().unwrap_or(&member.why)
+        ));
+    }
+    let member = Member { rank: None, role: Role::Actor, ..member };
+    let job = troupe_actor::Job {
+        addresses: vec![options.learner.clone()],
+        credentials,
+        member,
+        patience: options.wait,
+        resignation: None,
+    };
+    match role::supervise_actor(&Supervisor::new(launcher)?, &job, python, Config::default().timeout.actor.0, &sight)? {
+        End::Exited(status) | End::Stopped(status) => Ok(status),
+        End::GaveUp(how) => bail!(
+            "the actor on {} keeps dying: {how}\n  fix: see its output above; `troupe check` steps the environment alone",
+            sight.host
+        ),
+    }
+}

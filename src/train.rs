@@ -1,0 +1,236 @@
+//! `troupe train`: the ranks meet, the learner's rank makes ready, and each supervises its role.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use troupe_common::config::{Config, Settings, Timeout};
+use troupe_common::error::Refusal;
+use troupe_common::roles::{DeviceSpec, Member, Role};
+use troupe_common::{refuse, say};
+use troupe_launch::supervisor::{End, Supervisor};
+use troupe_launch::{Launcher, Sight, World, listen};
+use troupe_learner::report::Placement;
+use troupe_learner::{Claim, Identity, Listeners, budget};
+use troupe_proto::{Address, Credentials};
+
+use crate::meeting::{Meeting, Request, launcher_name};
+use crate::{Troupe, cli, role};
+
+/// The name in a run's own certificate.
+const SERVER_NAME: &str = "troupe";
+
+/// What the learner's rank tells the others.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    nearby: SocketAddr,
+    advertised: Vec<SocketAddr>,
+    credentials: Credentials,
+    timeout: Timeout,
+}
+
+/// All that a learner is started with.
+pub struct Stage {
+    pub job: troupe_learner::Job,
+    pub claim: Claim,
+    pub listeners: Listeners,
+}
+
+pub fn random_hex(bytes: usize) -> String {
+    (0..bytes).map(|_| format!("{:02x}", rand::random::<u8>())).collect()
+}
+
+impl Stage {
+    /// `None` for a run that has nothing left to do. The job has no token and no identity yet.
+    pub fn set(
+        program: &Troupe,
+        settings: &Settings,
+        listeners: Listeners,
+        mut placement: Placement,
+        started: SystemTime,
+    ) -> Result<Option<Self>, Refusal> {
+        let config = settings.resolve()?;
+        budget::check(&config, None, 0)?;
+        config
+            .network
+            .custom
+            .as_deref()
+            .map(|name| troupe_policy::autograd::Blueprint::find(name, &program.networks))
+            .transpose()
+            .map_err(Refusal::of)?;
+        let claim = troupe_learner::claim(settings, &program.networks)?;
+        if let Some(summary) = &claim.done {
+            say::note(
+                "this run is already done; a larger --steps (with --stop-at-return none, if it was solved) extends it",
+            );
+            say::result(crate::status::result_line(summary, &claim.folder));
+            return Ok(None);
+        }
+        placement.address = listen::advertised(local_address(&listeners))[0].to_string();
+        let (config, folder, actors) = (claim.config.to_toml(), claim.folder.clone(), placement.ranks.len() - 1);
+        let job = troupe_learner::Job {
+            run_id: random_hex(8),
+            config,
+            folder,
+            placement,
+            actors,
+            token: None,
+            identity: None,
+            started,
+        };
+        Ok(Some(Self { job, claim, listeners }))
+    }
+}
+
+pub fn bind(address: &str, run: &cli::Run) -> Result<Listeners, Refusal> {
+    let metrics =
+        run.metrics_listen.as_ref().map(|address| listen::bind(&address.0, "--metrics-listen")).transpose()?;
+    Ok(Listeners { grpc: listen::bind(address, "--listen")?, metrics })
+}
+
+pub fn local_address(listeners: &Listeners) -> SocketAddr {
+    listeners.grpc.local_addr().expect("a bound socket has an address")
+}
+
+pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>) -> Result<u8> {
+    let (started, is_first) = (SystemTime::now(), launcher.is_none_or(|launcher| launcher.rank == 0));
+    // Any rank's failure ends the job, so one rank speaks for all.
+    let refused = |speaks: bool, refusal: Refusal| if speaks { Err(refusal.into()) } else { Ok(0) };
+    let settings = is_first.then(|| options.run.settings(&options.ranks.place));
+    let patience = settings
+        .as_ref()
+        .and_then(|settings| settings.as_ref().ok()?.resolve().ok())
+        .unwrap_or_else(Config::default)
+        .timeout
+        .start;
+    let Some(world) = World::join(launcher, patience.0)? else {
+        let (what, fix) =
+            launcher.expect("only ranks can fail to meet").mismatch(troupe_launch::mpi_library().as_deref());
+        return refused(is_first, Refusal(format!("{what}\n  fix: {fix}")));
+    };
+    let (python, actors) = (options.run.environment.python.resolve(), options.ranks.actors);
+    let request = settings.map(|settings| Ok(Request { settings: settings?.to_toml(), python, actors }));
+    let (meeting, members) = match Meeting::hold(&world, launcher, request, false)?
+        .and_then(|meeting| meeting.place().map(|members| (meeting, members)))
+    {
+        Ok(placed) => placed,
+        Err(refusal) => return refused(world.rank == 0, refusal),
+    };
+    let learner = members.iter().position(|member| member.role == Role::Learner).expect("a placement has a learner");
+    let (rank, is_alone) = (world.rank, world.size == 1);
+    let supervisor = Supervisor::new(launcher)?;
+
+    let (mut stage, hosts) = (None, is_alone || rank == learner);
+    let placement = Placement { launcher: launcher_name(launcher), address: String::new(), ranks: members.clone() };
+    let invitation = hosts.then(|| {
+        stage = prepare(program, options, &meeting, placement, started)
+            .map_err(|refusal| Refusal(format!("{}: {refusal}", members[learner].name())))?;
+        Ok(stage.as_ref().map(invite))
+    });
+    let invitation = world.share(if is_alone { 0 } else { learner }, invitation, "hear from the learner's rank")?;
+    drop(world);
+    let invitation = match invitation {
+        Ok(Some(invitation)) => invitation,
+        Ok(None) => return Ok(0),
+        Err(refusal) => return refused(hosts, refusal),
+    };
+
+    let actor_job = |rank: usize| {
+        let is_near = meeting.sights[rank].network == meeting.sights[learner].network;
+        let addresses = if is_near { std::slice::from_ref(&invitation.nearby) } else { &invitation.advertised };
+        let (addresses, credentials) =
+            (addresses.iter().map(|address| Address(address.to_string())).collect(), invitation.credentials.clone());
+        troupe_actor::Job {
+            addresses,
+            credentials,
+            member: members[rank].clone(),
+            patience: invitation.timeout.start,
+            resignation: None,
+        }
+    };
+    let act = |rank: usize| keep_acting(&supervisor, actor_job(rank), &meeting, invitation.timeout);
+    let Some(Stage { job, claim, listeners }) = stage else {
+        act(rank);
+        return Ok(0);
+    };
+    explain(&members, &meeting.sights, learner, &meeting.config.device);
+    std::thread::scope(|scope| {
+        for rank in (0..members.len()).filter(|&rank| is_alone && rank != learner) {
+            scope.spawn(move || act(rank));
+        }
+        let status = role::supervise_learner(&supervisor, job, claim, listeners, &meeting.sights[learner]);
+        supervisor.is_over.store(true, Ordering::Relaxed);
+        status
+    })
+}
+
+fn prepare(
+    program: &Troupe,
+    options: &cli::Train,
+    meeting: &Meeting,
+    placement: Placement,
+    started: SystemTime,
+) -> Result<Option<Stage>, Refusal> {
+    let is_spread = meeting.sights.iter().any(|sight| sight.network != meeting.sights[0].network);
+    let usual = if is_spread { "0.0.0.0:0" } else { "127.0.0.1:0" };
+    let listeners = bind(options.listen.as_ref().map_or(usual, |address| &address.0), &options.run)?;
+    if is_spread && local_address(&listeners).ip().is_loopback() {
+        refuse!(
+            "--listen names a loopback address, and the ranks are on several hosts\n  fix: leave it out, or use 0.0.0.0:PORT"
+        );
+    }
+    let token = options.token.read()?.unwrap_or_else(|| random_hex(32));
+    let identity = is_spread.then(|| Identity::make(SERVER_NAME)).transpose().map_err(Refusal::of)?;
+    let mut stage = Stage::set(program, &meeting.settings, listeners, placement, started)?;
+    if let Some(stage) = &mut stage {
+        (stage.job.token, stage.job.identity) = (Some(token), identity);
+    }
+    Ok(stage)
+}
+
+fn invite(Stage { job, claim, listeners }: &Stage) -> Invitation {
+    let authority = job.identity.as_ref().map(|identity| identity.certificate.clone());
+    Invitation {
+        nearby: listen::nearby(local_address(listeners)),
+        advertised: listen::advertised(local_address(listeners)),
+        credentials: Credentials { token: job.token.clone(), authority, server_name: Some(SERVER_NAME.into()) },
+        timeout: claim.config.timeout,
+    }
+}
+
+/// The table, and whatever keeps the learner from a GPU or from its cores.
+pub fn explain(members: &[Member], sights: &[Sight], learner: usize, asked: &DeviceSpec) {
+    say::note(troupe_launch::table(members, sights));
+    let fell_back = members[learner].gpu_uuid.is_none() && members[learner].why.starts_with("no usable GPU");
+    // On a machine with no trace of a GPU, the table has said all there is to say.
+    let could_have_gpu = |sight: &Sight| {
+        sight.cuda.driver.is_some()
+            || sight.cuda.crash.is_some()
+            || sight.has_device_nodes
+            || sight.is_slurm_without_gpu
+    };
+    let telling = sights.iter().position(|sight| !sight.cuda.gpus.is_empty()).filter(|_| fell_back).unwrap_or(learner);
+    for problem in troupe_launch::problems(telling, &sights[telling]) {
+        if problem.what.contains("pinned") || *asked != DeviceSpec::Cpu && could_have_gpu(&sights[telling]) {
+            say::warning(format_args!(
+                "rank {telling} ({}): {}\n  fix: {}",
+                sights[telling].host, problem.what, problem.fix
+            ));
+        }
+    }
+}
+
+/// An actor's rank never fails: if its role keeps dying, it tells the learner and waits for the end.
+fn keep_acting(supervisor: &Supervisor, mut job: troupe_actor::Job, meeting: &Meeting, timeout: Timeout) {
+    let sight = &meeting.sights[job.member.rank.expect("launched actors have ranks")];
+    loop {
+        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, sight) {
+            Ok(End::GaveUp(how)) if job.resignation.is_none() => job.resignation = Some(how),
+            Ok(End::GaveUp(how)) => return say::warning(format_args!("{} gives up: {how}", job.member.name())),
+            Ok(_) => return,
+            Err(error) => return say::warning(format_args!("{error:#}")),
+        }
+    }
+}
