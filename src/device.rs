@@ -1,12 +1,13 @@
 //! The backend that a role computes with. Its process sees at most one GPU, so there is nothing to pick from.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use troupe_common::config::{self, Config};
 use troupe_common::error::Refusal;
 use troupe_common::roles::Member;
-use troupe_common::{refusal, refuse};
+use troupe_common::refuse;
 use troupe_kernels::cpu::Cpu;
 use troupe_kernels::cuda::Cuda;
 use troupe_policy::autograd::Autograd;
@@ -26,40 +27,44 @@ pub fn cpu_only(config: &Config) -> Option<&'static str> {
         .then_some("this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`")
 }
 
-pub fn backend(config: &Config, member: &Member, network: &Arc<Network>, purpose: Use) -> Result<Box<dyn Backend>> {
-    let (on_gpu, learns, network) = (member.gpu_uuid.is_some(), purpose == Use::Learning, network.clone());
-    if config.network.custom.is_some() || learns && config.train.backend == config::Backend::Candle {
-        let device = match cpu_only(config) {
-            Some(reason) if on_gpu => refuse!("{reason}"),
-            _ if on_gpu => candle_core::Device::new_cuda(0)?,
-            _ => candle_core::Device::Cpu,
-        };
-        return Ok(Box::new(Autograd::new(network, device)?));
-    }
-    if on_gpu {
-        let cap = config.train.gpu_memory.filter(|_| learns);
-        return Ok(Box::new(Native::new(
-            Cuda::open(|total| cap.map_or(total, |cap| cap.of(total)))?,
-            network,
-            purpose,
-        )?));
-    }
-    Ok(Box::new(Native::new(Cpu::new(if learns { learner_threads(config) } else { 1 })?, network, purpose)?))
+pub struct Device<'a> {
+    member: &'a Member,
+    /// Opened and checked at its first use.
+    gpu: OnceCell<Cuda>,
 }
 
-/// Holds the GPU, if the role has one, to the CPU on networks with every kind of layer.
-pub fn self_check(member: &Member) -> Result<(), Refusal> {
-    let Some(uuid) = &member.gpu_uuid else { return Ok(()) };
-    let check = || {
-        // Holding one open keeps the context, and with it the time to make one, between the networks.
-        let _context = Cuda::open(|total| total)?;
-        parity::self_check(
-            &|network, purpose| Ok(Box::new(Native::new(Cuda::open(|total| total)?, network.clone(), purpose)?)),
-            &|network, purpose| Ok(Box::new(Native::new(Cpu::new(1)?, network.clone(), purpose)?)),
-        )
-        .context(
-            "it does not compute what the CPU does\n  fix: try another card or driver, or use --device cpu\n  found",
-        )
-    };
-    check().map_err(|error| refusal!("{} ({uuid}) fails its self-check: {error:#}", member.device))
+impl<'a> Device<'a> {
+    pub fn of(member: &'a Member) -> Self {
+        Self { member, gpu: OnceCell::new() }
+    }
+
+    /// The role's GPU, if it has one, once that has matched the CPU on networks with every kind of layer.
+    pub fn gpu(&self) -> Result<Option<&Cuda>, Refusal> {
+        if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
+            let (device, fix) = (&self.member.device, "fix: try another card or driver, or use --device cpu");
+            let cuda = Cuda::open().map_err(|error| Refusal(format!("{device} ({uuid}) cannot be used: {error:#}\n  {fix}")))?;
+            parity::self_check(
+                &|network, purpose| Ok(Box::new(Native::new(cuda.try_clone()?, network.clone(), purpose)?)),
+                &|network, purpose| Ok(Box::new(Native::new(Cpu::new(1)?, network.clone(), purpose)?)),
+            )
+            .map_err(|error| Refusal(format!("{device} ({uuid}) fails its self-check against the CPU: {error:#}\n  {fix}")))?;
+            self.gpu.get_or_init(|| cuda);
+        }
+        Ok(self.gpu.get())
+    }
+
+    pub fn backend(&self, config: &Config, network: &Arc<Network>, purpose: Use) -> Result<Box<dyn Backend>> {
+        let (learns, network) = (purpose == Use::Learning, network.clone());
+        let by_candle = config.network.custom.is_some() || learns && config.train.backend == config::Backend::Candle;
+        Ok(match (self.gpu()?, by_candle, cpu_only(config)) {
+            (Some(_), true, Some(reason)) => refuse!("{reason}"),
+            (Some(_), true, None) => Box::new(Autograd::new(network, candle_core::Device::new_cuda(0)?)?),
+            (None, true, _) => Box::new(Autograd::new(network, candle_core::Device::Cpu)?),
+            (Some(cuda), false, _) => {
+                config.train.gpu_memory.filter(|_| learns).inspect(|cap| cuda.limit(|total| cap.of(total)));
+                Box::new(Native::new(cuda.try_clone()?, network, purpose)?)
+            }
+            (None, false, _) => Box::new(Native::new(Cpu::new(if learns { learner_threads(config) } else { 1 })?, network, purpose)?),
+        })
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use troupe_common::seed::Rng;
 use troupe_envs::Registered;
 
-use crate::{Env, Observation, Space, Spaces, Step};
+use crate::{Dtype, Env, Observation, Space, Spaces, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -48,7 +48,7 @@ pub const TASKS: [Task; 6] = [
     Task {
         kind: Kind::Real,
         what: "move to the place that is shown",
-        settings: &["train.lr=0.005"],
+        settings: &["train.lr=0.01", "network.log_std_init=-1.5"],
         answer: ("return_mean", 0.9, 1.0),
     },
     Task {
@@ -72,12 +72,32 @@ impl Task {
 }
 
 pub fn registered() -> Vec<Registered> {
-    TASKS
-        .iter()
-        .map(|task @ &Task { kind, .. }| {
-            Registered::new(&task.env(), move |_| Ok(Probe { kind, side: 0.0, steps: 0, length: 0 }))
-        })
-        .collect()
+    let probe = |task @ &Task { kind, .. }| Registered::new(&task.env(), move |_| Ok(Probe { kind, side: 0.0, steps: 0, length: 0 }));
+    TASKS.iter().map(probe).chain([Registered::new("troupe/Frames", |_| Ok(Frames(0)))]).collect()
+}
+
+/// Observations of Atari's size that cost nothing to make, for measuring the learner and the wire.
+struct Frames(u8);
+
+impl Env for Frames {
+    fn spaces(&self) -> Spaces {
+        let frames = Space::Box { dtype: Dtype::Uint8, shape: vec![4, 84, 84], low: vec![Some(0.0)], high: vec![Some(255.0)] };
+        Spaces::new(frames, Space::discrete(2))
+    }
+
+    fn reset(&mut self, _seed: u64) -> Result<()> {
+        self.0 = 0;
+        Ok(())
+    }
+
+    fn step(&mut self, action: &[f32]) -> Result<Step> {
+        self.0 += 1;
+        Ok(Step::new(action[0].into(), self.0 == u8::MAX, false))
+    }
+
+    fn observe(&self, observation: &mut Observation) {
+        observation.push(&[self.0; 4 * 84 * 84]);
+    }
 }
 
 struct Probe {

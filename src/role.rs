@@ -19,7 +19,8 @@ use troupe_learner::report::{Outcome, Summary};
 use troupe_learner::{Claim, Listeners};
 use troupe_policy::Use;
 
-use crate::{Troupe, device, probe};
+use crate::device::{self, Device};
+use crate::{Troupe, probe};
 
 #[derive(Serialize, Deserialize)]
 struct Assignment {
@@ -133,10 +134,11 @@ fn learn(program: &Troupe, job: &troupe_learner::Job, has_metrics: bool, control
     );
     let listener = |position| process::handed(position).map(TcpListener::from);
     let listeners = Listeners { grpc: listener(2)?, metrics: has_metrics.then(|| listener(3)).transpose()? };
+    let device = Device::of(member);
     let equipment = troupe_learner::Equipment {
         blueprints: &program.networks,
-        backend: &|network, purpose| device::backend(&config, member, network, purpose),
-        check_device: &|| Ok(device::self_check(member)?),
+        backend: &|network, purpose| device.backend(&config, network, purpose),
+        check_device: &|| Ok(device.gpu().map(drop)?),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
     };
@@ -150,13 +152,11 @@ fn learn(program: &Troupe, job: &troupe_learner::Job, has_metrics: bool, control
 
 fn act(program: &Troupe, job: troupe_actor::Job, python: PathBuf, control: &Control) -> Result<()> {
     let member = job.member.clone();
+    let device = Device::of(&member);
     let equipment = troupe_actor::Equipment {
         supplies: Supplies { python, registered: program.envs.clone() },
         blueprints: &program.networks,
-        backend: &|config, network| {
-            device::self_check(&member)?;
-            device::backend(config, &member, network, Use::Acting)
-        },
+        backend: &|config, network| device.backend(config, network, Use::Acting),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
     };

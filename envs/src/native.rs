@@ -62,7 +62,7 @@ impl Step {
 }
 
 /// Where an [`Env`] writes what the policy sees.
-pub struct Observation<'a>(&'a mut Vec<u8>);
+pub struct Observation<'a>(pub(crate) &'a mut Vec<u8>);
 
 impl Observation<'_> {
     #[inline]

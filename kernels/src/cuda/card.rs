@@ -33,7 +33,10 @@ pub(super) struct Card {
     module: sys::CUmodule,
     blas: cublasHandle_t,
     functions: Vec<(&'static str, sys::CUfunction)>,
-    budget: usize,
+    total: usize,
+    /// What was free when it was opened, less the headroom.
+    spare: usize,
+    budget: AtomicUsize,
     used: AtomicUsize,
     first_error: OnceLock<String>,
 }
@@ -45,8 +48,8 @@ unsafe impl Send for Card {}
 unsafe impl Sync for Card {}
 
 impl Card {
-    /// Opens the first visible GPU. `cap` gets its size and gives the most that buffers may take.
-    pub fn open(cap: impl FnOnce(usize) -> usize) -> Result<Self> {
+    /// Opens the first visible GPU.
+    pub fn open() -> Result<Self> {
         discovery::gpus().map_err(|code| anyhow!("the CUDA driver does not start: error {code}"))?;
         discovery::cublas_library().context("cuBLAS (libcublas.so) cannot be loaded")?;
         let device = driver::device::get(0)?;
@@ -64,22 +67,23 @@ impl Card {
                 .collect::<Result<_>>()?;
             let blas = cublas::create_handle().context("cuBLAS does not start")?;
             let (free, total) = driver::mem_get_info()?;
-            let budget = cap(total).min(free - HEADROOM.min(free / 16));
+            let spare = free - HEADROOM.min(free / 16);
             Ok(Self {
                 device,
                 context,
                 module,
                 blas,
-                functions,
-                budget,
-                used: AtomicUsize::new(0),
+                functions, total, spare, budget: AtomicUsize::new(spare), used: AtomicUsize::new(0),
                 first_error: OnceLock::new(),
             })
         }
     }
 
-    pub fn room(&self) -> usize {
-        self.budget.saturating_sub(self.used.load(Ordering::Relaxed))
+    pub fn limit(&self, cap: impl FnOnce(usize) -> usize) {
+        self.budget.store(cap(self.total).min(self.spare), Ordering::Relaxed);
+    }
+
+    pub fn room(&self) -> usize { self.budget.load(Ordering::Relaxed).saturating_sub(self.used.load(Ordering::Relaxed))
     }
 
     /// Runs driver calls in our context, and keeps their error for [`Card::finish`].
@@ -161,7 +165,7 @@ impl<T: Element> DeviceBuffer<T> {
             "{:.1} MB of GPU memory are needed, and {:.1} MB may be used\n  fix: raise train.gpu_memory, free the card, \
              or lower envs, rollout.length or network.hidden",
             (card.used.load(Ordering::Relaxed) + bytes) as f64 / 1e6,
-            card.budget as f64 / 1e6,
+            card.budget.load(Ordering::Relaxed) as f64 / 1e6,
         );
         if bytes > 0 {
             // SAFETY: the memory is zeroed below, before anything can read it.

@@ -41,9 +41,22 @@ macro_rules! launch {
 }
 
 impl Cuda {
-    /// Opens the first visible GPU. `cap` gets the card's size, and gives the most that buffers may take.
-    pub fn open(cap: impl FnOnce(usize) -> usize) -> Result<Self> {
-        let card = Arc::new(Card::open(cap)?);
+    /// Opens the first visible GPU.
+    pub fn open() -> Result<Self> {
+        Self::on(Arc::new(Card::open()?))
+    }
+
+    /// The kernels on the same card again, with no second context or compilation.
+    pub fn try_clone(&self) -> Result<Self> {
+        Self::on(self.card.clone())
+    }
+
+    /// `cap` gets the card's size, and gives the most that all buffers on it may take from now on.
+    pub fn limit(&self, cap: impl FnOnce(usize) -> usize) {
+        self.card.limit(cap);
+    }
+
+    fn on(card: Arc<Card>) -> Result<Self> {
         let mut ones = DeviceBuffer::zeroed(&card, ONES)?;
         ones.write(&vec![1.0; ONES]);
         Ok(Self { ones, partial_sums: DeviceBuffer::zeroed(&card, PARTS)?, card })

@@ -228,3 +228,6 @@ impl Task for Pendulum {
         observation.push(&[state[0].cos(), state[0].sin(), state[1]].map(|x| x as f32));
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,68 @@
+TROUPE := target/release/troupe
+PYTHON := .venv/bin/python
+# Open MPI refuses to run as root, or more ranks than cores, unless told. Other launchers ignore these.
+MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
+	PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+
+.PHONY: demo build test lint venv chaos gpu-check gpu-kit bench bench-learning bench-scale \
+	test-mpich test-slurm test-hosts test-deploy
+
+demo: build
+	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
+
+build:
+	scripts/setup.sh
+	cargo build --release --locked
+
+venv: .venv/installed
+.venv/installed: tests/requirements.txt
+	scripts/setup.sh python3-venv
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+lint: venv
+	scripts/setup.sh
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	cargo clippy --release --locked -p troupe-launch --no-default-features -- -D warnings
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+test: lint
+	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+		cargo test --release --locked --workspace
+	$(PYTHON) -m pytest
+
+# These need root, for network namespaces, Slurm's daemons or containers.
+chaos: build venv
+	scripts/setup.sh iproute2 nftables
+	$(PYTHON) tests/chaos.py
+
+test-mpich test-slurm test-hosts test-deploy: test-%: build venv
+	$(IN_VENV) tests/cluster/$*.sh
+
+# All that needs a real card. target/gpu-kit holds what it runs, for a machine with no Rust.
+gpu-check: gpu-kit
+	python3 target/gpu-kit/check.py
+
+gpu-kit: build
+	tests/gpu/kit.sh target/gpu-kit
+
+bench/.venv/installed: bench/requirements.txt
+	scripts/setup.sh python3-venv
+	python3 -m venv bench/.venv
+	bench/.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+bench: build bench/.venv/installed
+	bench/.venv/bin/python bench/speed.py
+
+bench-learning: build venv
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check matplotlib==3.11.2
+	$(PYTHON) bench/learning.py
+
+bench-scale: build venv
+	$(PYTHON) bench/scale.py

@@ -1,0 +1,95 @@
+"""Measures memory, many actors, large messages and scaling. Arguments pick measurements by name."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import psutil
+from measure import ROOT, TROUPE, Measured, settings, troupe
+
+CARTPOLE = ["--envs", "256", *settings(rollout__length=32, train__epochs=4, train__minibatches=4)]
+SLEEPY = ["--env", f"{ROOT}/bench/sleepy.py:Sleepy", "--algo", "appo", *settings(rollout__length=64, rollout__group=1)]
+
+
+def growth(run: Measured) -> str:
+    """From the second tenth of the run, when buffers have been made, to the last."""
+    tenth = len(run.memory) // 10
+    early, late = max(run.memory[tenth : 2 * tenth]), max(run.memory[-tenth:])
+    return f"{early / 1e6:.0f} MB early and {late / 1e6:.0f} MB late ({late / early - 1:+.1%}), over {run.summary['updates']} updates"
+
+
+def long_run() -> str:
+    return "20M steps, 40 times CartPole's usual: " + growth(troupe([*CARTPOLE, "--steps", "20M", *settings(checkpoint__every="2s")]))
+
+
+def slow_learner() -> str:
+    options = ["--env", "troupe/Frames", "--algo", "appo", "--steps", "1e9", "--stop-after", "20s", "--envs", "8"]
+    runs = {lag: troupe([*options, "--lag", lag, *settings(rollout__length=16, train__epochs=8)]) for lag in ("2", "free")}
+    return "; ".join(f"lag {lag}, learner busy {1 - run.summary['learner_wait']:.0%}: {growth(run)}" for lag, run in runs.items())
+
+
+def many_actors() -> str:
+    options = [*CARTPOLE, "--steps", "1M", *settings(rollout__group=1)]
+    many, one = (troupe([*options, "--actors", count], launcher=[]) for count in ("256", "1"))
+    assert len(many.summary["actors"]) == 256 and many.summary["weights_sha256"] == one.summary["weights_sha256"]
+    rate, memory = many.summary["steps_per_s"], max(many.memory) / 1e6
+    return f"256 actors contribute, with one actor's weights: {rate:,.0f} steps/s, {many.seconds:.1f} s, {memory:,.0f} MB resident"
+
+
+def large_model() -> str:
+    run = troupe(["--envs", "3", "--steps", "48", *settings(network__hidden=[3600, 3600], rollout__length=4, train__epochs=1, train__minibatches=1)])
+    return f"104 MB of weights, 4 updates, to {len(run.summary['actors'])} actors: {run.seconds:.1f} s"
+
+
+def large_rollout() -> str:
+    small = settings(network__convolutions=[[4, 8, 8]], network__hidden=[8], train__epochs=1)
+    run = troupe(["--env", "troupe/Frames", "--envs", "144", "--steps", str(4 * 144 * 128), *small])
+    size, transfer = 144 * 129 * 4 * 84 * 84, median(line["time"]["waiting"] for line in run.metrics)
+    return f"{size / 1e6:.0f} MB a rollout, 4 updates: {run.seconds:.1f} s; collected and sent at {size / transfer / 1e6:,.0f} MB/s"
+
+
+def actors() -> str:
+    options = [*SLEEPY, "--lag", "1", "--python", sys.executable]
+    one, many = (troupe([*options, "--envs", str(n), "--actors", str(n), "--steps", str(20 * 64 * n)], launcher=[]) for n in (1, 32))
+    slow, fast = one.summary["steps_per_s"], many.summary["steps_per_s"]
+    return f"5 ms a step at lag 1: {slow:.0f} steps/s with one actor, {fast:,.0f} with 32: {fast / slow:.1f} times"
+
+
+def served(sleeps: list[float]) -> float:
+    """Steps a second at a free lag, with a service actor for each sleep."""
+    count = str(len(sleeps))
+    with tempfile.TemporaryDirectory() as out:
+        options = [*SLEEPY, "--lag", "free", "--envs", count, "--actors", count, "--steps", "20k", "--out", out]
+        learner = subprocess.Popen([TROUPE, "learner", *options, "--listen", "127.0.0.1:0"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while not Path(out, "placement.json").exists() and learner.poll() is None:
+            time.sleep(0.05)
+        join = [TROUPE, "actor", "--learner", json.loads(Path(out, "placement.json").read_text())["address"], "--python", sys.executable]
+        started = [psutil.Popen(["env", f"SLEEP={sleep}", *join], stderr=subprocess.DEVNULL) for sleep in sleeps]
+        assert [process.wait(300) for process in [learner, *started]] == [0] * (len(sleeps) + 1)
+        return float(json.loads(Path(out, "summary.json").read_text())["steps_per_s"])
+
+
+def straggler() -> str:
+    alone, joined = served([0.005] * 7), served([0.005] * 7 + [0.05])
+    return f"7 actors give {alone:,.0f} steps/s, and {joined:,.0f} with an eighth that is ten times slower: {joined / alone:.0%}"
+
+
+def cost_per_step() -> str:
+    def rate(*more: str) -> float:
+        return median(float(troupe([*CARTPOLE, "--steps", "3M", *more]).summary["steps_per_s"]) for _ in range(3))
+
+    usual, wide, long = rate(), rate("--envs", "2560"), rate(*settings(rollout__length=320))
+    return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the rollout length"
+
+
+ALL: list[Callable[[], str]] = [long_run, slow_learner, many_actors, large_model, large_rollout, actors, straggler, cost_per_step]
+
+if __name__ == "__main__":
+    for measurement in ALL:
+        if not sys.argv[1:] or measurement.__name__ in sys.argv[1:]:
+            print(f"{measurement.__name__}: {measurement()}", flush=True)

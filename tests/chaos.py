@@ -1,0 +1,149 @@
+"""`make chaos`: seeded kills, pauses and partitions of one run of services. It needs root.
+
+The learner and each actor have a network namespace of their own. After each fault the run must
+advance again, its folder must be readable, and it must have lost at most one checkpoint interval.
+At the end, its weights must be those of a run that nothing happened to.
+
+    tests/chaos.py [FAULTS [SEED]]
+"""
+
+import collections
+import contextlib
+import hashlib
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from harness import Folder, Process, train, until
+
+FAULTS, SEED = [*map(int, sys.argv[1:]), *[100, 0][len(sys.argv) - 1 :]]
+INTERVAL = 0.3
+# Writing a checkpoint, and the update that is running when one falls due, come on top of the interval.
+SLACK = 0.3
+RUN = "--lag 1 --set train.lr_schedule=constant --set train.lr=1e-4 --set 'network.hidden=[128, 128]'"
+TIMES = f"--set checkpoint.every={INTERVAL} --set timeout.actor=1s --set timeout.learner=3s"
+HOSTS = [f"troupe-chaos-{os.getpid()}-{i}" for i in range(4)]
+TOKEN = {"TROUPE_TOKEN": os.urandom(16).hex()}
+
+
+def shell(command):
+    subprocess.run(command.split(), check=True)
+
+
+def wire():
+    """The learner's namespace holds the bridge, so the machine's own network is not touched."""
+    for host in HOSTS:
+        shell(f"ip netns add {host}")
+    for command in ("link add bridge0 type bridge", "addr add 10.77.0.1/24 dev bridge0", "link set bridge0 up"):
+        shell(f"ip -n {HOSTS[0]} {command}")
+    for i, host in enumerate(HOSTS[1:], 1):
+        shell(f"ip -n {HOSTS[0]} link add port{i} type veth peer name eth0 netns {host}")
+        shell(f"ip -n {HOSTS[0]} link set port{i} master bridge0 up")
+        shell(f"ip -n {host} addr add 10.77.0.{i + 1}/24 dev eth0")
+        shell(f"ip -n {host} link set eth0 up")
+
+
+class Chaos:
+    def __init__(self):
+        self.random, self.run = random.Random(SEED), Folder()
+        self.services = [self.start(host) for host in range(4)]
+        self.torn, self.losses = 0, []
+
+    def start(self, host):
+        learner = f"learner {RUN} {TIMES} --steps 1e12 --listen 10.77.0.1:50051 --out run"
+        command = "actor --learner 10.77.0.1:50051" if host else learner
+        return Process(command, env=TOKEN, before=["ip", "netns", "exec", HOSTS[host]])
+
+    def role(self, host):
+        return until(psutil.Process(self.services[host].popen.pid).children)[0]
+
+    def kill(self, host, whole, in_checkpoint=False):
+        """Kills a role, which its supervisor restarts, or the `whole` service, which is started again."""
+        role = self.role(host)
+        if in_checkpoint:
+            deadline, is_writing = time.monotonic() + 30, lambda: any(self.run.path.glob("checkpoints/*.partial"))
+            until(lambda: not is_writing())
+            while not is_writing():
+                assert time.monotonic() < deadline, "no checkpoint is being written"
+        (self.services[host].popen if whole else role).kill()
+        lines, resumes = self.run.metrics, self.services[0].err.count("resuming from")
+        self.torn += in_checkpoint and is_writing()
+        if whole:
+            self.services[host].ends(None)
+            self.services[host], resumes = self.start(host), 0
+        if host == 0:
+            update = int(re.findall(r"resuming from update (\d+)", self.services[0].says("resuming from", resumes + 1).err)[-1])
+            lost = lines[-1]["seconds"] - max(line["seconds"] for line in lines if line["update"] <= update)
+            assert lost <= INTERVAL + SLACK, f"{lost:.2f} s of training were lost"
+            self.losses.append(lost)
+
+    def pause(self, host):
+        role = self.role(host)
+        role.suspend()
+        time.sleep(self.random.uniform(0.1, 3))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            role.resume()
+
+    def partition(self, host):
+        rules = "table inet cut {\nchain in { type filter hook input priority 0; policy drop; }\n"
+        rules += "chain out { type filter hook output priority 0; policy drop; }\n}\n"
+        subprocess.run(["ip", "netns", "exec", HOSTS[host], "nft", "-f", "-"], input=rules, text=True, check=True)
+        time.sleep(self.random.uniform(0.1, 2))
+        shell(f"ip netns exec {HOSTS[host]} nft delete table inet cut")
+
+    def recover(self):
+        """Waits for all actors to be back, and for a new checkpoint."""
+        for host, service in enumerate(self.services):
+            # An actor that was cut off for longer than timeout.learner gives up, and says so.
+            if host and service.popen.poll() == 1 and "has had no learner" in service.err:
+                self.services[host] = self.start(host)
+            assert self.services[host].popen.poll() is None, service.err
+        newest = self.run.checkpoints[-1:]
+        until(lambda: self.run.checkpoints[-1:] > newest and self.run.metrics[-1]["actors"] == 3)
+        for path in self.run.checkpoints:
+            with contextlib.suppress(FileNotFoundError):
+                line, body = path.read_bytes().split(b"\n", 1)
+                assert line.split()[2].decode() == hashlib.sha256(body).hexdigest(), path
+        steps = [line["step"] for line in self.run.metrics]
+        assert steps == sorted(set(steps)) and Process("status run").ends().out.startswith("running")
+
+    def rage(self):
+        counts = collections.Counter()
+        self.recover()
+        for number in range(FAULTS):
+            kind = self.random.choice(["kill a role", "kill a service", "kill in a checkpoint", "pause", "partition"])
+            host = 0 if kind == "kill in a checkpoint" else self.random.choice([0, 0, 1, 2, 3])
+            print(f"{number + 1}: {kind}, host {host}", flush=True)
+            if kind.startswith("kill"):
+                self.kill(host, kind == "kill a service", kind == "kill in a checkpoint")
+            else:
+                getattr(self, kind)(host)
+            self.recover()
+            counts[kind] += 1
+        self.services[0].popen.send_signal(signal.SIGUSR1)
+        self.services[0].ends(128 + signal.SIGUSR1)
+        for actor in self.services[1:]:
+            actor.ends()
+        summary = self.run.summary
+        print(f"{dict(counts)}; {self.torn} kills tore a checkpoint; at most {max(self.losses, default=0):.2f} s lost")
+        unbroken = train(f"{RUN} --steps {summary['steps']}", out="unbroken").summary
+        assert summary["restarts"] > 0 or summary["weights_sha256"] == unbroken["weights_sha256"]
+        same = "the same as" if summary["weights_sha256"] == unbroken["weights_sha256"] else "not"
+        print(f"ok: {summary['steps']} steps, {summary['restarts']} restarted groups, weights {same} an unbroken run's")
+
+
+if __name__ == "__main__":
+    with contextlib.ExitStack() as cleanup:
+        os.chdir(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        cleanup.callback(lambda: [shell(f"ip netns delete {host}") for host in HOSTS if Path("/run/netns", host).exists()])
+        wire()
+        chaos = Chaos()
+        cleanup.callback(lambda: [service.popen.kill() for service in chaos.services])
+        chaos.rage()

@@ -1,0 +1,60 @@
+"""Every test here drives the release binary, in a folder of its own, and must leave no process behind."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import MPI_ALLOW, ROOT
+
+
+def marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get("TROUPE_TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    mark = uuid.uuid4().hex
+    monkeypatch.chdir(tmp_path)
+    for name in ("CUDA_VISIBLE_DEVICES", "TROUPE_TOKEN", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {**MPI_ALLOW, "TROUPE_TEST_MARK": mark, "PYTHONPATH": str(ROOT / "tests")}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    yield
+    deadline = time.monotonic() + 15
+    while (left := marked(mark)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    names = []
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            names.append(process.cmdline())
+            process.kill()
+    assert not names, "processes were left behind"
+
+
+@pytest.fixture(scope="session")
+def double_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cuda")
+    subprocess.run([ROOT / "tests/fake-cuda/build.sh", folder], check=True)
+    return folder
+
+
+@pytest.fixture
+def double(double_folder, tmp_path, monkeypatch):
+    """Puts the test double of CUDA on the loader's path. Gives a function that lists (pid, uuid) for each context."""
+    log = tmp_path / "gpu.log"
+    log.touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(double_folder))
+    monkeypatch.setenv("FAKE_GPU_LOG", str(log))
+    return lambda: {(int(pid), gpu) for pid, _, gpu in map(str.split, log.read_text().splitlines()) if gpu != "-"}
