@@ -1,0 +1,10 @@
+# Gives the learner one GPU:
+#   docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up
+services:
+  learner:
+    image: troupe:cuda
+    build: { target: cuda }
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
