@@ -5,7 +5,7 @@ MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_
 	PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo build test lint venv chaos gpu-check gpu-kit bench bench-learning bench-scale \
+.PHONY: demo build dist test lint venv chaos gpu-check gpu-kit bench bench-learning bench-scale \
 	test-mpich test-slurm test-hosts test-deploy
 
 demo: build
@@ -14,6 +14,10 @@ demo: build
 build:
 	scripts/setup.sh
 	cargo build --release --locked
+
+dist: build
+	scripts/setup.sh dpkg-dev
+	scripts/dist.sh
 
 venv: .venv/installed
 .venv/installed: tests/requirements.txt
@@ -32,6 +36,7 @@ lint: venv
 	.venv/bin/mypy
 
 test: lint
+	scripts/setup.sh openssl ffmpeg chromium
 	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 		cargo test --release --locked --workspace
 	$(PYTHON) -m pytest

@@ -8,6 +8,7 @@ import sys
 from statistics import mean
 
 import matplotlib.pyplot as plt
+
 from measure import OUT, ROOT, troupe
 
 # Environment, algorithm, steps, the least that is acceptable, and published PPO returns of CleanRL and RL Zoo.
@@ -32,7 +33,9 @@ def curves(env: str, algo: str, steps: int) -> list[Curve]:
     if not path.exists() or not sys.argv[1:] or any(part in f"{env} {algo}" for part in sys.argv[1:]):
         options = ["--env", env, "--algo", algo, "--steps", str(steps), "--python", sys.executable]
         runs = [troupe([*options, "--seed", str(seed)], launcher=[]).metrics for seed in range(3)]
-        points = [[(line["step"], line["return_mean"]) for line in run if line["return_mean"] is not None] for run in runs]
+        points = [
+            [(line["step"], line["return_mean"]) for line in run if line["return_mean"] is not None] for run in runs
+        ]
         path.write_text(json.dumps(points))
     found: list[Curve] = json.loads(path.read_text())
     return found
@@ -47,10 +50,15 @@ def main() -> None:
         runs, digits = curves(env, algo, steps), 2 if least == 0.9 else 0
         finals = [run[-1][1] for run in runs]
         misses += mean(finals) < least
-        each, verdict = ", ".join(f"{final:.{digits}f}" for final in finals), "ok" if mean(finals) >= least else "MISSED"
+        each, verdict = (
+            ", ".join(f"{final:.{digits}f}" for final in finals),
+            "ok" if mean(finals) >= least else "MISSED",
+        )
         print(f"| {env}, {algo} | {steps:,} | {mean(finals):.{digits}f} | {each} | {least} | {verdict} |", flush=True)
         for seed, run in enumerate(runs):
-            axis.plot([step / 1e6 for step, _ in run], [y for _, y in run], "C0", lw=1, label=None if seed else "troupe")
+            axis.plot(
+                [step / 1e6 for step, _ in run], [y for _, y in run], "C0", lw=1, label=None if seed else "troupe"
+            )
         for name, value, colour in zip(["CleanRL", "RL Zoo"], published, ["C1", "C2"]):
             if value is not None:
                 axis.axhline(value, color=colour, ls="--", lw=1, label=name)

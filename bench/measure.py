@@ -68,4 +68,6 @@ def troupe(options: list[str], launcher: list[str] = MPI, deadline: float = 3600
 
 def settings(**values: object) -> list[str]:
     """`--set` options, with `__` for the dot in a key."""
-    return [part for key, value in values.items() for part in ("--set", f"{key.replace('__', '.')}={json.dumps(value)}")]
+    return [
+        part for key, value in values.items() for part in ("--set", f"{key.replace('__', '.')}={json.dumps(value)}")
+    ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+
 from measure import ROOT, TROUPE, Measured, settings, troupe
 
 CARTPOLE = ["--envs", "256", *settings(rollout__length=32, train__epochs=4, train__minibatches=4)]
@@ -24,13 +25,19 @@ def growth(run: Measured) -> str:
 
 
 def long_run() -> str:
-    return "20M steps, 40 times CartPole's usual: " + growth(troupe([*CARTPOLE, "--steps", "20M", *settings(checkpoint__every="2s")]))
+    return "20M steps, 40 times CartPole's usual: " + growth(
+        troupe([*CARTPOLE, "--steps", "20M", *settings(checkpoint__every="2s")])
+    )
 
 
 def slow_learner() -> str:
     options = ["--env", "troupe/Frames", "--algo", "appo", "--steps", "1e9", "--stop-after", "20s", "--envs", "8"]
-    runs = {lag: troupe([*options, "--lag", lag, *settings(rollout__length=16, train__epochs=8)]) for lag in ("2", "free")}
-    return "; ".join(f"lag {lag}, learner busy {1 - run.summary['learner_wait']:.0%}: {growth(run)}" for lag, run in runs.items())
+    runs = {
+        lag: troupe([*options, "--lag", lag, *settings(rollout__length=16, train__epochs=8)]) for lag in ("2", "free")
+    }
+    return "; ".join(
+        f"lag {lag}, learner busy {1 - run.summary['learner_wait']:.0%}: {growth(run)}" for lag, run in runs.items()
+    )
 
 
 def many_actors() -> str:
@@ -42,7 +49,15 @@ def many_actors() -> str:
 
 
 def large_model() -> str:
-    run = troupe(["--envs", "3", "--steps", "48", *settings(network__hidden=[3600, 3600], rollout__length=4, train__epochs=1, train__minibatches=1)])
+    run = troupe(
+        [
+            "--envs",
+            "3",
+            "--steps",
+            "48",
+            *settings(network__hidden=[3600, 3600], rollout__length=4, train__epochs=1, train__minibatches=1),
+        ]
+    )
     return f"104 MB of weights, 4 updates, to {len(run.summary['actors'])} actors: {run.seconds:.1f} s"
 
 
@@ -55,7 +70,10 @@ def large_rollout() -> str:
 
 def actors() -> str:
     options = [*SLEEPY, "--lag", "1", "--python", sys.executable]
-    one, many = (troupe([*options, "--envs", str(n), "--actors", str(n), "--steps", str(20 * 64 * n)], launcher=[]) for n in (1, 32))
+    one, many = (
+        troupe([*options, "--envs", str(n), "--actors", str(n), "--steps", str(20 * 64 * n)], launcher=[])
+        for n in (1, 32)
+    )
     slow, fast = one.summary["steps_per_s"], many.summary["steps_per_s"]
     return f"5 ms a step at lag 1: {slow:.0f} steps/s with one actor, {fast:,.0f} with 32: {fast / slow:.1f} times"
 
@@ -65,10 +83,21 @@ def served(sleeps: list[float]) -> float:
     count = str(len(sleeps))
     with tempfile.TemporaryDirectory() as out:
         options = [*SLEEPY, "--lag", "free", "--envs", count, "--actors", count, "--steps", "20k", "--out", out]
-        learner = subprocess.Popen([TROUPE, "learner", *options, "--listen", "127.0.0.1:0"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        learner = subprocess.Popen(
+            [TROUPE, "learner", *options, "--listen", "127.0.0.1:0"],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         while not Path(out, "placement.json").exists() and learner.poll() is None:
             time.sleep(0.05)
-        join = [TROUPE, "actor", "--learner", json.loads(Path(out, "placement.json").read_text())["address"], "--python", sys.executable]
+        join = [
+            TROUPE,
+            "actor",
+            "--learner",
+            json.loads(Path(out, "placement.json").read_text())["address"],
+            "--python",
+            sys.executable,
+        ]
         started = [psutil.Popen(["env", f"SLEEP={sleep}", *join], stderr=subprocess.DEVNULL) for sleep in sleeps]
         assert [process.wait(300) for process in [learner, *started]] == [0] * (len(sleeps) + 1)
         return float(json.loads(Path(out, "summary.json").read_text())["steps_per_s"])
@@ -87,7 +116,16 @@ def cost_per_step() -> str:
     return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the rollout length"
 
 
-ALL: list[Callable[[], str]] = [long_run, slow_learner, many_actors, large_model, large_rollout, actors, straggler, cost_per_step]
+ALL: list[Callable[[], str]] = [
+    long_run,
+    slow_learner,
+    many_actors,
+    large_model,
+    large_rollout,
+    actors,
+    straggler,
+    cost_per_step,
+]
 
 if __name__ == "__main__":
     for measurement in ALL:

@@ -11,7 +11,6 @@ import os
 import queue
 import socket
 import sys
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -21,6 +20,7 @@ from typing import Any
 import grpc
 import gymnasium
 import numpy as np
+import tomllib
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "proto"))
 pb, services = grpc.protos_and_services("troupe/v1/troupe.proto")
@@ -31,11 +31,17 @@ class Policy:
     def __init__(self, encoded: bytes, network: dict[str, Any], features: int, choices: int) -> None:
         weights = pb.Weights.FromString(encoded)
         self.version = weights.version
-        self.mean, self.scale, flat = (np.frombuffer(x, "<f4") for x in (weights.mean, weights.scale, weights.parameters))
+        self.mean, self.scale, flat = (
+            np.frombuffer(x, "<f4") for x in (weights.mean, weights.scale, weights.parameters)
+        )
         self.activation = np.tanh if network["activation"] == "tanh" else lambda x: np.maximum(x, 0)
         torso = list(pairwise([features, *network["hidden"]]))
         layers = []
-        for inputs, outputs in [*torso, *([] if network["shared"] else torso), ([features, *network["hidden"]][-1], choices)]:
+        for inputs, outputs in [
+            *torso,
+            *([] if network["shared"] else torso),
+            ([features, *network["hidden"]][-1], choices),
+        ]:
             weight, bias, flat = np.split(flat, [outputs * inputs, outputs * inputs + outputs])
             layers.append((weight.reshape(outputs, inputs), bias))
         self.torso, self.head = layers[: len(torso)], layers[-1]

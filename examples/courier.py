@@ -21,7 +21,9 @@ class Courier(gymnasium.Env[Observation, dict[str, Any]]):
         self.observation_space = spaces.Dict(stop=spaces.Discrete(stops), grams=spaces.Box(0, 2000, (1,), np.float64))
         self.action_space = spaces.Dict(stop=spaces.Discrete(stops), postage=spaces.Box(0, 10, (1,)))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         self.stop, self.closed = self.np_random.choice(self.stops, 2, replace=False)
         self.grams = self.np_random.uniform(0, 2000)

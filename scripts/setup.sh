@@ -15,6 +15,8 @@ has mpiexec || want openmpi-bin
 for package in "$@"; do
     case $package in
     python3-venv) python3 -c 'import ensurepip' 2>/dev/null || want python3-venv ;;
+    chromium) has chromium || has google-chrome || want chromium ;;
+    ffmpeg | openssl) has "$package" || want "$package" ;;
     *) is_installed "$package" || want "$package" ;;
     esac
 done

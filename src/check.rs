@@ -61,7 +61,7 @@ pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
     Ok(0)
 }
 
-fn error(fault: Fault) -> anyhow::Error {
+pub fn error(fault: Fault) -> anyhow::Error {
     let text = format!("{}\n{}", fault.what, fault.detail);
     if fault.kind == FaultKind::Unusable { refusal!("{}", text.trim_end()) } else { anyhow!("{}", text.trim_end()) }
 }

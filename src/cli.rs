@@ -30,15 +30,41 @@ pub enum Command {
     #[command(after_help = EXAMPLES)]
     Train(Train),
     /// Run the learner as a service, which actors join
+    #[command(
+        after_help = "Example:\n  TROUPE_TOKEN=… troupe learner --env Hopper-v5 --listen 0.0.0.0:50051 --actors 8 --out runs/hopper"
+    )]
     Learner(Learner),
     /// Run an actor as a service
+    #[command(after_help = "Example:\n  TROUPE_TOKEN=… troupe actor --learner gpu-node:50051")]
     Actor(Actor),
     /// Show what each rank sees, the placement that `train` would choose, and each problem with its fix
+    #[command(after_help = "Example:\n  mpiexec -np 4 troupe doctor --device cuda")]
     Doctor(Doctor),
     /// Test an environment against its contract or, with no --env, test that this install learns
+    #[command(after_help = "Example:\n  troupe check --env my_env.py:MyEnv")]
     Check(Check),
     /// Show a run's progress, actors and bottleneck
+    #[command(after_help = "Example:\n  troupe status runs/hopper")]
     Status(Status),
+    /// Play a trained policy, on the CPU
+    #[command(after_help = "Example:\n  troupe eval runs/lander --episodes 100 --video lander.gif")]
+    Eval(Eval),
+    /// Write a policy with its preprocessing, for any ONNX runtime
+    #[command(after_help = "Example:\n  troupe export runs/lander --onnx lander.onnx")]
+    Export(Export),
+    /// Compare runs, on one page that needs no network
+    #[command(after_help = "Example:\n  troupe report runs/* --html report.html")]
+    Report(Report),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(troupe completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "troupe", &mut script);
+    troupe_common::say::result(String::from_utf8(script)?);
+    Ok(0)
 }
 
 pub fn parse() -> Result<Command, clap::Error> {
@@ -64,7 +90,7 @@ fn span(text: &str) -> Result<Span, &'static str> {
 
 #[derive(Args)]
 pub struct Environment {
-    /// A built-in or Gymnasium ID, module:ID, or path/file.py:NAME [default: CartPole-v1]
+    /// A built-in or Gymnasium ID, module:ID, or path/file.py:NAME (a new run's default is CartPole-v1)
     #[arg(long, value_name = "ID")]
     pub env: Option<String>,
     /// A keyword argument for the environment; {index} becomes each instance's number
@@ -330,6 +356,51 @@ pub struct Status {
     #[command(flatten)]
     pub client: Client,
     /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A run's folder, or a policy file
+    pub run: PathBuf,
+    /// [default: the run's eval.episodes, 10]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=limits::EPISODES as u64))]
+    pub episodes: Option<u64>,
+    /// [default: the run's, which gives the episodes of its evaluations]
+    #[arg(long, value_name = "S")]
+    pub seed: Option<u64>,
+    /// Draw actions as in training, and do not take the likeliest
+    #[arg(long)]
+    pub sample: bool,
+    /// Record the first episode as a .gif or, through ffmpeg, an .mp4
+    #[arg(long, value_name = "FILE")]
+    pub video: Option<PathBuf>,
+    /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub environment: Environment,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// A run's folder, or a policy file
+    pub run: PathBuf,
+    /// The model to write
+    #[arg(long, value_name = "FILE")]
+    pub onnx: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// Runs' folders
+    #[arg(required = true, value_name = "RUN")]
+    pub runs: Vec<PathBuf>,
+    /// The page to write
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Print each group's figures as one JSON document
     #[arg(long)]
     pub json: bool,
 }

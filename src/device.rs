@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use troupe_common::config::{self, Config};
 use troupe_common::error::Refusal;
-use troupe_common::roles::Member;
 use troupe_common::refuse;
+use troupe_common::roles::Member;
 use troupe_kernels::cpu::Cpu;
 use troupe_kernels::cuda::Cuda;
 use troupe_policy::autograd::Autograd;
@@ -27,6 +27,14 @@ pub fn cpu_only(config: &Config) -> Option<&'static str> {
         .then_some("this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`")
 }
 
+/// The native backend, or candle's for a custom network.
+pub fn on_cpu(network: &Arc<Network>, purpose: Use, threads: usize) -> Result<Box<dyn Backend>> {
+    Ok(match network.settings.custom {
+        Some(_) => Box::new(Autograd::new(network.clone(), candle_core::Device::Cpu)?),
+        None => Box::new(Native::new(Cpu::new(threads)?, network.clone(), purpose)?),
+    })
+}
+
 pub struct Device<'a> {
     member: &'a Member,
     /// Opened and checked at its first use.
@@ -42,12 +50,15 @@ impl<'a> Device<'a> {
     pub fn gpu(&self) -> Result<Option<&Cuda>, Refusal> {
         if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
             let (device, fix) = (&self.member.device, "fix: try another card or driver, or use --device cpu");
-            let cuda = Cuda::open().map_err(|error| Refusal(format!("{device} ({uuid}) cannot be used: {error:#}\n  {fix}")))?;
+            let cuda = Cuda::open()
+                .map_err(|error| Refusal(format!("{device} ({uuid}) cannot be used: {error:#}\n  {fix}")))?;
             parity::self_check(
                 &|network, purpose| Ok(Box::new(Native::new(cuda.try_clone()?, network.clone(), purpose)?)),
-                &|network, purpose| Ok(Box::new(Native::new(Cpu::new(1)?, network.clone(), purpose)?)),
+                &|network, purpose| on_cpu(network, purpose, 1),
             )
-            .map_err(|error| Refusal(format!("{device} ({uuid}) fails its self-check against the CPU: {error:#}\n  {fix}")))?;
+            .map_err(|error| {
+                Refusal(format!("{device} ({uuid}) fails its self-check against the CPU: {error:#}\n  {fix}"))
+            })?;
             self.gpu.get_or_init(|| cuda);
         }
         Ok(self.gpu.get())
@@ -64,7 +75,7 @@ impl<'a> Device<'a> {
                 config.train.gpu_memory.filter(|_| learns).inspect(|cap| cuda.limit(|total| cap.of(total)));
                 Box::new(Native::new(cuda.try_clone()?, network, purpose)?)
             }
-            (None, false, _) => Box::new(Native::new(Cpu::new(if learns { learner_threads(config) } else { 1 })?, network, purpose)?),
+            (None, false, _) => on_cpu(&network, purpose, if learns { learner_threads(config) } else { 1 })?,
         })
     }
 }

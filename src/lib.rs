@@ -12,13 +12,17 @@ mod check;
 mod cli;
 mod device;
 mod doctor;
+mod eval;
 mod meeting;
+mod output;
 mod probe;
 mod probe_tasks;
+mod report;
 mod role;
 mod services;
 mod status;
 mod train;
+mod video;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -30,7 +34,7 @@ use troupe_common::error::exit_status;
 use troupe_common::say;
 pub use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_envs::Registered;
-pub use troupe_envs::{Env, Instance, Observation, Step};
+pub use troupe_envs::{Env, Instance, Observation, Picture, Step};
 use troupe_launch::{Launcher, World};
 use troupe_policy::autograd::Blueprint;
 pub use troupe_policy::autograd::{CustomNetwork, Sizes};
@@ -107,6 +111,10 @@ impl Troupe {
             Command::Doctor(options) => doctor::main(&options, launcher),
             Command::Check(options) => check::main(self, &options),
             Command::Status(options) => status::main(&options),
+            Command::Eval(options) => eval::main(self, &options),
+            Command::Export(options) => eval::export(self, &options),
+            Command::Report(options) => report::main(&options),
+            Command::Completions { shell } => cli::completions(shell),
         }
     }
 }

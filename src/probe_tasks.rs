@@ -72,7 +72,9 @@ impl Task {
 }
 
 pub fn registered() -> Vec<Registered> {
-    let probe = |task @ &Task { kind, .. }| Registered::new(&task.env(), move |_| Ok(Probe { kind, side: 0.0, steps: 0, length: 0 }));
+    let probe = |task @ &Task { kind, .. }| {
+        Registered::new(&task.env(), move |_| Ok(Probe { kind, side: 0.0, steps: 0, length: 0 }))
+    };
     TASKS.iter().map(probe).chain([Registered::new("troupe/Frames", |_| Ok(Frames(0)))]).collect()
 }
 
@@ -81,7 +83,8 @@ struct Frames(u8);
 
 impl Env for Frames {
     fn spaces(&self) -> Spaces {
-        let frames = Space::Box { dtype: Dtype::Uint8, shape: vec![4, 84, 84], low: vec![Some(0.0)], high: vec![Some(255.0)] };
+        let frames =
+            Space::Box { dtype: Dtype::Uint8, shape: vec![4, 84, 84], low: vec![Some(0.0)], high: vec![Some(255.0)] };
         Spaces::new(frames, Space::discrete(2))
     }
 

@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from harness import Folder, Process, train, until
 
 FAULTS, SEED = [*map(int, sys.argv[1:]), *[100, 0][len(sys.argv) - 1 :]]
@@ -79,7 +80,9 @@ class Chaos:
             self.services[host].ends(None)
             self.services[host], resumes = self.start(host), 0
         if host == 0:
-            update = int(re.findall(r"resuming from update (\d+)", self.services[0].says("resuming from", resumes + 1).err)[-1])
+            update = int(
+                re.findall(r"resuming from update (\d+)", self.services[0].says("resuming from", resumes + 1).err)[-1]
+            )
             lost = lines[-1]["seconds"] - max(line["seconds"] for line in lines if line["update"] <= update)
             assert lost <= INTERVAL + SLACK, f"{lost:.2f} s of training were lost"
             self.losses.append(lost)
@@ -142,7 +145,9 @@ class Chaos:
 if __name__ == "__main__":
     with contextlib.ExitStack() as cleanup:
         os.chdir(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        cleanup.callback(lambda: [shell(f"ip netns delete {host}") for host in HOSTS if Path("/run/netns", host).exists()])
+        cleanup.callback(
+            lambda: [shell(f"ip netns delete {host}") for host in HOSTS if Path("/run/netns", host).exists()]
+        )
         wire()
         chaos = Chaos()
         cleanup.callback(lambda: [service.popen.kill() for service in chaos.services])

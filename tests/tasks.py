@@ -1,7 +1,9 @@
 """Small Gymnasium environments for the tests. Each checks what troupe gives it."""
 
+import copy
 import ctypes
 import os
+import pickle
 import socket
 import subprocess
 import time
@@ -47,7 +49,9 @@ ACTIONS = {
     "integers": (Box(0, 3, (), np.int32), lambda action, side: action == 3 * side),
     "mixed": (
         Dict(steer=Box(-0.1, 0.1, (1,)), gear=Tuple([Discrete(2), MultiBinary(1)])),
-        lambda action, side: np.mean([(action["steer"][0] > 0) == side, action["gear"][0] == side, action["gear"][1][0] != side]),
+        lambda action, side: np.mean(
+            [(action["steer"][0] > 0) == side, action["gear"][0] == side, action["gear"][1][0] != side]
+        ),
     ),
 }
 
@@ -112,7 +116,13 @@ class Constant(gymnasium.Env):
     def step(self, action):
         time.sleep(self.sleep)
         self.steps += 1
-        return self.buffer, 1, self.steps == 3 and self.ending == "terminated", self.steps == 3 and self.ending == "truncated", {}
+        return (
+            self.buffer,
+            1,
+            self.steps == 3 and self.ending == "terminated",
+            self.steps == 3 and self.ending == "truncated",
+            {},
+        )
 
 
 class TwoWorlds(Constant):
@@ -153,7 +163,7 @@ class Broken(Constant):
     def step(self, action):
         self.steps += 1
         how = self.how if self.steps == 2 else None
-        observation = {"position": {"shape": [0], "nan": [0, np.nan], "huge": [1e300, 0]}.get(how, [0, 0])}
+        observation = {"position": {"shape": [0], "not_a_number": [0, np.nan], "huge": [1e300, 0]}.get(how, [0, 0])}
         if how != "key":
             observation["lives"] = {"fraction": [2.5], "range": [300], "none": None}.get(how, [3])
         reward = np.inf if how == "reward" else 0
@@ -213,3 +223,37 @@ class Huge(Constant):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, 1e30 if Path("explode").exists() else 1, *rest
+
+
+class Recorded(gymnasium.Env):
+    """Shows random observations for ten steps, and can record each with its mask and the action that it got."""
+
+    def __init__(self, observation, action="discrete", masked=False, record=None):
+        wide = Box(-5000, 9000, (2, 3), np.float64)
+        self.observation_space = copy.deepcopy(OBSERVATIONS[observation][0] if observation != "wide" else wide)
+        self.action_space, self.score = ACTIONS[action]
+        self.masked, self.record, self.steps = masked, record, []
+
+    def look(self):
+        self.seen, self.mask = self.observation_space.sample(), None
+        if self.masked:
+            bits = 3 if isinstance(self.action_space, MultiBinary) else 2
+            self.mask = self.np_random.choice([[True, True], [True, False], [False, True]], bits).ravel()
+        return {"action_mask": self.mask} if self.masked else {}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        info = self.look()
+        return self.seen, info
+
+    def step(self, action):
+        self.steps.append((self.seen, self.mask, action))
+        flat = spaces.flatten(self.observation_space, self.seen).astype(float)
+        reward = self.score(action, int(flat[0] > flat[-1] if len(flat) > 1 else flat[0] > 0.5))
+        info = self.look()
+        return self.seen, reward, len(self.steps) % 10 == 0, False, info
+
+    def close(self):
+        if self.record:
+            Path(self.record).write_bytes(pickle.dumps([(self.observation_space, self.action_space), *self.steps]))

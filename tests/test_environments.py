@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 import tasks
 from harness import ROOT, Folder, Process, train
 
@@ -45,14 +46,16 @@ def test_a_masked_task_never_sees_an_illegal_action(options):
         ("range", ["observation.lives holds 300", "uint8"]),
         ("none", ["observation.lives is None"]),
         ("huge", ["observation.position holds 1e+300"]),
-        ("nan", ["observation.position[1] is NaN"]),
+        ("not_a_number", ["observation.position[1] is NaN"]),
         ("reward", ["the reward is inf"]),
         ("mask", ["no legal action"]),
         ("old_step", ["4 values", "fix:"]),
     ],
 )
 def test_a_breach_names_the_environment_the_field_and_the_step(how, parts):
-    Process(f"train --env tasks:Broken --env-arg how={how} --out run --actors 1").errs(1, "tasks:Broken", "step 2", *parts)
+    Process(f"train --env tasks:Broken --env-arg how={how} --out run --actors 1").errs(
+        1, "tasks:Broken", "step 2", *parts
+    )
     assert parts[0] in Folder().summary["error"]
 
 
@@ -77,7 +80,9 @@ def test_engines_get_their_own_index_and_are_closed(isolate):
     options = f"--env-arg 'port={{index+5000}}' --set rollout.isolate={str(isolate).lower()} --envs 4 --steps 1"
     run = train(f"--env '{ROOT}/tests/tasks.py:Engine' {options}", np=3)
     events = [line.split() for line in Path("engines.log").read_text().splitlines()]
-    assert sorted(event[:2] for event in events) == [[what, str(port)] for what in ("closed", "made") for port in range(5000, 5004)]
+    assert sorted(event[:2] for event in events) == [
+        [what, str(port)] for what in ("closed", "made") for port in range(5000, 5004)
+    ]
     assert len({event[2] for event in events}) == (4 if isolate else 2)
     assert "engine 5003 is up" in run.process.err and "engine" not in run.process.out
 
@@ -91,7 +96,8 @@ def test_wrappers_apply_in_order():
 
 
 @pytest.mark.parametrize(
-    ("env", "preset"), [("LunarLander-v3", "lunarlander"), ("Hopper-v5", "mujoco"), ("MiniGrid-DoorKey-5x5-v0", "minigrid")]
+    ("env", "preset"),
+    [("LunarLander-v3", "lunarlander"), ("Walker2d-v5", "mujoco"), ("MiniGrid-DoorKey-5x5-v0", "minigrid")],
 )
 def test_a_bare_id_trains_with_its_preset(env, preset):
     run = train(f"--env {env} --steps 1 --envs 2 --actors 1")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from harness import Folder, Process, train, until
 
 # Long enough for a fault to land in the middle.
@@ -54,7 +55,9 @@ def test_a_faulty_environment_is_named_and_replaced(how, parts):
 
 
 def test_one_that_keeps_failing_ends_the_run_and_its_traceback_is_shown_once():
-    process = Process("train --env tasks:Faulty --env-arg how=raise --env-arg always=true --env-arg 'index={index}' --out run", np=4)
+    process = Process(
+        "train --env tasks:Faulty --env-arg how=raise --env-arg always=true --env-arg 'index={index}' --out run", np=4
+    )
     assert process.errs(1, "index 1,", "the simulator broke", "5 times").err.count("Traceback") == 1
     assert Folder().summary["status"] == "failed" and "the simulator broke" in Folder().summary["error"]
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, Process, train
 
 
@@ -30,7 +31,11 @@ def test_four_ranks_solve_cartpole_and_exactly_one_process_opens_a_context(doubl
 
 def test_environments_see_no_gpu_unless_their_actor_was_given_one(double):
     options = "--env tasks:Engine --env-arg 'port={index}' --envs 3 --steps 1"
-    run = train(f"{options} --place 3=learner:cuda:1 --place 1=actor:cuda:0", np=4, env={"FAKE_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,1"})
+    run = train(
+        f"{options} --place 3=learner:cuda:1 --place 1=actor:cuda:0",
+        np=4,
+        env={"FAKE_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,1"},
+    )
     seen = sorted(line.split()[3] for line in Path("engines.log").read_text().splitlines() if line.startswith("made"))
     assert seen == ["''", "''", repr(uuid(3))]
     assert double() == {(run.pid(3), uuid(1)), (run.pid(1), uuid(3))}
@@ -49,8 +54,14 @@ def test_environments_see_no_gpu_unless_their_actor_was_given_one(double):
     ],
 )
 def test_doctor_gives_the_gpu_to_exactly_one_rank_and_opens_no_context(double, gpus, before, options, expected):
-    report = json.loads(Process(f"doctor --json {options}", np=4, env={"FAKE_GPUS": str(gpus)}, before=before).ends().out)
-    chosen = [(rank["rank"], rank["role"], rank["device"], rank["gpu_uuid"]) for rank in report["ranks"] if rank["device"] != "cpu"]
+    report = json.loads(
+        Process(f"doctor --json {options}", np=4, env={"FAKE_GPUS": str(gpus)}, before=before).ends().out
+    )
+    chosen = [
+        (rank["rank"], rank["role"], rank["device"], rank["gpu_uuid"])
+        for rank in report["ranks"]
+        if rank["device"] != "cpu"
+    ]
     assert chosen == [(expected[0], "learner", expected[1], uuid(expected[2]))]
     assert len(report["ranks"]) == 4 and double() == set()
 
@@ -98,10 +109,16 @@ def test_libraries_are_found_under_cuda_home_and_in_wheels_or_named_as_missing(d
         Path(folder).mkdir(parents=True)
         for name in names:
             Path(folder, f"lib{name}.so").symlink_to(double_folder / "libcuda.so.1")
-    env, options = {"LD_LIBRARY_PATH": str(Path("driver").absolute())}, "--device cuda --steps 1 --python venv/bin/python"
+    env, options = (
+        {"LD_LIBRARY_PATH": str(Path("driver").absolute())},
+        "--device cuda --steps 1 --python venv/bin/python",
+    )
     if not Path("/usr/local/cuda").exists():
         Process(f"train {options}", env=env).errs(2, "cuBLAS and NVRTC", "pip install nvidia-cublas")
-    assert train(options, out="home", env={**env, "CUDA_HOME": str(Path("toolkit").absolute())}).summary["device"] == "cuda:0"
+    assert (
+        train(options, out="home", env={**env, "CUDA_HOME": str(Path("toolkit").absolute())}).summary["device"]
+        == "cuda:0"
+    )
     shutil.copytree("toolkit/lib64", wheel, symlinks=True)
     assert train(options, out="wheels", env=env).summary["device"] == "cuda:0"
 
@@ -118,7 +135,9 @@ def test_a_card_that_computes_wrongly_is_named_before_the_run():
     with open("source/shim.h", "a") as shim:
         shim.write("\n#define tanhf(x) (0.9f * tanhf(x))\n")
     subprocess.run(["source/build.sh", "wrong"], check=True)
-    Process("train", np=3, env={"LD_LIBRARY_PATH": str(Path("wrong").absolute())}).errs(2, "rank 0", uuid(0), "self-check")
+    Process("train", np=3, env={"LD_LIBRARY_PATH": str(Path("wrong").absolute())}).errs(
+        2, "rank 0", uuid(0), "self-check"
+    )
 
 
 def test_a_memory_cap_splits_the_minibatch_and_says_so(double):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import Process, train
 
 
@@ -40,7 +41,9 @@ def test_a_mistake_is_refused_once_under_mpiexec(arguments, parts):
 
 def test_a_python_without_gymnasium_is_told_what_to_install():
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    Process("train --env FrozenLake-v1 --python bare/bin/python", np=3).errs(2, "/bare/bin/python -m pip install gymnasium")
+    Process("train --env FrozenLake-v1 --python bare/bin/python", np=3).errs(
+        2, "/bare/bin/python -m pip install gymnasium"
+    )
 
 
 def test_a_refused_run_does_not_spoil_its_folder():
@@ -79,4 +82,6 @@ def test_a_foreign_launcher_is_refused_and_trains_no_copies(size, rank, fix):
 
 
 def test_a_batch_script_is_no_launcher():
-    assert train("--steps 1", env={"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}).json("placement.json")["launcher"] == "none"
+    assert (
+        train("--steps 1", env={"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}).json("placement.json")["launcher"] == "none"
+    )

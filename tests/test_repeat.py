@@ -1,6 +1,7 @@
 """One config and seed give the same weights, however the run is launched."""
 
 import pytest
+
 from harness import Folder, Process, train
 
 

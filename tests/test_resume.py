@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, Folder, Process, train, until
 
 
@@ -73,7 +74,9 @@ def test_a_full_disk_fails_the_run_and_keeps_the_last_good_checkpoint():
     run = train("--steps 1k")
     good = run.checkpoints[0].read_bytes()
     full = ["prlimit", f"--fsize={len(good) // 2}"]
-    process = Process("train --steps 1e9 --set checkpoint.every=50ms --out run", before=full).errs(1, "three checkpoints")
+    process = Process("train --steps 1e9 --set checkpoint.every=50ms --out run", before=full).errs(
+        1, "three checkpoints"
+    )
     assert process.err.count("is tried again") == 2 and run.summary["status"] == "failed"
     assert [path.read_bytes() for path in (run.path / "checkpoints").iterdir()] == [good]
     assert train("--steps 2k").summary["updates"] == 2

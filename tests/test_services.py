@@ -13,6 +13,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
 from harness import DEADLINE, ROOT, Folder, Process, free_address, train, until
 
 sys.path.append(str(ROOT / "proto"))
@@ -119,10 +120,14 @@ def test_health_reflection_and_prometheus_answer():
     run.advances()
     with grpc.insecure_channel(address) as channel:
         for service in ("", "troupe.v1.Learner"):
-            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=DEADLINE)
+            answer = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service=service), timeout=DEADLINE
+            )
             assert answer.status == answer.SERVING
         assert "troupe.v1.Learner" in ProtoReflectionDescriptorDatabase(channel).get_services()
-    page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics").read().decode()
+    page = (
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/metrics").read().decode()
+    )
     values = dict(line.split() for line in page.splitlines() if not line.startswith("#"))
     assert float(values["troupe_steps_total"]) > 0 and values["troupe_actors"] == "1"
     stop(learner, actor)

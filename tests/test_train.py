@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import tomllib
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Folder, Process, train
+import tomllib
 from safetensors import safe_open
+
+from harness import ROOT, Folder, Process, train
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "gymnasium:CartPole-v1"])
@@ -22,7 +23,9 @@ def test_four_ranks_solve_cartpole_and_every_actor_contributes(env):
     assert run.process.out.startswith("solved") and "\x1b" not in run.process.err
 
 
-@pytest.mark.parametrize("options", ["--algo appo", "--algo impala", "--algo appo --lag free", "--set train.backend=candle"])
+@pytest.mark.parametrize(
+    "options", ["--algo appo", "--algo impala", "--algo appo --lag free", "--set train.backend=candle"]
+)
 def test_each_algorithm_and_backend_solves_cartpole(options):
     run = train(f"{options} --stop-at-return 400 --steps 1M")
     assert run.summary["status"] == "solved"
@@ -58,7 +61,9 @@ def test_the_folder_holds_what_the_reference_lists():
     assert (run.summary["status"], run.summary["steps"], run.summary["updates"]) == ("finished", 14 * 7 * 32, 14)
     with safe_open(run.path / "policy.safetensors", "numpy") as policy:
         layers = ["policy.0", "policy.1", "value.0", "value.1", "policy.head", "value.head"]
-        flat = b"".join(policy.get_tensor(f"{layer}.{part}").tobytes() for layer in layers for part in ("weight", "bias"))
+        flat = b"".join(
+            policy.get_tensor(f"{layer}.{part}").tobytes() for layer in layers for part in ("weight", "bias")
+        )
         assert hashlib.sha256(flat).hexdigest() == run.summary["weights_sha256"]
         assert policy.get_tensor("normalizer.observations.count") == run.summary["steps"]
         assert json.loads(policy.metadata()["spaces"])["action"]["n"] == 2

@@ -2,6 +2,7 @@
 //!
 //! This crate knows nothing of losses, launchers or devices.
 
+mod evaluate;
 mod link;
 mod rollout;
 mod shift;
@@ -19,6 +20,7 @@ use troupe_policy::autograd::Blueprint;
 use troupe_policy::{Backend, Network};
 use troupe_proto::{Address, Credentials};
 
+pub use self::evaluate::Evaluation;
 use self::link::{Ending, Link};
 use self::shift::Shift;
 

@@ -14,7 +14,7 @@ use troupe_proto::{Assembly, Weights};
 
 use crate::link::{Ending, Link};
 use crate::rollout::{self, Held};
-use crate::{Equipment, Job};
+use crate::{Equipment, Evaluation, Job};
 
 pub(crate) struct Shift<'a> {
     link: &'a Link,
@@ -58,7 +58,7 @@ impl<'a> Shift<'a> {
         let (held, assembly) = Default::default();
         let mut shift =
             Self { link, config, equipment, environments, held, partial: None, assembly, policy: None, unusable: None };
-        link.send(Sent::Ready(v1::Ready {}));
+        link.send(Sent::Ready(v1::Ready { evaluates: true }));
         loop {
             match link.receive() {
                 Ok(message) => shift.obey(message).map_err(|error| Fault::new(FaultKind::Unusable, error))?,
@@ -77,6 +77,7 @@ impl<'a> Shift<'a> {
                 }
             }
             Received::Collect(collect) => self.collect(&collect)?,
+            Received::Evaluate(v1::Evaluate { lease }) => self.evaluate(lease)?,
             Received::Revoke(v1::Revoke { lease }) => {
                 self.held
                     .extract_if(.., |held| held.lease == lease)
@@ -148,28 +149,39 @@ impl<'a> Shift<'a> {
         Ok(())
     }
 
+    fn evaluate(&mut self, lease: u64) -> Result<()> {
+        let ((acting, _), config) =
+            (self.policy.as_mut().context("an evaluation was asked for before any weights came")?, self.config);
+        let (episodes, max_steps, abandon) = (config.eval.episodes, config.eval.max_steps, &*self.link.is_over);
+        let evaluation =
+            Evaluation { index: config.envs, seed: config.seed, episodes, max_steps, is_greedy: true, abandon };
+        match evaluation.play(&mut self.environments, acting, &mut |_, _, _| Ok(())) {
+            Ok(scores) => self.link.send(Sent::Evaluated(v1::Evaluated { lease, scores })),
+            Err(fault) => self.report(lease, fault),
+        }
+        Ok(())
+    }
+
     fn report_faults(&mut self) {
-        if self.link.check().is_err() {
-            return;
+        for mut held in self.held.extract_if(.., |held| held.group.fault.is_some()).collect::<Vec<_>>() {
+            // On the way out, the host closes all at once.
+            if let (Some(fault), Ok(())) = (held.group.fault.take(), self.link.check()) {
+                self.environments.close(&held.group);
+                self.report(held.lease, fault);
+            }
         }
-        for mut held in self.held.extract_if(.., |held| held.group.fault.is_some()) {
-            self.environments.close(&held.group);
-            let Some(fault) = held.group.fault.take() else { continue };
-            let kind = match fault.kind {
-                FaultKind::Failed => Kind::Failed,
-                FaultKind::Bystander => Kind::Bystander,
-                FaultKind::Breach => Kind::Breach,
-                FaultKind::Unusable => {
-                    self.unusable.get_or_insert(fault);
-                    continue;
-                }
-            };
-            self.link.send(Sent::Fault(v1::Fault {
-                lease: held.lease,
-                kind: kind.into(),
-                what: fault.what,
-                detail: fault.detail,
-            }));
-        }
+    }
+
+    fn report(&mut self, lease: u64, fault: Fault) {
+        let kind = match fault.kind {
+            FaultKind::Failed => Kind::Failed,
+            FaultKind::Bystander => Kind::Bystander,
+            FaultKind::Breach => Kind::Breach,
+            FaultKind::Unusable => {
+                self.unusable.get_or_insert(fault);
+                return;
+            }
+        };
+        self.link.send(Sent::Fault(v1::Fault { lease, kind: kind.into(), what: fault.what, detail: fault.detail }));
     }
 }

@@ -32,7 +32,9 @@ def solve(seed: int) -> None:
     )
 
     def is_solved() -> bool:
-        return len(model.ep_info_buffer) == 100 and mean(float(episode["r"]) for episode in model.ep_info_buffer) >= SOLVED
+        return (
+            len(model.ep_info_buffer) == 100 and mean(float(episode["r"]) for episode in model.ep_info_buffer) >= SOLVED
+        )
 
     model.learn(150_000, lambda *_: model.num_timesteps % 256 > 0 or not is_solved())
     print("solved" if is_solved() else "unsolved")

@@ -16,3 +16,5 @@ pub const NESTING: usize = 32;
 pub const SPACE_SIZE: usize = 1 << 24;
 /// Updates by which actors' weights may trail.
 pub const LAG: u64 = 1024;
+/// Episodes in one evaluation.
+pub const EPISODES: usize = 100_000;

@@ -8,6 +8,7 @@ pub enum Purpose {
     Shuffle = 3,
     Weights = 4,
     Check = 5,
+    Evaluation = 6,
 }
 
 /// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.

@@ -242,6 +242,12 @@ impl Spaces {
         Self { masked: true, ..self }
     }
 
+    /// These spaces in words, for a message that has already shown `others`, which differ.
+    #[doc(hidden)]
+    pub fn against(&self, others: &Self) -> String {
+        if self.to_string() == others.to_string() { "the same but for their bounds".into() } else { self.to_string() }
+    }
+
     /// Must pass before anything is sized from spaces that came from outside.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {

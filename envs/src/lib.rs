@@ -6,6 +6,7 @@ mod arguments;
 mod classic;
 mod group;
 mod native;
+mod picture;
 mod python;
 
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ pub use self::arguments::Instance;
 use self::group::Contract;
 pub use self::group::{Fault, FaultKind, Group};
 pub use self::native::{Env, Observation, Registered, Step};
+pub use self::picture::Picture;
 
 /// Steps many instances at once. It reports trouble in each group's `fault`, and checks no values.
 trait Host {
@@ -29,6 +31,9 @@ trait Host {
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract);
 
     fn close(&mut self, group: &Group);
+
+    /// Of the group's first instance.
+    fn render(&mut self, group: &Group) -> Result<Picture, Fault>;
 
     /// Appends all that `open` needs to carry the group on, or returns false.
     fn save(&self, _group: &Group, _snapshot: &mut Vec<u8>) -> bool {
@@ -44,6 +49,10 @@ pub struct Supplies {
 }
 
 impl Supplies {
+    pub fn is_python(&self, env: &str) -> bool {
+        self.native(env).is_none()
+    }
+
     fn native(&self, env: &str) -> Option<Registered> {
         self.registered.iter().cloned().chain(classic::all()).find(|known| known.name == env)
     }
@@ -64,7 +73,9 @@ impl Environments {
             None => python::Python::load(config, &supplies.python, interrupt).map(|host| Box::new(host) as _),
         };
         let host = host.map_err(|fault| {
-            let like = classic::all().into_iter().find(|known| known.name.eq_ignore_ascii_case(&config.env));
+            let like = classic::all()
+                .into_iter()
+                .find(|known| known.name != config.env && known.name.eq_ignore_ascii_case(&config.env));
             let what = like.map_or(fault.what, |like| format!("it is unknown\n  fix: did you mean `{}`?", like.name));
             let what = format!("cannot use the environment {}: {what}", config.env);
             Fault { kind: FaultKind::Unusable, what, ..fault }
@@ -105,6 +116,13 @@ impl Environments {
             }
             group.name_fault(&self.name, true);
         }
+    }
+
+    /// Of the group's first instance. A Python one must have been made with `render_mode = "rgb_array"`.
+    pub fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
+        self.host
+            .render(group)
+            .map_err(|fault| Fault { what: format!("{} cannot render: {}", self.name, fault.what), ..fault })
     }
 
     pub fn close(&mut self, group: &Group) {

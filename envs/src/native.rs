@@ -15,7 +15,7 @@ use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
 
 use crate::group::Contract;
-use crate::{Fault, FaultKind, Group, Host, Instance};
+use crate::{Fault, FaultKind, Group, Host, Instance, Picture};
 
 /// One instance of an environment.
 pub trait Env: 'static {
@@ -32,6 +32,11 @@ pub trait Env: 'static {
 
     /// With [`Spaces::with_masks`]: sets to 0 the entry of each value of each choice that is illegal now.
     fn mask(&self, _legal: &mut [u8]) {}
+
+    /// What it looks like now, for `troupe eval --video`.
+    fn render(&self) -> Option<Picture> {
+        None
+    }
 
     /// Its whole state, in at most 1 MB. With this and `restore`, episodes outlive a lost actor or a resume.
     fn save(&self) -> Option<Vec<u8>> {
@@ -254,6 +259,13 @@ impl<E: Env> Host for Native<E> {
                 Ok(())
             });
         }
+    }
+
+    fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
+        let picture = self.groups[&group.indices.start][0].0.render();
+        picture.ok_or_else(|| {
+            Fault::new(FaultKind::Unusable, "it has no `Env::render`\n  fix: add one, or leave out --video")
+        })
     }
 
     fn close(&mut self, group: &Group) {

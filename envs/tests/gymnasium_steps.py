@@ -26,7 +26,9 @@ for episode in range(8):
         state = [*map(float, env.unwrapped.state), 0.0, 0.0][:4]
         action = skilled(observation) if episode % 2 else env.action_space.sample()
         observation, reward, terminated, truncated, _ = env.step(action)
-        steps.append([state, np.asarray(action).item(), observation.tolist(), float(reward), bool(terminated), truncated])
+        steps.append(
+            [state, np.asarray(action).item(), observation.tolist(), float(reward), bool(terminated), truncated]
+        )
         done = terminated or truncated
 
 starts = [np.array(env.unwrapped.state, float) for seed in range(2000) if env.reset(seed=seed)]

@@ -57,7 +57,11 @@ impl Launcher {
 
     /// Whether starting `library` here is sure to give singletons, or an abort with a message of its own.
     pub(crate) fn is_foreign_to(&self, library: &str) -> bool {
-        self.kind == Kind::Srun(false) || self.kind == Kind::Hydra && library.starts_with("Open MPI")
+        match self.kind {
+            Kind::OpenMpi => library.starts_with("MPICH"),
+            Kind::Hydra => library.starts_with("Open MPI"),
+            Kind::Srun(has_interface) => !has_interface,
+        }
     }
 
     /// What is wrong when the ranks cannot meet, and the fix. `library` is `None` in a build without MPI.

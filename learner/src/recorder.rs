@@ -1,8 +1,7 @@
 //! Keeping `metrics.jsonl`, `summary.json` and the progress line current.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,7 +14,7 @@ use troupe_common::say;
 use crate::algorithm::Stats;
 use crate::report::{Contribution, Outcome, Status, Summary};
 use crate::state::Progress;
-use crate::store::{replace, write_json};
+use crate::store::{Series, replace, write_json};
 use crate::timing::Times;
 
 const LINE_EVERY: Duration = Duration::from_millis(100);
@@ -45,7 +44,7 @@ pub struct Recorder<'a> {
     config: &'a Config,
     folder: PathBuf,
     pub status: Arc<Mutex<Status>>,
-    metrics: Option<File>,
+    series: Option<Series>,
     /// When this learner started, and the run's progress then.
     start: (Instant, f64, u64),
     /// The time and steps that speed is measured from, and the times since.
@@ -67,7 +66,7 @@ impl<'a> Recorder<'a> {
             config,
             folder,
             status: Arc::new(Mutex::new(status)),
-            metrics: None,
+            series: None,
             start: (now, progress.seconds, progress.updates),
             mark: (now, progress.steps, Times::default()),
             unwritten: None,
@@ -88,20 +87,8 @@ impl<'a> Recorder<'a> {
 
     /// Cuts the metrics back to the update that the run goes on from, and starts the clocks of speed.
     pub fn begin(&mut self) -> Result<()> {
-        let path = self.folder.join("metrics.jsonl");
-        let open = || {
-            let file = File::options().read(true).append(true).create(true).open(&path)?;
-            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
-            let update = |line: &[u8]| {
-                serde_json::from_slice::<serde_json::Value>(line.strip_suffix(b"\n")?).ok()?["update"].as_u64()
-            };
-            while reader.read_until(b'\n', &mut line)? > 0 && update(&line).is_some_and(|update| update <= self.start.2)
-            {
-                kept += std::mem::take(&mut line).len() as u64;
-            }
-            file.set_len(kept).map(|()| file)
-        };
-        self.metrics = Some(open().with_context(|| format!("cannot write {}", path.display()))?);
+        let series = Series::open(&self.folder, self.start.2, self.seconds());
+        self.series = Some(series.with_context(|| format!("cannot write the metrics in {}", self.folder.display()))?);
         (self.mark.0, self.line.0) = (Instant::now(), Instant::now());
         Ok(())
     }
@@ -134,7 +121,7 @@ impl<'a> Recorder<'a> {
         self.mark.2 += times;
         self.line.2 += times;
         let done = progress.updates - self.start.2;
-        if done <= 2 || self.line.0.elapsed() >= LINE_EVERY {
+        if done <= 2 || stats.eval_return_mean.is_some() || self.line.0.elapsed() >= LINE_EVERY {
             self.write_line(progress);
         }
         if done == 2 {
@@ -167,13 +154,9 @@ impl<'a> Recorder<'a> {
             time,
             info: info.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect(),
         };
-        let text = serde_json::to_string(&line).expect("a line is plain data") + "\n";
-        let mut file = self.metrics.as_ref().expect("updates come after `begin`");
-        let length = file.metadata().map(|metadata| metadata.len());
-        // Half a line would spoil the next.
-        let written =
-            file.write_all(text.as_bytes()).inspect_err(|_| drop(length.and_then(|length| file.set_len(length))));
-        self.tolerate(written.context("cannot write metrics.jsonl"));
+        let line = serde_json::to_value(line).expect("a line is plain data");
+        let written = self.series.as_ref().expect("updates come after `begin`").append(&line);
+        self.tolerate(written.context("cannot write the metrics"));
         if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
             self.shown = Instant::now();
             say::progress(progress_line(&self.summary(), self.actors));

@@ -127,3 +127,9 @@ impl Status {
         page
     }
 }
+
+/// The deviation is that of the values themselves, not an estimate of a larger population's.
+pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
+    let mean = values.iter().sum::<f64>() / values.len() as f64;
+    (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt())
+}

@@ -13,7 +13,7 @@ use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
 use troupe_policy::{Moments, Network, Policy, Use, sha256};
 
-use crate::algorithm::Trainer;
+use crate::algorithm::{Stats, Trainer};
 use crate::dispatch::{Dispatch, Handover, Listeners, News};
 use crate::recorder::Recorder;
 use crate::report::{Outcome, Status, Summary};
@@ -128,7 +128,7 @@ impl Run<'_> {
         (self.equipment.check_device)().map_err(|error| blame(name, error))?;
         let spaces = match self.next_news()? {
             Some(News::Spaces(spaces)) => spaces,
-            Some(News::Batch(_)) => bail!("a batch came before any weights were sent"),
+            Some(_) => bail!("a batch came before any weights were sent"),
             None => return Ok(Outcome::Stopped),
         };
         let (mut state, mut trainer) = self.start(&spaces, resumed, initial).map_err(|error| blame(name, error))?;
@@ -168,11 +168,36 @@ impl Run<'_> {
             let Some(News::Batch(batch)) = self.next_news()? else { return Ok(Outcome::Stopped) };
             let began = Instant::now();
             *is_at_edge = false;
-            let stats = trainer.update(state, &batch.delivered)?;
+            let (steps_before, mut stats) = (state.progress.steps, trainer.update(state, &batch.delivered)?);
             *is_at_edge = true;
             self.count_dropped(&mut state.progress, batch.dropped);
-            self.recorder.update(&state.progress, stats, times(&batch, began - asked, began.elapsed()), batch.actors);
+            let (times, every) = (times(&batch, began - asked, began.elapsed()), self.config.eval.every);
+            let is_due = state.progress.steps.checked_div(every) > steps_before.checked_div(every);
+            let evaluated = if is_due { self.evaluate(state, &mut stats) } else { Ok(()) };
+            self.recorder.update(&state.progress, stats, times, batch.actors);
+            evaluated?;
         }
+    }
+
+    /// Has an actor play the policy as it is now, and keeps it if it is the best so far.
+    fn evaluate(&mut self, state: &mut State, stats: &mut Stats) -> Result<()> {
+        self.dispatch.evaluate(state);
+        let Some(News::Evaluated(scores)) = self.next_news()? else { return Ok(()) };
+        if scores.is_empty() {
+            say::warning(format_args!(
+                "the evaluation at step {} is left out: no actor offers to evaluate",
+                state.progress.steps
+            ));
+            return Ok(());
+        }
+        let (mean, deviation) = crate::report::mean_and_deviation(&scores);
+        (stats.eval_return_mean, stats.eval_return_std) = (Some(mean), Some(deviation));
+        // Of equal ones, the later has had more training.
+        if Some(mean) >= state.progress.best {
+            replace(&self.job.folder.join("best.safetensors"), &[&state.policy.to_bytes()?], true)?;
+            state.progress.best = Some(mean);
+        }
+        Ok(())
     }
 
     /// `None` once the run is to stop. The dispatcher says meanwhile what is being waited for.

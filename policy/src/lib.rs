@@ -12,6 +12,7 @@ mod inputs;
 mod moments;
 mod native;
 mod network;
+mod onnx;
 pub mod parity;
 
 pub use self::acting::Acting;

@@ -23,7 +23,9 @@ fn random(seed: u64) -> (Arc<Network>, Trial) {
     let size = |rng: &mut Rng| [1, 2, 3, 4, 5, 7, 15, 16, 17, 31, 33, 48, 63, 64, 65, 70, 130, 259][rng.below(18)];
     let vector = |n| Space::vector(&vec![-1.0; n], &vec![1.0; n]);
     let mut parts = vec![vector(size(&mut rng))];
-    parts.extend((0..seed % 4 / 2 * (1 + seed % 2)).map(|_| image([7 + rng.below(6), 7 + rng.below(6), 1 + rng.below(4)])));
+    parts.extend(
+        (0..seed % 4 / 2 * (1 + seed % 2)).map(|_| image([7 + rng.below(6), 7 + rng.below(6), 1 + rng.below(4)])),
+    );
     if seed % 8 == 2 {
         parts.remove(0);
     }
@@ -35,11 +37,15 @@ fn random(seed: u64) -> (Arc<Network>, Trial) {
         shared: rng.below(2) == 0,
         memory: [Memory::None, Memory::Lstm, Memory::Gru][seed as usize % 3],
         memory_size: size(&mut rng).min(35),
-        convolutions: Some(vec![[size(&mut rng).min(18), 2 + rng.below(2), 1 + rng.below(2)], [1 + rng.below(9), 2, 1 + rng.below(2)]]),
+        convolutions: Some(vec![
+            [size(&mut rng).min(18), 2 + rng.below(2), 1 + rng.below(2)],
+            [1 + rng.below(9), 2, 1 + rng.below(2)],
+        ]),
         ..Config::default().network
     };
     let network = Arc::new(Network::new(&Spaces::new(Space::Tuple { items: parts }, action), &settings, &[]).unwrap());
-    let (count, length) = if settings.memory == Memory::None { (size(&mut rng), 1) } else { (size(&mut rng).min(33), 1 + rng.below(6)) };
+    let (count, length) =
+        if settings.memory == Memory::None { (size(&mut rng), 1) } else { (size(&mut rng).min(33), 1 + rng.below(6)) };
     let trial = Trial::new(&network, count, length, seed);
     (network, trial)
 }
@@ -54,7 +60,9 @@ fn every_instruction_set_matches_autograd_on_random_networks() {
         let case = random(seed);
         let expected = case.1.run(&mut Autograd::new(case.0.clone(), candle_core::Device::Cpu).unwrap()).unwrap();
         for isa in Isa::available() {
-            run(Cpu::with(isa, 1).unwrap(), &case).agree_with(&expected, 1e-3).unwrap_or_else(|error| panic!("seed {seed}, {isa:?}: {error}"));
+            run(Cpu::with(isa, 1).unwrap(), &case)
+                .agree_with(&expected, 1e-3)
+                .unwrap_or_else(|error| panic!("seed {seed}, {isa:?}: {error}"));
         }
     }
 }
@@ -78,7 +86,13 @@ fn gpu(test: &str) -> Option<Cuda> {
         return Some(Cuda::open().unwrap());
     }
     let double = tempfile::tempdir().unwrap();
-    assert!(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fake-cuda/build.sh")).arg(double.path()).status().unwrap().success());
+    assert!(
+        Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fake-cuda/build.sh"))
+            .arg(double.path())
+            .status()
+            .unwrap()
+            .success()
+    );
     let mut again = Command::new(std::env::current_exe().unwrap());
     again.args(["--exact", test]).env("LD_LIBRARY_PATH", double.path()).env("TROUPE_TEST_LOADED_CUDA", "1");
     let output = again.env_remove("CUDA_VISIBLE_DEVICES").output().unwrap();
@@ -93,7 +107,9 @@ fn cuda_matches_the_cpu_on_random_networks() {
     for seed in 0..96 {
         let case = random(seed);
         let expected = run(Cpu::new(1).unwrap(), &case);
-        run(cuda.try_clone().unwrap(), &case).agree_with(&expected, 1e-3).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        run(cuda.try_clone().unwrap(), &case)
+            .agree_with(&expected, 1e-3)
+            .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
     }
 }
 
@@ -102,7 +118,8 @@ fn cuda_with_too_little_memory_for_the_minibatch_gives_the_same_gradient() {
     let Some(cuda) = gpu("cuda_with_too_little_memory_for_the_minibatch_gives_the_same_gradient") else { return };
     for (memory, count, length) in [(Memory::None, 2000, 1), (Memory::Lstm, 250, 8)] {
         let settings = config::Network { memory, memory_size: 8, ..Config::default().network };
-        let network = Arc::new(Network::new(&Spaces::new(Space::discrete(5), Space::discrete(3)), &settings, &[]).unwrap());
+        let network =
+            Arc::new(Network::new(&Spaces::new(Space::discrete(5), Space::discrete(3)), &settings, &[]).unwrap());
         let case = (network.clone(), Trial::new(&network, count, length, 0));
         cuda.limit(|total| total);
         let whole = run(cuda.try_clone().unwrap(), &case);

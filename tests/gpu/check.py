@@ -20,7 +20,9 @@ os.environ["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
 
 
 def run(command, timeout=60, **env):
-    done = subprocess.run(command, env={**os.environ, **env}, cwd=WORK.name, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(
+        command, env={**os.environ, **env}, cwd=WORK.name, capture_output=True, text=True, timeout=timeout
+    )
     assert done.returncode == 0, f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
 
@@ -42,7 +44,9 @@ def train(name, options):
 def parity():
     folders = [str(Path(SIGHT[name]["path"]).parent) for name in ("cublas", "nvrtc")]
     path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders]))
-    said = run([KIT / "parity", "cuda", "--test-threads", "1"], 120, TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path).stdout
+    said = run(
+        [KIT / "parity", "cuda", "--test-threads", "1"], 120, TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path
+    ).stdout
     assert "ok. 2 passed" in said, said
     return "96 random networks match the CPU, and a split minibatch matches a whole one"
 
@@ -51,8 +55,26 @@ def masks():
     """The double must read each mask as the driver does."""
     run([KIT / "fake-cuda/build.sh", "double"])
     double = {"LD_LIBRARY_PATH": f"{WORK.name}/double", "FAKE_GPUS": str(len(SIGHT["gpus"]))}
-    assert "CUDA_VISIBLE_DEVICES" not in os.environ, "run this with CUDA_VISIBLE_DEVICES unset, so that it can set its own"
-    cases = ["", "0", "-1", "0,0", "0,99", "99,0", "0,99,1", "1,0", " 0", "0,", "0x", "{uuid}", "{start}", "{uuid},0", "GPU-none"]
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ, (
+        "run this with CUDA_VISIBLE_DEVICES unset, so that it can set its own"
+    )
+    cases = [
+        "",
+        "0",
+        "-1",
+        "0,0",
+        "0,99",
+        "99,0",
+        "0,99,1",
+        "1,0",
+        " 0",
+        "0,",
+        "0x",
+        "{uuid}",
+        "{start}",
+        "{uuid},0",
+        "GPU-none",
+    ]
 
     def readings(**env):
         uuids = [gpu["uuid"] for gpu in sight(**env)["gpus"]]
@@ -69,7 +91,9 @@ def one_process():
         return run(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]).stdout.split()
 
     before, metrics = listed(), Path(WORK.name, "one/metrics.jsonl")
-    with subprocess.Popen(command("one", "--steps 1e12 --stop-after 20s"), cwd=WORK.name, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command("one", "--steps 1e12 --stop-after 20s"), cwd=WORK.name, stdout=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.1)
         during = listed()
@@ -83,7 +107,9 @@ def one_process():
 def solves():
     summary = train("solve", "--stop-at-return 475")[0]
     assert summary["status"] == "solved" and summary["device"].startswith("cuda"), summary
-    assert train("again", "--stop-at-return 475")[0]["weights_sha256"] == summary["weights_sha256"], "it does not repeat"
+    assert train("again", "--stop-at-return 475")[0]["weights_sha256"] == summary["weights_sha256"], (
+        "it does not repeat"
+    )
     return f"CartPole is solved in {summary['seconds']:.1f} s, and again with the same weights"
 
 
@@ -96,7 +122,9 @@ def memory_cap():
 
 def speed():
     lines, shape = [], "--set train.epochs=4 --set train.minibatches=4 --steps 1e12 --stop-after 15s"
-    cnn = "--env troupe/Frames --envs 8 --set network.hidden=512 --set network.shared=true --set network.activation=relu"
+    cnn = (
+        "--env troupe/Frames --envs 8 --set network.hidden=512 --set network.shared=true --set network.activation=relu"
+    )
     for name, rows, options in [("mlp", 8192, "--envs 256 --set rollout.length=32"), ("cnn", 1024, cnn)]:
         metrics = train(name, f"{options} {shape}")[1]
         assert len(metrics) > 2, f"too few updates of the {name} to measure"

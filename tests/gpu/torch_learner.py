@@ -15,8 +15,17 @@ def mlp(outputs):
 
 
 if is_cnn:
-    layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Sequential(nn.Flatten(), nn.Linear(3136, 512))]
-    parts = [nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))), nn.Linear(512, 2), nn.Linear(512, 1)]
+    layers = [
+        nn.Conv2d(4, 32, 8, 4),
+        nn.Conv2d(32, 64, 4, 2),
+        nn.Conv2d(64, 64, 3),
+        nn.Sequential(nn.Flatten(), nn.Linear(3136, 512)),
+    ]
+    parts = [
+        nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))),
+        nn.Linear(512, 2),
+        nn.Linear(512, 1),
+    ]
     rollout = torch.randint(256, (rows, 4, 84, 84), dtype=torch.uint8)
 else:
     parts, rollout = [nn.Identity(), mlp(2), mlp(1)], torch.randn(rows, 4)
@@ -35,7 +44,10 @@ def update():
             hidden, advantage = features(picked), advantages[picked]
             logs, advantage = policy(hidden).log_softmax(1), (advantage - advantage.mean()) / (advantage.std() + 1e-8)
             ratio = (logs.gather(1, actions[picked])[:, 0] - old[picked]).exp()
-            loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() + 0.01 * (logs.exp() * logs).sum(1).mean()
+            loss = (
+                -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+                + 0.01 * (logs.exp() * logs).sum(1).mean()
+            )
             optimiser.zero_grad()
             (loss + 0.5 * (value(hidden)[:, 0] - targets[picked]).square().mean()).backward()
             nn.utils.clip_grad_norm_(network.parameters(), 0.5)

@@ -52,6 +52,8 @@ impl Config {
             format_args!("from 1 to {most}, the steps in one update (envs × rollout.length)"),
         )?;
         whole("train.threads", train.threads.unwrap_or(1), 1, 1024)?;
+        whole("eval.episodes", self.eval.episodes, 1, limits::EPISODES)?;
+        whole("eval.max_steps", self.eval.max_steps as usize, 1, 1 << 53)?;
         whole("checkpoint.keep", self.checkpoint.keep, 1, 1_000_000)?;
         for (key, value, low, high) in [
             ("train.gamma", train.gamma, 0.0, 1.0),

@@ -41,6 +41,7 @@ pub struct Config {
     pub train: Train,
     pub normalize: Normalize,
     pub checkpoint: Checkpoint,
+    pub eval: Eval,
     pub timeout: Timeout,
 }
 
@@ -163,6 +164,14 @@ pub struct Normalize {
 pub struct Checkpoint {
     pub every: Span,
     pub keep: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Eval {
+    /// Steps, or 0 for never.
+    pub every: u64,
+    pub episodes: usize,
+    pub max_steps: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -66,6 +66,11 @@ impl Settings {
         self.0.contains_key(key)
     }
 
+    /// A key's value as TOML, or `unset`.
+    pub fn show(&self, key: &str) -> String {
+        self.0.get(key).map_or("unset".into(), Value::to_string)
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.get(key)?.as_str()
     }
@@ -206,11 +211,11 @@ impl Config {
 
     /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`.
     pub fn differences(&self, other: &Self) -> Vec<(String, String)> {
-        let (old, new) = (self.settings().0, other.settings().0);
-        let keys: std::collections::BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-        let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);
+        let (old, new) = (self.settings(), other.settings());
+        let keys: std::collections::BTreeSet<&String> = old.0.keys().chain(new.0.keys()).collect();
+
         keys.into_iter()
-            .map(|key| (key, show(old.get(key)), show(new.get(key))))
+            .map(|key| (key, old.show(key), new.show(key)))
             .filter(|(_, old, new)| old != new)
             .map(|(key, old, new)| (key.clone(), format!("{key}: {old} → {new}")))
             .collect()

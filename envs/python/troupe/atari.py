@@ -30,6 +30,7 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
         game: Any = env.unwrapped
         self.ale, self.moves, self.skip, self.noops = game.ale, game._action_set, skip, noops
         height, width = self.ale.getScreenDims()
+        self.metadata = {**env.metadata, "render_fps": 60 / skip}
         self.screens = np.zeros((2, height, width), np.uint8)
         self.rows, self.columns = area_weights(size, height), area_weights(size, width).T.copy()
         self.frames = np.zeros((stack, size, size), np.uint8)

@@ -50,7 +50,9 @@ class Channel:
     def reply(self, notes: dict[str, Any], arrays: list[bytes]) -> None:
         text = json.dumps(notes).encode() if notes else b""
         length = 4 + len(text) + sum(map(len, arrays))
-        self.connection.sendall(b"".join([length.to_bytes(4, "little"), len(text).to_bytes(4, "little"), text, *arrays]))
+        self.connection.sendall(
+            b"".join([length.to_bytes(4, "little"), len(text).to_bytes(4, "little"), text, *arrays])
+        )
 
     def refuse(self, error: ImportError) -> NoReturn:
         """Answers the first request when Gymnasium itself cannot be imported."""

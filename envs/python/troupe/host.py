@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from troupe import loading, spaces
@@ -22,8 +23,8 @@ from troupe.channel import Breach, Channel, Unusable, fault
 
 CURSOR_FD = 4
 CURSOR_BYTES = 24
-IMPORT, MAKE, RESET, STEP, CLOSE = range(5)
-PHASES = ["its import", "making it", "reset()", "step()", "close()"]
+IMPORT, MAKE, RESET, STEP, CLOSE, RENDER = range(6)
+PHASES = ["its import", "making it", "reset()", "step()", "close()", "render()"]
 MOST_INFO = 64
 
 
@@ -170,6 +171,23 @@ class Host:
         notes.setdefault("infos", []).append(numbers)
         return (head, view) if terminated else (head, last, view)
 
+    def render(self, index: int) -> None:
+        env = self.instances[index].env
+        self.cursor.enter(index, RENDER)
+        try:
+            try:
+                frame = np.asarray(env.render())
+            except (NotImplementedError, gymnasium.error.DependencyNotInstalled) as error:
+                raise Unusable(
+                    f"render() raised {error!r}\n  fix: supply what it lacks, or leave out --video"
+                ) from None
+            if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+                raise Unusable("render() gives no picture\n  fix: return an array of uint8, [height][width][3]")
+            rate = float(getattr(env, "metadata", {}).get("render_fps") or 30)
+            self.channel.reply({"picture": [frame.shape[1], frame.shape[0], rate]}, [frame[..., :3].tobytes()])
+        except Exception as error:
+            self.channel.reply({"failure": fault(error, PHASES[RENDER])}, [])
+
     def close(self, indices: list[int]) -> None:
         for index in indices:
             instance = self.instances.pop(index, None)
@@ -191,6 +209,8 @@ def serve(connection: socket.socket) -> None:
                 host.step(request)
             elif kind == b"L":
                 host.load(json.loads(request[1:]))
+            elif kind == b"R":
+                host.render(int(request[1:]))
             elif kind == b"O":
                 host.open(json.loads(request[1:]))
             else:

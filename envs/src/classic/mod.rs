@@ -1,5 +1,7 @@
 //! The four classic control tasks, with Gymnasium's constants, time limits and precision.
 
+mod draw;
+
 use std::f64::consts::{PI, TAU};
 use std::marker::PhantomData;
 
@@ -7,12 +9,13 @@ use anyhow::{Result, anyhow};
 use troupe_common::seed::Rng;
 use troupe_common::space::{Space, Spaces};
 
-use crate::{Env, Observation, Registered, Step};
+use crate::{Env, Observation, Picture, Registered, Step};
 
 type State = [f64; 4];
 
 trait Task: 'static {
     const TIME_LIMIT: u64;
+    const DRAW: fn(&State) -> Picture;
 
     fn spaces() -> Spaces;
 
@@ -50,6 +53,10 @@ impl<T: Task> Env for Classic<T> {
     #[inline]
     fn observe(&self, observation: &mut Observation) {
         T::observe(&self.state, observation);
+    }
+
+    fn render(&self) -> Option<Picture> {
+        Some(T::DRAW(&self.state))
     }
 
     fn save(&self) -> Option<Vec<u8>> {
@@ -98,6 +105,7 @@ impl CartPole {
 
 impl Task for CartPole {
     const TIME_LIMIT: u64 = 500;
+    const DRAW: fn(&State) -> Picture = draw::cart_pole;
 
     fn spaces() -> Spaces {
         Spaces::new(symmetric([2.0 * Self::TRACK, f64::INFINITY, 2.0 * Self::TILT, f64::INFINITY]), Space::discrete(2))
@@ -144,6 +152,7 @@ impl Acrobot {
 
 impl Task for Acrobot {
     const TIME_LIMIT: u64 = 500;
+    const DRAW: fn(&State) -> Picture = draw::acrobot;
 
     fn spaces() -> Spaces {
         Spaces::new(symmetric([1.0, 1.0, 1.0, 1.0, Self::FASTEST[0], Self::FASTEST[1]]), Space::discrete(3))
@@ -179,6 +188,7 @@ struct MountainCar;
 
 impl Task for MountainCar {
     const TIME_LIMIT: u64 = 200;
+    const DRAW: fn(&State) -> Picture = draw::mountain_car;
 
     fn spaces() -> Spaces {
         Spaces::new(Space::vector(&[-1.2, -0.07], &[0.6, 0.07]), Space::discrete(3))
@@ -207,6 +217,7 @@ struct Pendulum;
 
 impl Task for Pendulum {
     const TIME_LIMIT: u64 = 200;
+    const DRAW: fn(&State) -> Picture = draw::pendulum;
 
     fn spaces() -> Spaces {
         Spaces::new(symmetric([1.0, 1.0, 8.0]), symmetric([2.0]))

@@ -29,7 +29,10 @@ fn replay<T: Task>(name: &str) -> (usize, usize) {
         let (step, mut row) = (env.step(&[action]).unwrap(), Vec::new());
         env.observe(&mut Observation(&mut row));
         let ours: Vec<f32> = bytemuck::pod_collect_to_vec(&row);
-        assert!(ours.len() == observation.len() && ours.iter().zip(&observation).all(|(a, b)| (a - b).abs() < 1e-5), "{name} {at}: {ours:?}");
+        assert!(
+            ours.len() == observation.len() && ours.iter().zip(&observation).all(|(a, b)| (a - b).abs() < 1e-5),
+            "{name} {at}: {ours:?}"
+        );
         assert!((step.reward - reward).abs() < 1e-6, "{name} {at}");
         assert_eq!((step.terminated, step.truncated), (terminated, truncated), "{name} {at}");
         if terminated || truncated {
@@ -42,7 +45,9 @@ fn replay<T: Task>(name: &str) -> (usize, usize) {
 
 #[test]
 fn each_task_matches_gymnasium_step_for_step_through_both_kinds_of_ending() {
-    for endings in [replay::<CartPole>("CartPole-v1"), replay::<Acrobot>("Acrobot-v1"), replay::<MountainCar>("MountainCar-v0")] {
+    for endings in
+        [replay::<CartPole>("CartPole-v1"), replay::<Acrobot>("Acrobot-v1"), replay::<MountainCar>("MountainCar-v0")]
+    {
         assert!(endings.0 > 0 && endings.1 > 0, "{endings:?}");
     }
     assert_eq!(replay::<Pendulum>("Pendulum-v1"), (0, 8));

@@ -8,13 +8,15 @@ use serde::Deserialize;
 use troupe_common::space::Spaces;
 
 use crate::group::Contract;
-use crate::{Fault, Group};
+use crate::{Fault, Group, Picture};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Notes {
     failure: Option<Fault>,
     faults: Vec<(usize, Fault)>,
+    /// The width, height and rate of a picture, whose pixels are the only record.
+    picture: (usize, usize, f64),
     /// One for each record of an opening.
     spaces: std::collections::VecDeque<Spaces>,
     /// One for each record of a step that ended an episode.
@@ -38,6 +40,11 @@ impl<'a> Reply<'a> {
 
     pub fn failure(self) -> Option<Fault> {
         self.notes.failure
+    }
+
+    pub fn picture(self) -> Result<Picture, Fault> {
+        let (width, height, frames_per_second) = self.notes.picture;
+        self.notes.failure.map_or(Ok(Picture { width, height, pixels: self.records.into(), frames_per_second }), Err)
     }
 
     fn take(&mut self, count: usize) -> Result<&'a [u8]> {

@@ -15,7 +15,7 @@ use self::exchange::Reply;
 use self::worker::Worker;
 use crate::arguments::{fill_table, to_json};
 use crate::group::Contract;
-use crate::{Fault, FaultKind, Group, Host};
+use crate::{Fault, FaultKind, Group, Host, Picture};
 
 /// The instances that one process is asked about, each as its group's position and its own index.
 type Share = Vec<(usize, usize)>;
@@ -161,6 +161,12 @@ impl Host for Python {
             bytes
         };
         self.exchange(groups, request, |reply, index, group| reply.stepped(index, group, contract));
+    }
+
+    fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
+        let worker = self.workers.get_mut(&self.key(group.indices.start)).ok_or_else(bystander)?;
+        worker.send(&[format!("R{}", group.indices.start).as_bytes()]);
+        Reply::parse(worker.receive()?).map_err(garbled)?.picture()
     }
 
     fn close(&mut self, group: &Group) {

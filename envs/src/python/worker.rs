@@ -27,7 +27,7 @@ const MODULES: [(&str, &str); 6] = [
     ("troupe.host", include_str!("../../python/troupe/host.py")),
 ];
 /// As `host.py` numbers them.
-const PHASES: [&str; 5] = ["its import", "making it", "reset()", "step()", "close()"];
+const PHASES: [&str; 6] = ["its import", "making it", "reset()", "step()", "close()", "render()"];
 const CURSOR_BYTES: usize = 24;
 const TICK: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 2000;

@@ -73,7 +73,11 @@ impl Card {
                 context,
                 module,
                 blas,
-                functions, total, spare, budget: AtomicUsize::new(spare), used: AtomicUsize::new(0),
+                functions,
+                total,
+                spare,
+                budget: AtomicUsize::new(spare),
+                used: AtomicUsize::new(0),
                 first_error: OnceLock::new(),
             })
         }
@@ -83,7 +87,8 @@ impl Card {
         self.budget.store(cap(self.total).min(self.spare), Ordering::Relaxed);
     }
 
-    pub fn room(&self) -> usize { self.budget.load(Ordering::Relaxed).saturating_sub(self.used.load(Ordering::Relaxed))
+    pub fn room(&self) -> usize {
+        self.budget.load(Ordering::Relaxed).saturating_sub(self.used.load(Ordering::Relaxed))
     }
 
     /// Runs driver calls in our context, and keeps their error for [`Card::finish`].

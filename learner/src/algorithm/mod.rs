@@ -31,7 +31,12 @@ pub struct Stats {
     pub explained_variance: Option<f64>,
     pub grad_norm: f64,
     pub lag_mean: f64,
-    pub lr: f32,
+    pub lr: f64,
+    /// Left for the caller, where it evaluates after this update.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_return_mean: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_return_std: Option<f64>,
 }
 
 /// The backend and the buffers that updates reuse.
@@ -226,7 +231,7 @@ impl<'a> Trainer<'a> {
             approx_kl,
             clip_fraction,
             grad_norm: norms / passes,
-            lr: rate,
+            lr: rate.into(),
             ..Stats::default()
         })
     }

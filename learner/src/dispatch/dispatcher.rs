@@ -15,6 +15,7 @@ use troupe_proto::v1::from_actor::Message as Received;
 use troupe_proto::v1::to_actor::Message as Sent;
 use troupe_proto::v1::{self, fault::Kind};
 
+use super::evaluation::Evaluation;
 use super::leases::{ActorId, Leases, Order, Phase};
 use super::roster::{Peer, Roster, some_of};
 use super::{Event, Expected, Handover, News};
@@ -39,6 +40,7 @@ pub struct Dispatcher {
     leases: Leases,
     roster: Roster,
     versions: Vec<Arc<Version>>,
+    evaluation: Option<Evaluation>,
     spaces: Expected,
     /// The last description of spaces that was found to agree.
     agreed: Option<String>,
@@ -75,6 +77,7 @@ impl Dispatcher {
             config,
             leases,
             versions: Vec::new(),
+            evaluation: None,
             spaces,
             agreed: None,
             shape: None,
@@ -118,6 +121,7 @@ impl Dispatcher {
                         self.versions = versions;
                         self.stall = (Instant::now(), FIRST_NOTICE);
                     }
+                    Event::Evaluate(version) => self.evaluation = Some(Evaluation::new(version)),
                     Event::Finish(message) => finish = Some(message),
                 }
             }
@@ -178,8 +182,8 @@ impl Dispatcher {
         match message {
             Received::Hello(_) => bail!("it said hello twice"),
             Received::Heartbeat(_) => {}
-            Received::Ready(_) => {
-                self.roster.peers.entry(id).and_modify(|peer| peer.is_ready = true);
+            Received::Ready(v1::Ready { evaluates }) => {
+                self.roster.peers.entry(id).and_modify(|peer| (peer.is_ready, peer.evaluates) = (true, evaluates));
                 self.leases.join(id);
                 if self.has_started {
                     say::note(format_args!(
@@ -197,7 +201,7 @@ impl Dispatcher {
                 if self.agreed.as_ref() != Some(&opened.spaces) {
                     self.agree(id, opened.spaces)?;
                 }
-                self.leases.opened(group);
+                self.leases.opened(id, group);
             }
             Received::Trajectory(chunk) => self.take(id, chunk)?,
             Received::Released(v1::Released { lease }) => {
@@ -206,6 +210,15 @@ impl Dispatcher {
                     "it released a lease that was not revoked"
                 );
                 self.leases.released(lease);
+            }
+            Received::Evaluated(v1::Evaluated { lease, scores }) => {
+                let is_whole =
+                    scores.len() == self.config.eval.episodes && scores.iter().all(|score| score.is_finite());
+                ensure!(is_whole, "its evaluation does not have {} finite scores", self.config.eval.episodes);
+                self.evaluation
+                    .take_if(|own| own.holder == Some((id, lease)))
+                    .context("it sent an evaluation that was not asked for")?;
+                let _ = self.news.send(Ok(News::Evaluated(scores)));
             }
             Received::Fault(fault) => self.fault(id, fault)?,
         }
@@ -234,8 +247,7 @@ impl Dispatcher {
         let peer = &self.roster.peers[&id];
         let (expected, origin) = self.spaces.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
         if spaces != *expected {
-            let theirs =
-                if spaces.to_string() == expected.to_string() { "other bounds".into() } else { expected.to_string() };
+            let theirs = expected.against(&spaces);
             let why = format!(
                 "its {} has {spaces}, and {origin} has {theirs}\n  fix: use the same version of the environment",
                 self.config.env
@@ -299,12 +311,30 @@ impl Dispatcher {
                     self.start_if(self.leases.actors() + self.roster.resigned.len() >= self.quorum);
                 }
             }
-            _ if self.leases.find(id, fault.lease).is_none() => bail!("it reported a fault of a lease that it does not hold"),
-            (Kind::Bystander, _) => self.leases.released(fault.lease),
-            (Kind::Failed, _) => match self.leases.failed(fault.lease) {
-                MOST_FAILURES.. => self.fail(anyhow!("{name}: {what}{detail}\n  its group has failed {MOST_FAILURES} times in a row\n  fix: `troupe check` steps the environment alone")),
-                _ => say::warning(format_args!("{name}: {what}; its group starts again{detail}")),
-            },
+            (Kind::Bystander | Kind::Failed, _) => {
+                let failures = match self.evaluation.as_mut().filter(|own| own.holder == Some((id, fault.lease))) {
+                    Some(evaluation) => {
+                        (evaluation.holder, evaluation.failures) = (None, evaluation.failures + 1);
+                        evaluation.failures
+                    }
+                    None if self.leases.find(id, fault.lease).is_none() => {
+                        bail!("it reported a fault of a lease that it does not hold")
+                    }
+                    None if kind == Kind::Bystander => {
+                        self.leases.released(fault.lease);
+                        return Ok(());
+                    }
+                    None => self.leases.failed(fault.lease),
+                };
+                if failures < MOST_FAILURES {
+                    say::warning(format_args!("{name}: {what}; its group starts again{detail}"));
+                } else {
+                    let fix = "`troupe check` steps the environment alone";
+                    self.fail(anyhow!(
+                        "{name}: {what}{detail}\n  its group has failed {failures} times in a row\n  fix: {fix}"
+                    ));
+                }
+            }
         }
         Ok(())
     }
@@ -321,7 +351,10 @@ impl Dispatcher {
         }
         let mut orders = Vec::new();
         if Instant::now() >= self.no_grants_before {
-            orders = self.leases.share_out(|| rand::random::<u64>().max(1));
+            orders = self.leases.share_out(super::new_lease);
+            if self.evaluation.take_if(|evaluation| !evaluation.place(&self.roster, &mut self.leases)).is_some() {
+                let _ = self.news.send(Ok(News::Evaluated(Vec::new())));
+            }
         }
         orders.extend(self.leases.set_to_work());
         for (id, order) in orders {
@@ -329,12 +362,8 @@ impl Dispatcher {
             match order {
                 Order::Grant(grants) => peer.grant(grants),
                 Order::Weights(number) => {
-                    let version = self
-                        .versions
-                        .iter()
-                        .find(|version| version.number == number)
-                        .expect("versions are kept for their lag");
-                    troupe_proto::chunks(0, &version.encoded).for_each(|chunk| peer.send(Sent::Weights(chunk)));
+                    let version = self.versions.iter().find(|version| version.number == number);
+                    peer.send_weights(version.expect("versions are kept for their lag"));
                 }
                 Order::Collect { rollout, leases } => peer.send(Sent::Collect(v1::Collect { rollout, leases })),
                 Order::Revoke(lease) => peer.send(Sent::Revoke(v1::Revoke { lease })),
@@ -352,6 +381,9 @@ impl Dispatcher {
                 say::count(wanted.saturating_sub(self.leases.actors()), "more actor")
             );
             return if missing.is_empty() { services } else { some_of(&missing) };
+        }
+        if let Some(peer) = self.evaluation.as_ref().and_then(|own| self.roster.peers.get(&own.holder?.0)) {
+            return format!("{} to finish an evaluation", peer.name);
         }
         if self.agreed.is_some() && self.leases.is_learning() {
             return if self.versions.is_empty() {

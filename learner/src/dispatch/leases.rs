@@ -71,6 +71,8 @@ struct Group {
 struct Actor {
     /// Not those that it is releasing.
     groups: BTreeSet<usize>,
+    has_opened: bool,
+    /// The last that it was sent.
     version: Option<WeightsVersion>,
 }
 
@@ -115,6 +117,15 @@ impl Leases {
 
     pub fn actors(&self) -> usize {
         self.actors.len()
+    }
+
+    /// Whether it has made an environment, and so knows the spaces.
+    pub fn is_at_work(&self, actor: ActorId) -> bool {
+        self.actors.get(&actor).is_some_and(|actor| actor.has_opened)
+    }
+
+    pub fn note_weights(&mut self, actor: ActorId, version: WeightsVersion) {
+        self.actors.entry(actor).or_default().version = Some(version);
     }
 
     pub fn join(&mut self, actor: ActorId) {
@@ -165,7 +176,8 @@ impl Leases {
         &mut self.groups[group]
     }
 
-    pub fn opened(&mut self, group: GroupId) {
+    pub fn opened(&mut self, actor: ActorId, group: GroupId) {
+        self.actors.entry(actor).or_default().has_opened = true;
         self.set_phase(group.0, Phase::Idle);
     }
 
@@ -336,7 +348,7 @@ mod tests {
             let group = |leases: &Leases, lease| leases.find(actor, lease).unwrap().0;
             match inbox.pop_front() {
                 Some(Order::Grant(grants)) => {
-                    grants.iter().for_each(|grant| self.leases.opened(group(&self.leases, grant.lease)))
+                    grants.iter().for_each(|grant| self.leases.opened(actor, group(&self.leases, grant.lease)))
                 }
                 Some(Order::Weights(version)) => *held = Some(version),
                 Some(Order::Revoke(lease)) => self.leases.released(lease),

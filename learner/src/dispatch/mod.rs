@@ -1,6 +1,7 @@
 //! The thread that talks to actors, while the main one computes.
 
 mod dispatcher;
+mod evaluation;
 mod leases;
 mod roster;
 mod server;
@@ -34,6 +35,7 @@ enum Event {
     Begin(TrajectoryShape),
     /// The versions that actors may be asked to use, oldest first.
     Publish(Vec<Arc<Version>>),
+    Evaluate(Arc<Version>),
     Finish(v1::Finish),
 }
 
@@ -50,6 +52,8 @@ pub enum News {
     /// The first actor has made its environments.
     Spaces(Spaces),
     Batch(Handover),
+    /// Each episode's return, or none if no actor can evaluate.
+    Evaluated(Vec<f64>),
 }
 
 /// The main thread's end.
@@ -110,6 +114,11 @@ impl Dispatch {
         ));
     }
 
+    /// Asks for an evaluation of the newest weights. Call it before they are published, so that no batch comes first.
+    pub fn evaluate(&self, state: &State) {
+        self.send(Event::Evaluate(state.versions.back().expect("there is always one").clone()));
+    }
+
     /// Tells the actors, and gives them a few seconds to close their environments.
     pub fn finish(self, status: &str, may_return: bool) {
         self.send(Event::Finish(v1::Finish { status: status.into(), may_return }));
@@ -119,4 +128,9 @@ impl Dispatch {
 
 fn is_launched(member: &Member) -> bool {
     member.rank.is_some() && member.role == troupe_common::roles::Role::Actor
+}
+
+/// Never 0, which stands for no lease.
+fn new_lease() -> leases::LeaseId {
+    rand::random::<u64>().max(1)
 }

@@ -18,6 +18,7 @@ pub struct Peer {
     pub name: Arc<str>,
     pub assembly: Assembly,
     pub is_ready: bool,
+    pub evaluates: bool,
     /// It never holds more than the actor was asked for.
     pub outbox: mpsc::UnboundedSender<Result<v1::ToActor, tonic::Status>>,
     /// Dropping it ends the task that reads the stream.
@@ -28,6 +29,10 @@ impl Peer {
     pub fn send(&self, message: Message) {
         // A stream that has ended is reported by its reader.
         let _ = self.outbox.send(Ok(message.into()));
+    }
+
+    pub fn send_weights(&self, version: &crate::state::Version) {
+        troupe_proto::chunks(0, &version.encoded).for_each(|chunk| self.send(Message::Weights(chunk)));
     }
 
     /// Sends leases together, so that their environments start together, in messages of bounded size.

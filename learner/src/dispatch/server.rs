@@ -191,6 +191,7 @@ impl Learner for Service {
             member,
             assembly: Default::default(),
             is_ready: false,
+            evaluates: false,
             outbox,
             _reader: reader,
         };

@@ -1,8 +1,10 @@
 //! A run's folder: claiming it, and replacing its files so that a crash leaves the old or the new.
 
 pub mod checkpoint;
+mod events;
 mod folder;
 mod saver;
+mod series;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,6 +14,7 @@ use anyhow::{Context, Result};
 
 pub use self::folder::{Claim, claim, is_locked};
 pub use self::saver::Saver;
+pub use self::series::Series;
 
 /// With `sync`, the new file also outlives a power cut.
 pub fn replace(path: &Path, parts: &[&[u8]], sync: bool) -> Result<()> {

@@ -1,0 +1,166 @@
+//! `troupe report`: runs side by side, with those that differ only in seed taken together.
+
+mod chart;
+mod page;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use troupe_common::config::Config;
+use troupe_common::error::Refusal;
+use troupe_common::say;
+use troupe_learner::report::{Outcome, Status, mean_and_deviation};
+
+use crate::cli;
+
+/// Settings that do not set a run apart.
+const INCIDENTAL: [&str; 5] = ["seed", "out", "device", "place", "stop_after"];
+
+#[derive(Deserialize)]
+struct Point {
+    step: f64,
+    seconds: f64,
+    return_mean: Option<f64>,
+    eval_return_mean: Option<f64>,
+}
+
+struct Run {
+    name: String,
+    config: Config,
+    status: Status,
+    points: Vec<Point>,
+}
+
+impl Run {
+    fn open(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.toml");
+        let config = Config::from_toml(
+            &std::fs::read_to_string(&path).context("it has no config.toml to read")?,
+            &path.display().to_string(),
+        )?;
+        let (metrics, mut points) =
+            (std::fs::read_to_string(folder.join("metrics.jsonl")).unwrap_or_default(), Vec::new());
+        for (number, line) in metrics.split_inclusive('\n').enumerate() {
+            match serde_json::from_str(line) {
+                Ok(point) => points.push(point),
+                // A live run may be in the middle of its last line.
+                Err(_) if !line.ends_with('\n') || line.trim().is_empty() => {}
+                Err(error) => say::warning(format_args!(
+                    "line {} of {}/metrics.jsonl is left out: {error}",
+                    number + 1,
+                    folder.display()
+                )),
+            }
+        }
+        Ok(Self { name: folder.display().to_string(), config, status: Status::of_folder(folder)?, points })
+    }
+
+    fn is_unfinished(&self) -> bool {
+        !matches!(self.status.summary.status, Outcome::Finished | Outcome::Solved)
+    }
+
+    fn last_return(&self) -> Option<f64> {
+        self.status.summary.return_mean
+    }
+}
+
+struct Group {
+    name: String,
+    /// Its values of the keys in which groups differ.
+    settings: BTreeMap<String, String>,
+    runs: Vec<Run>,
+}
+
+impl Group {
+    /// Of the runs' last mean returns.
+    fn mean_and_deviation(&self) -> Option<(f64, f64)> {
+        let returns: Vec<f64> = self.runs.iter().filter_map(Run::last_return).collect();
+        (!returns.is_empty()).then(|| mean_and_deviation(&returns))
+    }
+
+    fn best(&self) -> Option<&Run> {
+        let scored = self.runs.iter().filter_map(|run| Some((run.last_return()?, run)));
+        scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|(_, run)| run)
+    }
+
+    fn to_json(&self) -> Value {
+        let run = |run: &Run| {
+            let summary = &run.status.summary;
+            json!({ "run": run.name, "seed": run.config.seed, "status": summary.status, "unfinished": run.is_unfinished(), "steps": summary.steps, "return_mean": summary.return_mean })
+        };
+        let (mean, deviation) = self.mean_and_deviation().unzip();
+        json!({
+            "name": self.name,
+            "settings": self.settings,
+            "count": self.runs.len(),
+            "unfinished": self.runs.iter().filter(|run| run.is_unfinished()).count(),
+            "return_mean": mean,
+            "return_std": deviation,
+            "best": self.best().map(|run| &run.name),
+            "runs": self.runs.iter().map(run).collect::<Vec<_>>(),
+        })
+    }
+}
+
+fn differing(a: &Config, b: &Config) -> impl Iterator<Item = String> + use<> {
+    a.differences(b).into_iter().map(|(key, _)| key).filter(|key| !INCIDENTAL.contains(&key.as_str()))
+}
+
+fn group(runs: Vec<Run>) -> Vec<Group> {
+    let mut alike: Vec<Vec<Run>> = Vec::new();
+    for run in runs {
+        match alike.iter_mut().find(|known| differing(&known[0].config, &run.config).next().is_none()) {
+            Some(known) => known.push(run),
+            None => alike.push(vec![run]),
+        }
+    }
+    let keys: BTreeSet<String> =
+        alike.iter().flat_map(|runs| differing(&alike[0][0].config, &runs[0].config)).collect();
+    let named = |(number, runs): (usize, Vec<Run>)| {
+        let (config, all) = (&runs[0].config, runs[0].config.settings());
+        let settings: BTreeMap<_, _> = keys.iter().map(|key| (key.clone(), all.show(key))).collect();
+        let telling: Vec<String> =
+            settings.iter().filter(|(key, _)| *key != "env").map(|(key, value)| format!(", {key} = {value}")).collect();
+        let name = if telling.len() <= 2 {
+            config.env.clone() + &telling.concat()
+        } else {
+            format!("{}, group {}", config.env, number + 1)
+        };
+        Group { name, settings, runs }
+    };
+    alike.into_iter().enumerate().map(named).collect()
+}
+
+pub fn main(options: &cli::Report) -> Result<u8> {
+    let mut seen = BTreeSet::new();
+    let folders = options.runs.iter().filter(|folder| folder.canonicalize().map_or(true, |real| seen.insert(real)));
+    let open = |folder: &std::path::PathBuf| {
+        Run::open(folder).map_err(|error| {
+            Refusal(format!(
+                "{} is no run's folder: {error:#}\n  fix: name only folders that `troupe train` wrote",
+                folder.display()
+            ))
+        })
+    };
+    let groups = group(folders.map(open).collect::<Result<_, _>>()?);
+    if let Some(path) = &options.html {
+        crate::output::write(path, page::render(&groups).into_string().as_bytes())?;
+    }
+    if options.json {
+        say::result(format_args!("{:#}", json!({ "groups": groups.iter().map(Group::to_json).collect::<Vec<_>>() })));
+        return Ok(0);
+    }
+    for group in &groups {
+        let unfinished = group.runs.iter().filter(|run| run.is_unfinished()).count();
+        say::result(format_args!(
+            "{}: {} over {} ({unfinished} unfinished)",
+            group.name,
+            page::score(group),
+            say::count(group.runs.len(), "run")
+        ));
+    }
+    Ok(0)
+}
