@@ -115,6 +115,7 @@ run manifests 60 "${kubectl[@]}" -n troupe apply -k deploy/kubernetes --dry-run=
 ok "the manifests pass a server-side dry run, and the restricted Pod Security Standard"
 
 export DOCKER_HOST=unix:///run/podman.sock DOCKER_CONFIG=$work/docker
+mkdir docker && echo "{}" >docker/config.json
 podman system service --time 0 $DOCKER_HOST >podman.log 2>&1 &
 await 30 podman test -S /run/podman.sock
 compose=(docker-compose -f deploy/compose.yaml)
