@@ -21,7 +21,8 @@ def growth(run: Measured) -> str:
     """From the second tenth of the run, when buffers have been made, to the last."""
     tenth = len(run.memory) // 10
     early, late = max(run.memory[tenth : 2 * tenth]), max(run.memory[-tenth:])
-    return f"{early / 1e6:.0f} MB early and {late / 1e6:.0f} MB late ({late / early - 1:+.1%}), over {run.summary['updates']} updates"
+    updates = run.summary["updates"]
+    return f"{early / 1e6:.0f} MB early and {late / 1e6:.0f} MB late ({late / early - 1:+.1%}), over {updates} updates"
 
 
 def long_run() -> str:
@@ -45,7 +46,7 @@ def many_actors() -> str:
     many, one = (troupe([*options, "--actors", count], launcher=[]) for count in ("256", "1"))
     assert len(many.summary["actors"]) == 256 and many.summary["weights_sha256"] == one.summary["weights_sha256"]
     rate, memory = many.summary["steps_per_s"], max(many.memory) / 1e6
-    return f"256 actors contribute, with one actor's weights: {rate:,.0f} steps/s, {many.seconds:.1f} s, {memory:,.0f} MB resident"
+    return f"256 actors give one actor's weights: {rate:,.0f} steps/s, {many.seconds:.1f} s, {memory:,.0f} MB"
 
 
 def large_model() -> str:
@@ -65,7 +66,7 @@ def large_rollout() -> str:
     small = settings(network__convolutions=[[4, 8, 8]], network__hidden=[8], train__epochs=1)
     run = troupe(["--env", "troupe/Frames", "--envs", "144", "--steps", str(4 * 144 * 128), *small])
     size, transfer = 144 * 129 * 4 * 84 * 84, median(line["time"]["waiting"] for line in run.metrics)
-    return f"{size / 1e6:.0f} MB a rollout, 4 updates: {run.seconds:.1f} s; collected and sent at {size / transfer / 1e6:,.0f} MB/s"
+    return f"4 rollouts of {size / 1e6:.0f} MB: {run.seconds:.1f} s; collected at {size / transfer / 1e6:,.0f} MB/s"
 
 
 def actors() -> str:
@@ -105,7 +106,7 @@ def served(sleeps: list[float]) -> float:
 
 def straggler() -> str:
     alone, joined = served([0.005] * 7), served([0.005] * 7 + [0.05])
-    return f"7 actors give {alone:,.0f} steps/s, and {joined:,.0f} with an eighth that is ten times slower: {joined / alone:.0%}"
+    return f"7 actors give {alone:,.0f} steps/s, and {joined:,.0f} with a tenfold slower eighth: {joined / alone:.0%}"
 
 
 def cost_per_step() -> str:
@@ -113,7 +114,7 @@ def cost_per_step() -> str:
         return median(float(troupe([*CARTPOLE, "--steps", "3M", *more]).summary["steps_per_s"]) for _ in range(3))
 
     usual, wide, long = rate(), rate("--envs", "2560"), rate(*settings(rollout__length=320))
-    return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the rollout length"
+    return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the length"
 
 
 ALL: list[Callable[[], str]] = [

@@ -66,12 +66,12 @@ pub fn loader_path(folders: &[PathBuf]) -> Option<(&'static str, OsString)> {
     std::env::join_paths(all).ok().filter(|_| !folders.is_empty()).map(|path| ("LD_LIBRARY_PATH", path))
 }
 
-fn ask(library_path: Vec<PathBuf>) -> Cuda {
+fn ask(extra_folders: Vec<PathBuf>) -> Cuda {
     let mut command = own_command(COMMAND);
-    command.envs(loader_path(&library_path));
+    command.envs(loader_path(&extra_folders));
     let read = |text: String| serde_json::from_str(text.lines().last().unwrap_or_default()).context("gave no answer");
     match output(command, "the CUDA driver").and_then(read) {
-        Ok(cuda) => Cuda { library_path, ..cuda },
+        Ok(cuda) => Cuda { extra_folders, ..cuda },
         Err(error) => Cuda { crash: Some(error.to_string()), ..Cuda::default() },
     }
 }

@@ -43,7 +43,7 @@ fn charge<'a>(
     threads: usize,
     handed: Vec<BorrowedFd<'a>>,
 ) -> Charge<'a> {
-    let libraries = probe::loader_path(&sight.cuda.library_path).filter(|_| member.gpu_uuid.is_some());
+    let libraries = probe::loader_path(&sight.cuda.extra_folders).filter(|_| member.gpu_uuid.is_some());
     // candle's pool ignores affinity.
     let environment = libraries.into_iter().chain([("RAYON_NUM_THREADS", threads.to_string().into())]).collect();
     Charge { member, environment, handed, silence: timeout.mul_f64(0.8) }

@@ -89,7 +89,7 @@ impl Video {
                 if self.owed >= 2.0 {
                     let frame = gif::Frame {
                         delay: self.owed as u16,
-                        ..gif::Frame::from_rgb_speed(size[0], size[1], &picture.pixels, 30)
+                        ..gif::Frame::from_rgb_speed(size[0], size[1], &picture.pixels, 10)
                     };
                     self.owed -= f64::from(frame.delay);
                     encoder.write_frame(&frame)?;

@@ -8,7 +8,7 @@ import pytest
 import tomllib
 from safetensors import safe_open
 
-from harness import ROOT, Folder, Process, train
+from harness import ROOT, TROUPE, Folder, Process, train, until
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "gymnasium:CartPole-v1"])
@@ -118,3 +118,9 @@ def test_the_reference_lists_every_key_with_its_default():
         for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
             default = defaults[name][key.split(".")[1]] if "." in key else defaults[name]
             assert tomllib.loads(f"x = {listed[key]}")["x"] == default, key
+
+
+def test_a_process_that_the_shell_started_for_the_output_is_left_to_finish():
+    script = f"exec {TROUPE} train --steps 1 --out run > >(sleep 1; cat > part; mv part log)"
+    Process(f"-c '{script}'", program="bash").ends()
+    assert until(Path("log").exists) and Path("log").read_text().startswith("finished")

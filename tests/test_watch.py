@@ -97,7 +97,8 @@ def test_a_terminal_gets_a_line_that_redraws_itself_and_no_colour_if_told(launch
 def test_the_version_names_the_mpi_and_completions_load():
     assert "Open MPI" in Process("--version").ends().out
     Path("troupe.bash").write_text(Process("completions bash").ends().out)
-    script = "source troupe.bash; COMP_WORDS=(troupe train --stop-af); COMP_CWORD=2; _troupe troupe --stop-af train; echo $COMPREPLY"
+    script = "source troupe.bash; COMP_WORDS=(troupe train --stop-af); COMP_CWORD=2"
+    script += "; _troupe troupe --stop-af train; echo $COMPREPLY"
     assert Process(f"-c '{script}'", program="bash").ends().out.strip() == "--stop-after"
 
 

@@ -126,13 +126,15 @@ pub fn kill_all(leader: u32, apart: Apart) {
 }
 
 /// Makes this process the parent of any descendant that loses its own, until the result is dropped.
-/// That kills and reaps all its children, so not even a simulator that made itself a daemon is left.
+/// That kills and reaps its children in other sessions, so not even a simulator that made itself a
+/// daemon is left. Those in its own are the shell's, such as the `tee` of `2> >(tee log)`.
 pub fn adopt_orphans() -> impl Drop {
     struct Guardian;
     impl Drop for Guardian {
         fn drop(&mut self) {
+            let session = Stat::of(std::process::id()).map(|own| own.session);
             kill_each(|pid, stat| {
-                let is_ours = stat.parent == std::process::id();
+                let is_ours = stat.parent == std::process::id() && Some(stat.session) != session;
                 if is_ours && stat.is_zombie {
                     let _ = nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WNOHANG));
                 }

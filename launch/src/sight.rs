@@ -29,7 +29,7 @@ pub struct Cuda {
     pub cublas: Option<Library>,
     pub nvrtc: Option<Library>,
     /// Folders that must be added to the loader's path for those two.
-    pub library_path: Vec<PathBuf>,
+    pub extra_folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -127,7 +127,7 @@ fn group(runs: Vec<Run>) -> Vec<Group> {
         let name = if telling.len() <= 2 {
             config.env.clone() + &telling.concat()
         } else {
-            format!("{}, group {}", config.env, number + 1)
+            format!("{}{}, … (group {})", config.env, telling[0], number + 1)
         };
         Group { name, settings, runs }
     };

@@ -155,7 +155,7 @@ class Host:
             found = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
             raise Breach(
                 f"step() returned {found}, and Gymnasium's returns five\n"
-                "  fix: return (observation, reward, terminated, truncated, info); the old Gym's `done` is now two flags"
+                "  fix: return (observation, reward, terminated, truncated, info); Gym's `done` is now two flags"
             )
         observation, reward, terminated, truncated, info = result
         if not isinstance(reward, (float, int, np.floating)):

@@ -1,0 +1,42 @@
+"""What one core can do at best: `limits.py matrix` prints its f32 FLOP/s, and `limits.py ID` an environment's steps/s."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import gymnasium
+import numpy as np
+
+
+def rate(work: Callable[[], object]) -> float:
+    """Calls a second, in the best of three seconds."""
+    best = 0.0
+    for _ in range(3):
+        began, calls = time.perf_counter(), 0
+        while time.perf_counter() - began < 1:
+            work()
+            calls += 1
+        best = max(best, calls / (time.perf_counter() - began))
+    return best
+
+
+def stepping(name: str) -> float:
+    random = np.random.default_rng(0)
+    if name.startswith("ALE/"):
+        from ale_py.vector_env import AtariVectorEnv
+
+        games = AtariVectorEnv(name[4:-3].lower(), num_envs=8, num_threads=1)
+        games.reset()
+        return 8 * rate(lambda: games.step(random.integers(6, size=8)))
+    env = gymnasium.make(name, disable_env_checker=True)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(100)]
+    return 100 * rate(lambda: [env.reset() for action in actions if any(env.step(action)[2:4])])
+
+
+if __name__ == "__main__":
+    square = np.ones((1024, 1024), np.float32)
+    print(2 * 1024**3 * rate(lambda: square @ square) if sys.argv[1] == "matrix" else stepping(sys.argv[1]))
