@@ -1,4 +1,4 @@
-"""What one core can do at best: `limits.py matrix` prints its f32 FLOP/s, and `limits.py ID` an environment's steps/s."""
+"""What one core can do at best: the f32 FLOP/s for `matrix`, or the steps/s for an environment's ID."""
 
 import os
 import sys

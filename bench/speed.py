@@ -31,13 +31,28 @@ def limit(name: str) -> float:
         return float(measure([sys.executable, str(ROOT / "bench/limits.py"), what]).stdout)
 
     work = WORKLOADS[name]
-    return len(os.sched_getaffinity(0)) / (work.flops / ask("matrix") + (0 if name == "cartpole" else 1 / ask(work.env)))
+    return len(os.sched_getaffinity(0)) / (
+        work.flops / ask("matrix") + (0 if name == "cartpole" else 1 / ask(work.env))
+    )
 
 
 def throughput(name: str) -> str:
     work = WORKLOADS[name]
-    options = ["--env", work.env, "--envs", str(work.envs), "--steps", "1e9", "--device", "cpu", "--python", sys.executable]
-    options += settings(rollout__length=work.length, train__epochs=EPOCHS, train__minibatches=MINIBATCHES, normalize__advantages=True)
+    options = [
+        "--env",
+        work.env,
+        "--envs",
+        str(work.envs),
+        "--steps",
+        "1e9",
+        "--device",
+        "cpu",
+        "--python",
+        sys.executable,
+    ]
+    options += settings(
+        rollout__length=work.length, train__epochs=EPOCHS, train__minibatches=MINIBATCHES, normalize__advantages=True
+    )
     if name != "pong":
         options += settings(network__hidden=[64, 64], network__activation="tanh")
     ours, theirs = [], []
@@ -45,14 +60,22 @@ def throughput(name: str) -> str:
         ours.append(troupe([*options, "--stop-after", str(2 * SECONDS[name])]))
         theirs.append(measure([*PEER, name, str(SECONDS[name])]))
     rates, peer_rates = [run.summary["steps_per_s"] for run in ours], [float(run.stdout) for run in theirs]
-    cells = [spread(rates), spread(peer_rates), f"{median(rates) / median(peer_rates):.1f}", megabytes(ours), megabytes(theirs)]
+    cells = [
+        spread(rates),
+        spread(peer_rates),
+        f"{median(rates) / median(peer_rates):.1f}",
+        megabytes(ours),
+        megabytes(theirs),
+    ]
     return " | ".join([*cells, f"{median(rates) / limit(name):.0%}"])
 
 
 def solve() -> str:
     ours, theirs = [], []
     for seed in map(str, range(SEEDS)):
-        ours.append(troupe(["--env", "CartPole-v1", "--seed", seed, "--stop-at-return", str(SOLVED), "--device", "cpu"]))
+        ours.append(
+            troupe(["--env", "CartPole-v1", "--seed", seed, "--stop-at-return", str(SOLVED), "--device", "cpu"])
+        )
         theirs.append(measure([*PEER, "solve", seed]))
     outcomes = [run.summary["status"] for run in ours] + [run.stdout.strip() for run in theirs]
     assert set(outcomes) == {"solved"}, outcomes

@@ -36,7 +36,7 @@ pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
     let spaces = environments.spaces().expect("an instance was made").clone();
     let network = Network::new(&spaces, &config.network, &program.networks)?;
     say::result(format_args!("{} (preset {})\nspaces: {spaces}", config.env, config.preset));
-    network.image_notes().iter().for_each(say::result);
+    network.notes().iter().for_each(say::result);
     let again = play(&mut environments, &config, Some(first.hashes.len()))?;
     let (steps, episodes) = (first.hashes.len(), first.scores.len());
     say::result(format_args!("contract: kept for {steps} random steps"));

@@ -77,7 +77,7 @@ pub fn supervise_learner(
     let charge = charge(&member, sight, config.timeout.learner.0, device::learner_threads(config), handed);
     let job = Job::Learner { job, has_metrics: listeners.metrics.is_some() };
     match supervisor.run(&charge, &Assignment { on_terminal: say::on_terminal(), job })? {
-        End::Exited(2) if config.out.is_none() => {
+        End::Exited(2) if config.out.is_none() && !troupe_learner::has_work(&claim.folder) => {
             // The folder was made for this run alone, and a refused run has nothing to keep.
             let _ = std::fs::remove_dir_all(&claim.folder);
             Ok(2)

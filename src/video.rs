@@ -35,7 +35,10 @@ impl Video {
             })?),
             _ => refuse!("{} is no kind of video that troupe writes\n  fix: end it in .gif or .mp4", path.display()),
         };
-        Ok(Self { path: path.into(), ffmpeg, partial: crate::output::beside(path)?, encoder: None, owed: 0.0 })
+        crate::output::beside(path)?;
+        let partial = NamedTempFile::new()
+            .map_err(|error| Refusal(format!("cannot make a temporary file: {error}\n  fix: set TMPDIR")))?;
+        Ok(Self { path: path.into(), ffmpeg, partial, encoder: None, owed: 0.0 })
     }
 
     fn start(&self, [width, height]: [u16; 2], rate: f64) -> Result<Encoder> {
@@ -104,6 +107,6 @@ impl Video {
             Encoder::Gif(encoder) => drop(encoder.into_inner()?),
             Encoder::Mp4(mut child) => ensure!(child.wait()?.success(), "ffmpeg failed, as it says above"),
         }
-        self.partial.persist(&self.path).map(drop).with_context(|| format!("cannot write {}", self.path.display()))
+        Ok(crate::output::write(&self.path, &std::fs::read(self.partial.path())?)?)
     }
 }

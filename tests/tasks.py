@@ -257,3 +257,21 @@ class Recorded(gymnasium.Env):
     def close(self):
         if self.record:
             Path(self.record).write_bytes(pickle.dumps([(self.observation_space, self.action_space), *self.steps]))
+
+
+class Scripted(Constant):
+    """Pays what the file `pay` says at the end of each episode, or raises there."""
+
+    def __init__(self, length=1, raises=False, closing=0):
+        super().__init__()
+        self.length, self.raises, self.closing = length, raises, closing
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps < self.length:
+            return self.buffer, 0, False, False, {}
+        assert not self.raises
+        return self.buffer, int(Path("pay").read_text()) if Path("pay").exists() else 0, True, False, {}
+
+    def close(self):
+        time.sleep(self.closing)

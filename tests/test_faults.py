@@ -95,3 +95,37 @@ def test_no_process_outlives_ctrl_c_or_a_kill(np, how):
         assert run.summary["status"] == "stopped" and run.checkpoints
         assert Path("engines.log").read_text().count("closed") == 6
     assert not Process("status run").ends().out.startswith("running")
+
+
+def test_one_that_fails_only_at_each_episodes_end_ends_the_run_too():
+    Process(
+        "train --env tasks:Scripted --env-arg length=40 --env-arg raises=true --envs 1 --set rollout.length=8"
+    ).errs(1, "5 times")
+
+
+def test_a_restarted_learner_that_cannot_go_on_fails_and_keeps_its_work():
+    Path("mine.py").write_text("from tasks import Constant")
+    process = Process("train --env mine.py:Constant --steps 1e9 --actors 1 --set checkpoint.every=100ms")
+    run = Folder(until(lambda: list(Path().glob("runs/*")))[0])
+    until(lambda: run.checkpoints)
+    Path("mine.py").write_text("half typed")
+    os.kill(run.pid(0), signal.SIGKILL)
+    process.errs(1, "SyntaxError")
+    assert run.checkpoints and run.summary["status"] == "failed"
+
+
+def test_a_learner_killed_after_the_end_does_not_start_the_run_again():
+    process, run = Process("train --env tasks:Scripted --env-arg closing=3 --envs 1 --steps 1 --out run"), Folder()
+    until(lambda: run.summary["status"] == "finished")
+    os.kill(run.pid(0), signal.SIGKILL)
+    assert "resuming" not in process.ends().err and run.summary["status"] == "finished"
+
+
+def test_a_hangup_saves_and_stops_unless_under_nohup():
+    for before, status in [(["env", "--default-signal=HUP"], 128 + signal.SIGHUP), (["nohup"], 128 + signal.SIGTERM)]:
+        process, run = Process("train --steps 1e9 --out run", before=before).says("parameters"), Folder().advances()
+        process.popen.send_signal(signal.SIGHUP)
+        if before == ["nohup"]:
+            run.advances().advances()
+            process.popen.terminate()
+        assert process.ends(status) and run.summary["status"] == "stopped"

@@ -156,3 +156,13 @@ def test_a_policy_and_a_config_stored_in_format_1_open():
     assert evaluate("stored/policy.safetensors")["return_mean"] > 300
     Process("export stored --onnx policy.onnx").ends()
     assert train("stored/config.toml --steps 1").summary["env"] == "CartPole-v1"
+
+
+def test_a_resume_keeps_a_best_policy_that_is_newer_than_its_checkpoint():
+    for pay, steps in [(10, 128), (90, 256), (20, 384)]:
+        Path("pay").write_text(str(pay))
+        run = train(f"--env tasks:Scripted --envs 1 --steps {steps} --set eval.every=1")
+        if pay == 90:
+            run.checkpoints[-1].unlink()
+    with safe_open("run/best.safetensors", "numpy") as best:
+        assert best.metadata()["eval_return_mean"] == "90" and run.metrics[-1]["eval_return_mean"] == 20

@@ -26,6 +26,7 @@ from harness import Process, train
         ("--env tasks:Sides --env-arg colour=red", ["TypeError", "colour"]),
         ("--env-arg g=9", ["gymnasium:CartPole-v1"]),
         ("--env FrozenLake-v1 --python /no/python", ["/no/python", "--python"]),
+        ("--out ''", ["`out` is empty"]),
         ("--out /proc/run", ["cannot write", "--out"]),
         ("--init-from nowhere", ["cannot use the policy"]),
         ("--set network.custom=mine", ["mine"]),

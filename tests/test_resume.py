@@ -116,3 +116,8 @@ def test_a_run_stored_in_format_1_opens():
     resumed = train(f"--steps {stored['steps'] + 1} --stop-at-return none").summary
     assert resumed["updates"] == stored["updates"] + 1 and resumed["restarts"] == 0
     assert resumed["return_mean"] == pytest.approx(stored["return_mean"], rel=0.05)
+
+
+def test_a_run_stopped_before_its_first_update_keeps_its_settings():
+    assert train("--env tasks:Constant --env-arg sleep=1 --envs 1 --seed 7 --stop-after 100ms").summary["updates"] == 0
+    assert train("--env-arg sleep=0 --steps 1").summary["env"] == "tasks:Constant"

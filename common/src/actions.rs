@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use crate::space::{Space, Spaces};
 
-/// Bounds past this are placeholders for "unbounded", such as `f32::MAX`.
-const WIDEST_SCALED_BOUND: f64 = 1e6;
+/// A lower bound below minus this, or an upper one above it, stands for "unbounded", as `i32::MAX` does.
+const WIDEST_SCALED_BOUND: f64 = 1e8;
 
 /// One number of an action.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,8 +19,8 @@ pub enum Component {
 
 impl Component {
     fn real(low: Option<f64>, high: Option<f64>) -> Self {
-        let near = |bound: Option<f64>| bound.filter(|x| x.abs() <= WIDEST_SCALED_BOUND);
-        let (centre, scale) = match (near(low), near(high)) {
+        let near = (low.filter(|low| *low >= -WIDEST_SCALED_BOUND), high.filter(|high| *high <= WIDEST_SCALED_BOUND));
+        let (centre, scale) = match near {
             (Some(low), Some(high)) => ((low + high) / 2.0, (high - low) / 2.0),
             (Some(bound), None) | (None, Some(bound)) => (bound, 1.0),
             (None, None) => (0.0, 1.0),
@@ -72,6 +72,14 @@ impl ActionLayout {
             Component::Choice { n, .. } => Some(*n),
             Component::Real { .. } => None,
         })
+    }
+
+    /// Whether some real has a finite bound that is too wide to scale it by.
+    pub fn has_placeholders(&self) -> bool {
+        let is_placeholder = |bound: f32| f64::from(bound) > WIDEST_SCALED_BOUND && bound < f32::MAX;
+        self.components.iter().any(
+            |part| matches!(*part, Component::Real { low, high, .. } if is_placeholder(-low) || is_placeholder(high)),
+        )
     }
 
     pub fn reals(&self) -> usize {
@@ -137,6 +145,15 @@ mod tests {
         assert_eq!(action, [2.0, 750.0, 5.0, -7.0, 1.0]);
         mixed().fit(&[0.0, 3.0, 2.0, 0.0, 0.0], &mut action);
         assert_eq!(action, [0.0, 1000.0, 7.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn only_a_vast_bound_counts_as_none_and_that_is_known() {
+        let layout =
+            |low: f32, high: f32| ActionLayout::new(&Spaces::new(Space::discrete(1), Space::vector(&[low], &[high])));
+        assert!(matches!(layout(2e6, 6e6).components[0], Component::Real { centre: 4e6, scale: 2e6, .. }));
+        assert!(matches!(layout(3.0, 1e10).components[0], Component::Real { centre: 3.0, scale: 1.0, .. }));
+        assert!(layout(3.0, 1e10).has_placeholders() && !layout(2e6, f32::INFINITY).has_placeholders());
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use troupe_common::process::{self, Apart};
 use troupe_common::roles::StopSignal;
 
@@ -30,7 +30,7 @@ impl Control {
         let (mut reader, mut line) = (BufReader::new(socket.try_clone()?), String::new());
         reader.read_line(&mut line)?;
         let (job, stop) = (serde_json::from_str(&line)?, StopSignal::default());
-        for signal in [SIGINT, SIGTERM, SIGUSR1] {
+        for signal in [SIGHUP, SIGINT, SIGTERM, SIGUSR1] {
             let flag = if signal != SIGUSR1 || heeds_warning(&job) { stop.0.clone() } else { Default::default() };
             signal_hook::flag::register_usize(signal, flag, signal as usize)?;
         }

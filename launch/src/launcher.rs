@@ -13,8 +13,14 @@ enum Kind {
     OpenMpi,
     /// MPICH's `mpiexec`, and those of its relatives.
     Hydra,
-    /// With whether the step has any process-management interface.
-    Srun(bool),
+    /// With the step's process-management interface, if it has one.
+    Srun(Option<Interface>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Interface {
+    Pmi,
+    Pmix,
 }
 
 #[derive(Clone, Debug)]
@@ -34,7 +40,8 @@ impl Launcher {
     /// `SLURM_NTASKS` and `SLURM_PROCID` prove nothing: a plain batch script has them too.
     fn from(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let has = |name| variable(name).is_some();
-        let srun = Kind::Srun(has("PMIX_RANK") || has("PMI_RANK"));
+        let srun =
+            Kind::Srun(has("PMI_RANK").then_some(Interface::Pmi).or(has("PMIX_RANK").then_some(Interface::Pmix)));
         let pmi = if has("SLURM_STEP_NUM_TASKS") && !has("MPI_LOCALNRANKS") { srun } else { Kind::Hydra };
         let candidates = [
             ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", Kind::OpenMpi),
@@ -58,9 +65,11 @@ impl Launcher {
     /// Whether starting `library` here is sure to give singletons, or an abort with a message of its own.
     pub(crate) fn is_foreign_to(&self, library: &str) -> bool {
         match self.kind {
-            Kind::OpenMpi => library.starts_with("MPICH"),
+            Kind::OpenMpi | Kind::Srun(Some(Interface::Pmix)) => {
+                library.starts_with("MPICH") && !library.ends_with("PMIx")
+            }
             Kind::Hydra => library.starts_with("Open MPI"),
-            Kind::Srun(has_interface) => !has_interface,
+            Kind::Srun(interface) => interface.is_none(),
         }
     }
 
@@ -135,8 +144,11 @@ mod tests {
     #[test]
     fn the_innermost_launcher_counts_and_a_batch_script_is_none() {
         assert_eq!(detect("SLURM_NTASKS=4 SLURM_PROCID=0"), None);
-        assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=2"), Some((Kind::Srun(false), 4, 2)));
-        assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 PMI_SIZE=4 PMI_RANK=1"), Some((Kind::Srun(true), 4, 1)));
+        assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=2"), Some((Kind::Srun(None), 4, 2)));
+        assert_eq!(
+            detect("SLURM_STEP_NUM_TASKS=4 PMI_SIZE=4 PMI_RANK=1"),
+            Some((Kind::Srun(Some(Interface::Pmi)), 4, 1))
+        );
         assert_eq!(detect("SLURM_STEP_NUM_TASKS=1 PMI_SIZE=4 PMI_RANK=3 MPI_LOCALNRANKS=4"), Some((Kind::Hydra, 4, 3)));
         assert_eq!(
             detect("SLURM_STEP_NUM_TASKS=2 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_RANK=5"),

@@ -10,7 +10,10 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 /// Such as `Open MPI v4.1.4` or `MPICH Version: 4.0.2`.
 pub fn library() -> String {
     let version = mpi::environment::library_version().unwrap_or_default();
-    version.split([',', '\n', '\0']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+    let name =
+        version.split([',', '\n', '\0']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+    // MPICH's text goes on with its configure options.
+    if version.contains("--with-pmix") || version.contains("--with-pmi=pmix") { name + " with PMIx" } else { name }
 }
 
 /// Keeps a GPU-aware MPI from starting CUDA. Call it while the process has one thread.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use troupe_common::process::{self, Apart, Signal, Stat};
 use troupe_common::roles::{Member, Role, StopSignal};
 use troupe_common::say;
@@ -75,6 +75,13 @@ impl Supervisor {
     pub fn new(launcher: Option<&Launcher>) -> Result<Self> {
         let (stop, mut signals) =
             (StopSignal::default(), signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGUSR1])?);
+        // Under `nohup` it is ignored, and must stay so. It is the first bit of this mask.
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let ignored =
+            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        if ignored.is_some_and(|mask| mask & 1 == 0) {
+            signals.add_signal(SIGHUP)?;
+        }
         let caught = stop.0.clone();
         std::thread::Builder::new().name("signals".into()).spawn(move || {
             let mut first = None;

@@ -23,7 +23,7 @@ use troupe_policy::autograd::Blueprint;
 pub use self::dispatch::{Identity, Listeners};
 pub use self::recorder::progress_line;
 pub use self::run::run;
-pub use self::store::{Claim, claim};
+pub use self::store::{Claim, claim, has_work};
 
 /// What the supervisor settles once, and gives to each learner that it starts.
 #[derive(Clone, Serialize, Deserialize)]

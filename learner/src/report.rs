@@ -37,6 +37,8 @@ pub struct Contribution {
 pub struct Summary {
     pub status: Outcome,
     pub error: Option<String>,
+    /// New for each command, and the same for a learner that its supervisor starts again.
+    pub run_id: String,
     pub env: String,
     pub steps: u64,
     pub planned_steps: u64,

@@ -19,7 +19,7 @@ use crate::recorder::Recorder;
 use crate::report::{Outcome, Status, Summary};
 use crate::state::{Progress, State};
 use crate::store::checkpoint::Checkpoint;
-use crate::store::{Saver, replace};
+use crate::store::{Saver, has_work, read_json, replace};
 use crate::timing::Times;
 use crate::{Equipment, Job, budget};
 
@@ -34,11 +34,32 @@ struct Run<'a> {
     recorder: Recorder<'a>,
     saver: Saver<'a>,
     weights_sha256: Option<String>,
+    /// The score of `best.safetensors`, which may be newer than the checkpoint.
+    best: Option<f64>,
 }
 
 /// Trains until the run ends, and leaves its folder saying how it did, on an error too.
 pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Summary> {
     let config = &Config::from_toml(&job.config, "the run's config")?;
+    let earlier =
+        read_json::<Summary>(&job.folder.join("summary.json")).ok().filter(|summary| summary.run_id == job.run_id);
+    match earlier {
+        None => run_once(job, config, listeners, equipment, true),
+        // The last learner died while it saw the actors off.
+        Some(Summary { error: Some(error), .. }) => bail!(error),
+        Some(summary) if summary.status != Outcome::Running => Ok(summary),
+        // Work has been done, so whatever goes wrong now is no refusal.
+        Some(_) => run_once(job, config, listeners, equipment, false).map_err(|error| anyhow!("{error:#}")),
+    }
+}
+
+fn run_once(
+    job: &Job,
+    config: &Config,
+    listeners: Listeners,
+    equipment: &Equipment,
+    is_first: bool,
+) -> Result<Summary> {
     let mut resumed = Checkpoint::resume(&job.folder, equipment.blueprints)?;
     let initial = config
         .init_from
@@ -64,6 +85,7 @@ pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Sum
     let (name, summary) = (
         learner.name(),
         Summary {
+            run_id: job.run_id.clone(),
             env: config.env.clone(),
             planned_steps: config.steps,
             device: learner.device.clone(),
@@ -88,7 +110,12 @@ pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Sum
     let saver = Saver::new(job.folder.clone(), &config.checkpoint, equipment.progress);
     let weights_sha256 =
         resumed.as_ref().map(|checkpoint| sha256(bytemuck::cast_slice(&checkpoint.state.policy.parameters)));
-    let mut run = Run { job, config, equipment, dispatch: &dispatch, recorder, saver, weights_sha256 };
+    let best =
+        Policy::open(&job.folder.join("best.safetensors"), equipment.blueprints).ok().and_then(|policy| policy.score);
+    if config.eval.every > config.updates() * config.batch_steps() as u64 {
+        say::warning("eval.every is more than the run's steps, so there will be no evaluation");
+    }
+    let mut run = Run { job, config, equipment, dispatch: &dispatch, recorder, saver, weights_sha256, best };
     let result = run.start_and_train(resumed, initial, &name);
 
     let (outcome, error) =
@@ -96,7 +123,11 @@ pub fn run(job: &Job, listeners: Listeners, equipment: &Equipment) -> Result<Sum
     let (summary, written) = run.recorder.finish(outcome, error, run.weights_sha256.take());
     let is_service = job.placement.ranks.len() == 1;
     dispatch.finish(&outcome.to_string(), is_service && outcome == Outcome::Stopped && equipment.stop.get().is_some());
-    if result.as_ref().is_err_and(|error| error.is::<Refusal>()) {
+    if is_first && result.as_ref().is_err_and(|error| error.is::<Refusal>()) {
+        if before.is_empty() && !has_work(&job.folder) {
+            // Or the next command would start from these settings.
+            std::fs::remove_file(&names[0])?;
+        }
         before.iter().try_for_each(|(path, bytes)| replace(path, &[bytes], true))?;
     }
     result.and(written).map(|()| summary)
@@ -180,22 +211,23 @@ impl Run<'_> {
     }
 
     /// Has an actor play the policy as it is now, and keeps it if it is the best so far.
-    fn evaluate(&mut self, state: &mut State, stats: &mut Stats) -> Result<()> {
+    fn evaluate(&mut self, state: &State, stats: &mut Stats) -> Result<()> {
         self.dispatch.evaluate(state);
-        let Some(News::Evaluated(scores)) = self.next_news()? else { return Ok(()) };
-        if scores.is_empty() {
-            say::warning(format_args!(
-                "the evaluation at step {} is left out: no actor offers to evaluate",
-                state.progress.steps
-            ));
-            return Ok(());
-        }
+        let scores = match self.next_news()? {
+            Some(News::Evaluated(scores)) if !scores.is_empty() => scores,
+            news => {
+                let why = if news.is_some() { "no actor offers to evaluate" } else { "the run is stopping" };
+                say::warning(format_args!("the evaluation at step {} is left out: {why}", state.progress.steps));
+                return Ok(());
+            }
+        };
         let (mean, deviation) = crate::report::mean_and_deviation(&scores);
         (stats.eval_return_mean, stats.eval_return_std) = (Some(mean), Some(deviation));
         // Of equal ones, the later has had more training.
-        if Some(mean) >= state.progress.best {
-            replace(&self.job.folder.join("best.safetensors"), &[&state.policy.to_bytes()?], true)?;
-            state.progress.best = Some(mean);
+        if Some(mean) >= self.best {
+            let best = Policy { score: Some(mean), ..state.policy.clone() };
+            replace(&self.job.folder.join("best.safetensors"), &[&best.to_bytes()?], true)?;
+            self.best = best.score;
         }
         Ok(())
     }
@@ -239,14 +271,16 @@ impl<'a> Run<'a> {
             .filter(|member| placement.learner().is_some_and(|learner| learner.host == member.host));
         budget::check(config, Some(&network), neighbours.count() - 1)?;
         say::note(format_args!("{spaces}; {} parameters", network.len()));
-        network.image_notes().iter().for_each(say::note);
+        network.notes().iter().for_each(say::note);
         let mut backend = (self.equipment.backend)(&network, Use::Learning)?;
         let state = match (resumed, initial) {
             (Some(Checkpoint { state, moments }), _) => {
                 backend.load_moments(&moments);
                 state
             }
-            (None, Some(policy)) => State::new(Policy { config: self.job.config.clone(), ..policy }, config),
+            (None, Some(policy)) => {
+                State::new(Policy { config: self.job.config.clone(), score: None, ..policy }, config)
+            }
             (None, None) => {
                 let (parameters, observations) = (
                     network.initial_parameters(config.seed),
@@ -258,6 +292,7 @@ impl<'a> Run<'a> {
                         parameters,
                         observations,
                         returns: Moments::new(1),
+                        score: None,
                         config: self.job.config.clone(),
                     },
                     config,

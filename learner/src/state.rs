@@ -33,8 +33,6 @@ pub struct Progress {
     pub restarts: u64,
     pub dropped: u64,
     pub window: VecDeque<Episode>,
-    /// The evaluation mean of `best.safetensors`.
-    pub best: Option<f64>,
     /// Trained steps, by the actor that took them.
     pub actors: BTreeMap<String, u64>,
 }

@@ -30,6 +30,8 @@ pub struct Policy {
     pub returns: Moments,
     /// The text of the run's config, which says how to make its environment.
     pub config: String,
+    /// Its evaluation mean, in `best.safetensors`.
+    pub score: Option<f64>,
 }
 
 impl Policy {
@@ -55,13 +57,14 @@ impl Policy {
                 tensors.push((format!("normalizer.{name}.{field}"), view));
             }
         }
-        let metadata = HashMap::from([
+        let mut metadata = HashMap::from([
             (FORMAT_KEY.into(), FORMAT.to_string()),
             ("spaces".into(), serde_json::to_string(&self.network.spaces)?),
             ("network".into(), serde_json::to_string(&self.network.settings)?),
             ("config".into(), self.config.clone()),
             ("weights_sha256".into(), sha256(bytemuck::cast_slice(&self.parameters))),
         ]);
+        metadata.extend(self.score.map(|score| ("eval_return_mean".into(), score.to_string())));
         Ok(safetensors::serialize(tensors, Some(metadata))?)
     }
 
@@ -108,6 +111,7 @@ impl Policy {
             observations: normalizes.then(|| moments("observations", network.inputs.features)).transpose()?,
             returns: moments("returns", 1)?,
             config: field("config")?.clone(),
+            score: metadata.get("eval_return_mean").and_then(|score| score.parse().ok()),
             network: Arc::new(network),
         })
     }

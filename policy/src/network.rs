@@ -273,8 +273,8 @@ impl Network {
         }
     }
 
-    /// What was assumed of each image, for the user to check.
-    pub fn image_notes(&self) -> Vec<String> {
+    /// What was assumed of images and bounds, for the user to check.
+    pub fn notes(&self) -> Vec<String> {
         let note = |(leaf, image): (&troupe_common::space::Leaf, Image)| {
             let order = if image.depth == 1 && image.planes > 1 { "first" } else { "last" };
             format!(
@@ -286,6 +286,8 @@ impl Network {
                 troupe_common::say::count(image.channels(), "channel"),
             )
         };
-        self.inputs.images().map(note).collect()
+        let wide =
+            "an action's bound beyond ±1e8 is taken to mean none, so that number is explored in steps of about 1";
+        self.inputs.images().map(note).chain(self.actions.has_placeholders().then(|| wide.into())).collect()
     }
 }

@@ -34,6 +34,11 @@ impl Config {
         if self.env.is_empty() {
             refuse!("`env` is empty\n  fix: name an environment, as in --env CartPole-v1");
         }
+        for (key, path) in [("out", &self.out), ("init_from", &self.init_from)] {
+            if path.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
+                refuse!("`{key}` is empty\n  fix: name a folder, or leave it out; a shell variable may be unset");
+            }
+        }
         whole("steps", self.steps as usize, 1, 1 << 53)?;
         whole("envs", self.envs, 1, limits::ENVS)?;
         whole("rollout.length", self.rollout.length, 1, limits::BATCH_STEPS / self.envs)?;

@@ -13,6 +13,8 @@ pub type LeaseId = u64;
 
 /// A snapshot may be what kills its holders, so it is given up after this many.
 const LOSSES_PER_SNAPSHOT: u32 = 3;
+/// Rollouts that show a group to be well again, where no episode of it ends.
+const RECOVERY: u64 = 100;
 
 /// A whole trajectory, on its way to a batch.
 pub struct Delivered {
@@ -65,6 +67,8 @@ struct Group {
     failures: u32,
     losses: u32,
     restarts: u64,
+    /// Its faults since it was last shown to be well, and the rollout of the latest.
+    streak: (u32, u64),
 }
 
 #[derive(Default)]
@@ -191,7 +195,8 @@ impl Leases {
         let group = self.end(lease);
         group.snapshot.clear();
         group.failures += 1;
-        group.failures
+        group.streak = (group.streak.0 + 1, group.rollout);
+        group.streak.0
     }
 
     /// Takes the trajectory that a collecting group was asked for.
@@ -199,8 +204,11 @@ impl Leases {
         self.set_phase(id.0, Phase::Idle);
         let group = &mut self.groups[id.0];
         let (key, restarts) = (if self.lag == Lag::Free { 0 } else { group.rollout }, group.restarts);
+        // One rollout proves little: an environment may fail only at the end of each episode.
+        let is_well = !trajectory.episodes.is_empty() || group.rollout >= group.streak.1 + RECOVERY;
         *group = Group {
             lease: group.lease,
+            streak: if is_well { (0, 0) } else { group.streak },
             rollout: group.rollout + 1,
             snapshot: trajectory.snapshot.clone(),
             ..Group::default()

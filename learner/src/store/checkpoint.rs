@@ -177,6 +177,7 @@ mod tests {
             observations: Some(Moments::new(2)),
             returns: Moments::new(1),
             config: String::new(),
+            score: None,
         };
         Checkpoint { state: State::new(policy.clone(), &config), moments }.encode(&policy.to_bytes().unwrap()).unwrap()
     }

@@ -59,13 +59,23 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
                 "{folder} holds a policy and no checkpoint, so it cannot be resumed\n  fix: use --init-from {folder} with another --out"
             );
         }
-        if fs::metadata(folder.join("metrics.jsonl")).is_ok_and(|metrics| metrics.len() > 0) {
+        if has_work(&folder) {
             let stored = stored_config(&folder)?;
             config = merged(&folder, &stored, settings, &config)?;
             say::note(format_args!(
                 "the run in {} ended before its first checkpoint, so it starts again",
                 folder.display()
             ));
+        } else if folder.join("config.toml").exists() && !settings.has("env") {
+            // Nothing was trained, so anything may change.
+            let Config { device, place, stop_after, out, .. } = config;
+            config = Config {
+                device,
+                place,
+                stop_after,
+                out,
+                ..stored_config(&folder)?.settings().overlay(settings).resolve()?
+            };
         }
         lock = Some(held);
     }
@@ -80,6 +90,12 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
     };
     let lock = lock.map_or_else(|| take_lock(&folder), Ok)?;
     Ok(Claim { folder, config, lock, done: None })
+}
+
+/// Whether any update was ever trained in the folder.
+pub fn has_work(folder: &Path) -> bool {
+    folder.join("checkpoints").exists()
+        || fs::metadata(folder.join("metrics.jsonl")).is_ok_and(|metrics| metrics.len() > 0)
 }
 
 fn new_folder(env: &str) -> Result<PathBuf, Refusal> {

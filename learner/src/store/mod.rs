@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-pub use self::folder::{Claim, claim, is_locked};
+pub use self::folder::{Claim, claim, has_work, is_locked};
 pub use self::saver::Saver;
 pub use self::series::Series;
 

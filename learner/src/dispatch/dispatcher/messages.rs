@@ -12,7 +12,7 @@ use super::Dispatcher;
 use crate::dispatch::News;
 use crate::dispatch::leases::{ActorId, Phase};
 
-/// Faults of one group, with no trajectory between them, that end the run.
+/// Faults of one group, with no finished episode between them, that end the run.
 const MOST_FAILURES: u32 = 5;
 
 impl Dispatcher {
