@@ -10,7 +10,7 @@ import pytest
 from harness import Folder, Process, train, until
 
 # Long enough for a fault to land in the middle.
-LONG = "--steps 400k --set checkpoint.every=200ms --set timeout.actor=2s --set timeout.learner=3s"
+LONG = "--steps 800k --set checkpoint.every=200ms --set timeout.actor=2s --set timeout.learner=3s"
 ENGINES = "--env tasks:Engine --env-arg 'port={index}' --env-arg sleep=0.001 --envs 6 --set rollout.length=8"
 
 

@@ -12,9 +12,9 @@ from harness import ROOT, Folder, Process, train, until
 @pytest.mark.parametrize(
     "options",
     [
-        "--steps 300k",
-        "--steps 150k --env Pendulum-v1 --lag 1 --set train.epochs=2",
-        "--steps 100k --algo impala --lag 3 --set network.memory=lstm",
+        "--steps 700k",
+        "--steps 500k --env Pendulum-v1 --lag 1 --set train.epochs=2",
+        "--steps 300k --algo impala --lag 3 --set network.memory=lstm",
     ],
 )
 def test_a_stopped_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(options):

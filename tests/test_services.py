@@ -34,7 +34,7 @@ def stop(learner, *actors):
 
 
 def test_actors_come_first_join_late_freeze_and_leave_with_no_effect_on_the_weights():
-    address, options, run = free_address(), "--steps 1200k --lag 1 --set timeout.actor=1s", Folder()
+    address, options, run = free_address(), "--steps 2M --lag 1 --set timeout.actor=1s", Folder()
     first = Process(f"actor --learner {address}").says("waits up to")
     learner = Process(f"learner {options} --listen {address} --out run")
     run.advances()
@@ -57,7 +57,7 @@ def test_actors_come_first_join_late_freeze_and_leave_with_no_effect_on_the_weig
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_learner_is_started_again_under_waiting_actors(how):
     address, run = free_address().replace("127.0.0.1", "localhost"), Folder()
-    command = f"learner --steps 400k --set checkpoint.every=100ms --listen {address} --actors 2 --out run"
+    command = f"learner --steps 800k --set checkpoint.every=100ms --listen {address} --actors 2 --out run"
     learner, actors = Process(command), [Process(f"actor --learner {address}") for _ in range(2)]
     until(lambda: run.checkpoints)
     learner.popen.send_signal(how)
