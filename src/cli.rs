@@ -18,7 +18,7 @@ Examples:
 
 /// A distributed reinforcement-learning trainer: one learner on one GPU, actors on CPUs.
 #[derive(Parser)]
-#[command(name = "troupe", after_help = EXAMPLES)]
+#[command(name = "troupe", after_help = EXAMPLES, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

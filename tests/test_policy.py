@@ -92,6 +92,19 @@ def test_a_policy_that_cannot_be_used_is_refused_with_the_cause(cartpole):
     assert not list(Path().glob("out.*")) and not list(Path().glob(".tmp*"))
 
 
+def scramble(path):
+    """Keeps the normaliser, and draws weights that make every layer and bias matter on any CPU."""
+    random, tensors = np.random.default_rng(0), {}
+    with safe_open(path, "numpy") as policy:
+        metadata = {key: value for key, value in policy.metadata().items() if key != "weights_sha256"}
+        for name in sorted(policy.keys()):
+            tensors[name] = old = policy.get_tensor(name)
+            if not name.startswith("normalizer"):
+                deviation = (1.5 / old[0].size ** 0.5) if name.endswith("weight") else 0.05
+                tensors[name] = random.normal(0, deviation, old.shape).astype(np.float32)
+    save_file(tensors, path, metadata)
+
+
 def leaves(space, value, path=""):
     if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
         parts = space.items() if isinstance(space, gymnasium.spaces.Dict) else enumerate(space)
@@ -103,17 +116,19 @@ def leaves(space, value, path=""):
     "options",
     [
         "--env-arg observation=wide --env-arg action=bounded",
-        "--env-arg observation=last --set network.shared=true --set network.activation=relu",
+        "--env-arg observation=wide --env-arg action=integers",
+        "--env-arg observation=last --env-arg action=unbounded --set network.shared=true --set network.activation=relu",
         "--env-arg observation=first --env-arg action=multidiscrete --set network.memory=gru",
         "--env-arg observation=discrete --env-arg action=unbounded --set network.memory=lstm",
         "--env-arg observation=multidiscrete --env-arg action=multibinary --env-arg masked=true",
         "--env-arg observation=nested --env-arg action=mixed --env-arg masked=true --set network.memory=lstm",
-        "--env-arg observation=float16 --env-arg action=integers --set normalize.observations=false",
+        "--env-arg observation=float16 --env-arg action=bounded --set normalize.observations=false",
         "--env-arg observation=bool --set 'network.hidden=[]'",
     ],
 )
 def test_onnxruntime_takes_troupes_greedy_action_on_raw_observations(options):
-    train(f"--env tasks:Recorded {options} --steps 2k --set rollout.length=16 --set train.lr=0.01 --actors 1")
+    train(f"--env tasks:Recorded {options} --steps 1 --actors 1")
+    scramble("run/policy.safetensors")
     Process("eval run --episodes 10 --env-arg record=steps.pickle").ends()
     Process("export run --onnx policy.onnx").ends()
     (observation_space, action_space), *steps = pickle.loads(Path("steps.pickle").read_bytes())
@@ -135,7 +150,7 @@ def test_onnxruntime_takes_troupes_greedy_action_on_raw_observations(options):
             assert found.keys() == expected.keys()
             for name, leaf in expected.items():
                 assert (found[name].dtype, found[name].shape[1:]) == (leaf.dtype, leaf.shape)
-                # The bounded Box is 200 wide.
+                # The relative bound is for the Box of 100 to 300, where a float32 has no finer steps.
                 assert found[name][row] == pytest.approx(leaf, abs=1e-5, rel=1e-5)
 
 

@@ -124,3 +124,8 @@ def test_a_process_that_the_shell_started_for_the_output_is_left_to_finish():
     script = f"exec {TROUPE} train --steps 1 --out run > >(sleep 1; cat > part; mv part log)"
     Process(f"-c '{script}'", program="bash").ends()
     assert until(Path("log").exists) and Path("log").read_text().startswith("finished")
+
+
+def test_the_later_of_two_flags_wins_and_settings_add_up():
+    run = train("--steps 1M --envs 9 --set train.lr=0.5 --set rollout.length=4 --envs 2 --steps 1")
+    assert run.summary["steps"] == 8 and "lr = 0.5" in (run.path / "config.toml").read_text()
