@@ -35,7 +35,7 @@ lint: venv
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-test: lint
+test: build lint
 	scripts/setup.sh openssl ffmpeg chromium
 	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 		cargo test --release --locked --workspace
