@@ -16,6 +16,10 @@ class Workload:
     learning: int
 
     @property
+    def batch(self) -> int:
+        return self.envs * self.length
+
+    @property
     def flops(self) -> int:
         """For one step: a forward pass to act, and a forward and backward pass in each epoch."""
         return 2 * (self.acting + EPOCHS * self.learning)

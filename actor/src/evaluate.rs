@@ -66,7 +66,7 @@ impl Evaluation<'_> {
             }
             watch(environments, group, scores.len())?;
             for outputs in
-                acting.outputs(&group.observations, &mut state).map_err(|error| unusable(format!("{error:#}")))?
+                acting.outputs(&[&group.observations], &mut state).map_err(|error| unusable(format!("{error:#}")))?
             {
                 match self.is_greedy {
                     _ if outputs.iter().take(network.distribution.width).any(|x| !x.is_finite()) => {

@@ -1,6 +1,7 @@
 //! Running the policy in groups of environments, and writing down what happens.
 
 use std::ops::Range;
+use std::slice::ChunksExact;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::trajectory::{ActorTime, Trajectory};
 use troupe_envs::{Environments, Group};
-use troupe_policy::Acting;
+use troupe_policy::{Acting, Network};
 
 /// A leased group, with the policy's memory of it.
 pub(crate) struct Held {
@@ -57,11 +58,11 @@ impl Held {
         };
     }
 
-    /// Each group has a call of its own, so that its results do not depend on its neighbours.
-    fn act(&mut self, acting: &mut Acting, seed: u64, step: u64) -> Result<()> {
-        let (network, group, t) = (acting.network.clone(), &mut self.group, &mut self.trajectory);
+    /// Draws each environment's action from the next of `outputs`.
+    fn draw(&mut self, network: &Network, outputs: &mut ChunksExact<f32>, seed: u64, step: u64) -> Result<()> {
+        let (group, t) = (&mut self.group, &mut self.trajectory);
         let (width, mask) = (network.actions.width(), network.actions.mask_width);
-        for (i, outputs) in acting.outputs(&group.observations, &mut self.states)?.enumerate() {
+        for (i, outputs) in outputs.take(group.indices.len()).enumerate() {
             let mut noise = Rng::at(seed, Purpose::Action, &[(group.indices.start + i) as u64, step]);
             let sample = &mut group.samples[i * width..][..width];
             let log_prob = network.distribution.sample(outputs, &group.masks[i * mask..][..mask], &mut noise, sample);
@@ -116,6 +117,16 @@ impl Held {
     }
 }
 
+/// Runs the policy once for all these groups.
+fn act(held: &mut [&mut Held], acting: &mut Acting, seed: u64, step: u64) -> Result<()> {
+    let network = acting.network.clone();
+    let mut states: Vec<f32> = held.iter().flat_map(|held| &held.states).copied().collect();
+    let observations: Vec<&[u8]> = held.iter().map(|held| &held.group.observations[..]).collect();
+    let mut outputs = acting.outputs(&observations, &mut states)?;
+    held.iter_mut().flat_map(|held| &mut held.states).zip(states).for_each(|(old, new)| *old = new);
+    held.iter_mut().try_for_each(|held| held.draw(&network, &mut outputs, seed, step))
+}
+
 /// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
 pub(crate) fn collect(
     held: &mut [&mut Held],
@@ -131,12 +142,16 @@ pub(crate) fn collect(
         (clock - before).as_secs_f32()
     };
     held.iter_mut().for_each(|held| held.begin(state_width, (steps.end - steps.start) as usize));
-    let is_well = |held: &&mut &mut Held| held.group.fault.is_none();
+    // A group's results must not depend on its neighbours.
+    let together = if acting.keeps_rows_apart() { usize::MAX } else { 1 };
+    let mut well: Vec<&mut Held> = held.iter_mut().map(|held| &mut **held).collect();
+    well.retain(|held| held.group.fault.is_none());
     for step in steps.take_while(|_| !abandon.load(Ordering::Relaxed)) {
-        held.iter_mut().filter(is_well).try_for_each(|held| held.act(acting, seed, step))?;
+        well.chunks_mut(together).try_for_each(|held| act(held, acting, seed, step))?;
         time.inference += lap();
-        environments.step(&mut held.iter_mut().filter(is_well).map(|held| &mut held.group).collect::<Vec<_>>());
-        held.iter_mut().filter(is_well).for_each(|held| held.record(state_width));
+        environments.step(&mut well.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
+        well.retain(|held| held.group.fault.is_none());
+        well.iter_mut().for_each(|held| held.record(state_width));
         time.environment += lap();
     }
     let share = (held.len() as f32).recip();

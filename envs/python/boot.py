@@ -8,14 +8,15 @@ import types
 
 # Slurm sends its warning to every process of a step, and only the learner acts on it.
 signal.signal(signal.SIGUSR1, lambda *_: None)
-channel = socket.socket(fileno=3)
-channel.set_inheritable(False)
-length = int.from_bytes(channel.recv(4, socket.MSG_WAITALL), "little")
-for name, source in json.loads(channel.recv(length, socket.MSG_WAITALL)):
+requests, replies = socket.socket(fileno=3), socket.socket(fileno=5)
+requests.set_inheritable(False)
+replies.set_inheritable(False)
+length = int.from_bytes(requests.recv(4, socket.MSG_WAITALL), "little")
+for name, source in json.loads(requests.recv(length, socket.MSG_WAITALL)):
     module = sys.modules[name] = types.ModuleType(name)
     module.__path__ = []
     try:
         exec(compile(source, f"<{name}>", "exec"), module.__dict__)
     except ImportError as error:
-        sys.modules["troupe.channel"].Channel(channel).refuse(error)
-sys.modules["troupe.host"].serve(channel)
+        sys.modules["troupe.channel"].Channel(requests, replies).refuse(error)
+sys.modules["troupe.host"].serve(requests, replies)

@@ -9,7 +9,7 @@ mod shapes;
 
 use anyhow::Result;
 
-pub use self::shapes::{Affine, Cell, Region, View, ViewMut, Window};
+pub use self::shapes::{Affine, Cell, Convolution, Region, View, ViewMut, Window};
 
 /// What a buffer can hold.
 pub trait Element: bytemuck::Pod + Send + Sync {}
@@ -32,7 +32,7 @@ pub struct Weights<K: Kernels> {
     pub packed: Floats<K>,
 }
 
-/// Images in `[height][width][channel]` order, to be cut into patches.
+/// Images in `[height][width][channel]` order.
 pub enum Images<'a, K: Kernels> {
     /// One image in each row.
     Maps(View<'a, K>),
@@ -79,8 +79,8 @@ pub struct AdamStep {
 pub struct Appetite {
     /// Blocks of rows that it works on at once.
     pub threads: usize,
-    /// The most floats in one matrix of patches, unless a single image needs more.
-    pub patch_floats: usize,
+    /// The most spare floats for one call of a convolution, unless a single image needs more.
+    pub spare_floats: usize,
     /// Bytes that may still be allocated, on a device that wants its blocks as large as will fit.
     /// `None` on one that wants blocks which stay in its caches.
     pub room: Option<usize>,
@@ -144,11 +144,37 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     /// Adds `dyᵀ x` and the column sums of `dy` to the layer's part of `gradient`.
     fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut Floats<Self>);
 
-    /// Writes one row for each position of the window on each image.
-    fn patches(&self, window: Window, images: Images<Self>, patches: ViewMut<Self>);
+    /// `y = ReLU(filters ∗ images + b)`, with a row for each position on each image. Here and in its
+    /// gradients, `spare` must have [`Convolution::spare_floats`] for each image, and is overwritten.
+    fn convolve(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        images: Images<Self>,
+        spare: &mut Floats<Self>,
+        y: ViewMut<Self>,
+    );
 
-    /// Sums the patches' gradients into their images', and zeroes those where `maps` is not positive.
-    fn unpatch(&self, window: Window, patches: View<Self>, maps: View<Self>, gradient: ViewMut<Self>);
+    /// Adds to the layer's part of `gradient`.
+    fn convolution_weight_gradient(
+        &self,
+        convolution: Convolution,
+        images: Images<Self>,
+        spare: &mut Floats<Self>,
+        dy: View<Self>,
+        gradient: &mut Floats<Self>,
+    );
+
+    /// `dx` gets the gradient of each input image, and zero where `maps` is not positive.
+    fn convolution_input_gradient(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        dy: View<Self>,
+        spare: &mut Floats<Self>,
+        maps: View<Self>,
+        dx: ViewMut<Self>,
+    );
 
     fn cell(&self, step: CellStep<Self>, next_state: ViewMut<Self>);
 

@@ -121,6 +121,25 @@ impl Window {
     }
 }
 
+/// Filters are `[filter][y][x][channel]`, and the activation is ReLU.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub window: Window,
+    pub layer: Affine,
+}
+
+impl Convolution {
+    /// Numbers in its result for one image.
+    pub fn map_len(self) -> usize {
+        self.window.positions() * self.layer.outputs
+    }
+
+    /// For one image: room for its patches, or for itself as floats.
+    pub fn spare_floats(self) -> usize {
+        (self.window.positions() * self.window.patch_len()).max(self.window.image_len())
+    }
+}
+
 /// A recurrent cell, with PyTorch's equations and order of gates. Its output is the start of its state.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cell {

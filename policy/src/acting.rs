@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use crate::{Backend, Inputs, MakeBackend, Network, Scaling, Sequence, Sequences, Use};
+use crate::{Backend, Heads, Inputs, MakeBackend, Network, Scaling, Sequence, Sequences, Use};
 
 pub struct Acting {
     pub network: Arc<Network>,
@@ -37,11 +37,17 @@ impl Acting {
         self.backend.load(parameters)
     }
 
-    /// A row of outputs for each observation. `states` moves on by one step.
-    pub fn outputs(&mut self, observations: &[u8], states: &mut [f32]) -> Result<std::slice::ChunksExact<'_, f32>> {
-        let (network, rows) = (&*self.network, observations.len() / self.network.inputs.row_bytes);
+    /// Whether observations may share a call with no effect on each other's outputs.
+    pub fn keeps_rows_apart(&self) -> bool {
+        self.backend.keeps_rows_apart()
+    }
+
+    /// A row of outputs for each observation in each of `parts`. `states` moves on by one step.
+    pub fn outputs(&mut self, parts: &[&[u8]], states: &mut [f32]) -> Result<std::slice::ChunksExact<'_, f32>> {
+        let (network, row_bytes) = (&*self.network, self.network.inputs.row_bytes);
+        let rows = parts.iter().map(|part| part.len()).sum::<usize>() / row_bytes;
         self.inputs.resize(network, rows);
-        for (row, observation) in observations.chunks_exact(network.inputs.row_bytes).enumerate() {
+        for (row, observation) in parts.iter().flat_map(|part| part.chunks_exact(row_bytes)).enumerate() {
             self.inputs.set(network, row, observation);
         }
         self.scaling.apply(&mut self.inputs.features);
@@ -50,7 +56,12 @@ impl Acting {
         self.starts.extend((self.starts.len() as u32..rows as u32).map(|row| Sequence { row, state: row }));
         self.outputs.resize(rows * network.output_width(), 0.0);
         self.backend.upload(&self.inputs)?;
-        self.backend.forward(Sequences { starts: &self.starts[..rows], length: 1 }, &mut self.outputs, states)?;
+        self.backend.forward(
+            Sequences { starts: &self.starts[..rows], length: 1 },
+            Heads::Policy,
+            &mut self.outputs,
+            states,
+        )?;
         Ok(self.outputs.chunks_exact(network.output_width()))
     }
 }

@@ -96,6 +96,20 @@ impl std::ops::AddAssign for Tally {
 
 pub type Loss<'a> = &'a (dyn Fn(Block) -> Tally + Sync);
 
+/// Which of a network's outputs are meant.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Heads {
+    Policy,
+    Value,
+    Both,
+}
+
+impl Heads {
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self == other || [self, other].contains(&Self::Both)
+    }
+}
+
 /// What a backend is made for. One that only acts computes no values and holds no optimiser.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Use {
@@ -110,12 +124,18 @@ pub type MakeBackend<'a> = &'a dyn Fn(&Arc<Network>, Use) -> Result<Box<dyn Back
 pub trait Backend {
     fn load(&mut self, parameters: &[f32]) -> Result<()>;
 
+    /// Whether, on a CPU, a row's outputs have the same bits whichever rows come with it.
+    fn keeps_rows_apart(&self) -> bool {
+        false
+    }
+
     fn parameters(&self) -> Result<Vec<f32>>;
 
     fn upload(&mut self, inputs: &Inputs) -> Result<()>;
 
     /// Writes each sequence's outputs in turn and, unless `states` is empty, the state after each.
-    fn forward(&mut self, sequences: Sequences, outputs: &mut [f32], states: &mut [f32]) -> Result<()>;
+    /// Outputs that are not among `heads` may hold anything.
+    fn forward(&mut self, sequences: Sequences, heads: Heads, outputs: &mut [f32], states: &mut [f32]) -> Result<()>;
 
     /// Computes the gradient of `loss`, and returns its tally and the gradient's norm.
     fn backward(&mut self, sequences: Sequences, loss: Loss) -> Result<(Tally, f64)>;

@@ -6,17 +6,17 @@
 use troupe_common::actions::{ActionLayout, Component};
 use troupe_common::seed::Rng;
 
-const HALF_LN_TAU: f32 = 0.918_938_5;
+pub(crate) const HALF_LN_TAU: f32 = 0.918_938_5;
 
 #[derive(Clone, Copy, Debug)]
-enum Part {
+pub(crate) enum Part {
     Choice { logits: usize, n: usize, mask: usize },
     Real { mean: usize, log_std: usize },
 }
 
 #[derive(Clone, Debug)]
 pub struct Distribution {
-    parts: Vec<Part>,
+    pub(crate) parts: Vec<Part>,
     /// Logits and means.
     pub head_width: usize,
     /// Those and the log deviations: the column of the value.
@@ -96,53 +96,6 @@ impl Distribution {
             };
         }
     }
-
-    /// The log-probability of `action` and the entropy. The gradient of each goes to its slice.
-    #[inline]
-    pub fn score(
-        &self,
-        outputs: &[f32],
-        masks: &[u8],
-        action: &[f32],
-        of_log_prob: &mut [f32],
-        of_entropy: &mut [f32],
-    ) -> (f32, f32) {
-        let (mut log_prob, mut entropy) = (0.0, 0.0);
-        for (part, &action) in self.parts.iter().zip(action) {
-            match *part {
-                Part::Choice { logits, n, mask } => {
-                    let (of_log_prob, of_entropy) = (&mut of_log_prob[logits..][..n], &mut of_entropy[logits..][..n]);
-                    if !masks.is_empty() {
-                        of_log_prob.fill(0.0);
-                        of_entropy.fill(0.0);
-                    }
-                    let legal = legal(&outputs[logits..][..n], masks.get(mask..).unwrap_or_default());
-                    let (mut total, mut weighted) = (0.0, 0.0);
-                    for (i, logit) in legal.clone() {
-                        of_log_prob[i] = exp(logit);
-                        (total, weighted) = (total + of_log_prob[i], weighted + of_log_prob[i] * logit);
-                    }
-                    let (log_total, share) = (total.ln(), total.recip());
-                    for (i, logit) in legal {
-                        let (probability, taken) = (of_log_prob[i] * share, i as f32 == action);
-                        of_log_prob[i] = f32::from(taken) - probability;
-                        of_entropy[i] = probability * (weighted * share - logit);
-                        log_prob += f32::from(taken) * (logit - log_total);
-                    }
-                    entropy += log_total - weighted * share;
-                }
-                Part::Real { mean, log_std } => {
-                    let precision = (-outputs[log_std]).exp();
-                    let noise = (action - outputs[mean]) * precision;
-                    (of_log_prob[mean], of_log_prob[log_std]) = (noise * precision, noise * noise - 1.0);
-                    (of_entropy[mean], of_entropy[log_std]) = (0.0, 1.0);
-                    log_prob -= 0.5 * noise * noise + outputs[log_std] + HALF_LN_TAU;
-                    entropy += outputs[log_std] + HALF_LN_TAU + 0.5;
-                }
-            }
-        }
-        (log_prob, entropy)
-    }
 }
 
 #[cfg(test)]
@@ -150,6 +103,7 @@ mod tests {
     use troupe_common::space::{Space, Spaces};
 
     use super::*;
+    use crate::Scorer;
 
     #[test]
     fn samples_follow_the_legal_probabilities_and_agree_with_their_score() {
@@ -159,9 +113,8 @@ mod tests {
         let (mut rng, mut counts, mut squares, mut action) = (Rng(1), [0.0f32; 4], 0.0, [0.0; 2]);
         for _ in 0..50_000 {
             let drawn = distribution.sample(&outputs, &mask, &mut rng, &mut action);
-            assert!(
-                (drawn - distribution.score(&outputs, &mask, &action, &mut [0.0; 6], &mut [0.0; 6]).0).abs() < 1e-4
-            );
+            let (scored, _) = Scorer::new(&distribution, &action, &mask).score(&outputs, &[0]);
+            assert!((drawn - scored.to_array()[0]).abs() < 1e-4);
             counts[action[1] as usize] += 1.0 / 50_000.0;
             squares += (action[0] - 0.5).powi(2) / 50_000.0;
         }

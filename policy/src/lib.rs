@@ -14,12 +14,14 @@ mod native;
 mod network;
 mod onnx;
 pub mod parity;
+mod scorer;
 
 pub use self::acting::Acting;
-pub use self::backend::{Adam, Backend, Block, Inputs, Loss, MakeBackend, Sequence, Sequences, Tally, Use};
+pub use self::backend::{Adam, Backend, Block, Heads, Inputs, Loss, MakeBackend, Sequence, Sequences, Tally, Use};
 pub use self::distribution::Distribution;
 pub use self::file::{Policy, sha256};
 pub use self::inputs::{Encoding, Image, InputLayout, Scaling};
 pub use self::moments::Moments;
 pub use self::native::Native;
-pub use self::network::{Convolution, Dense, Layer, Network, Recurrence};
+pub use self::network::{Dense, Layer, Network, Recurrence};
+pub use self::scorer::Scorer;

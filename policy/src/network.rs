@@ -10,25 +10,11 @@ use troupe_common::actions::ActionLayout;
 use troupe_common::config::{self, Memory};
 use troupe_common::space::Spaces;
 use troupe_common::{limits, refuse};
-use troupe_kernels::{Activation, Affine, Cell, Window};
+use troupe_kernels::{Activation, Affine, Cell, Convolution, Window};
 
 use crate::autograd::Blueprint;
 use crate::init::Init;
-use crate::{Distribution, Image, InputLayout};
-
-/// Filters are `[filter][y][x][channel]`, and the activation is ReLU.
-#[derive(Clone, Copy, Debug)]
-pub struct Convolution {
-    pub window: Window,
-    pub layer: Affine,
-}
-
-impl Convolution {
-    /// Numbers in its result for one image.
-    pub fn map_len(self) -> usize {
-        self.window.positions() * self.layer.outputs
-    }
-}
+use crate::{Distribution, Heads, Image, InputLayout};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dense {
@@ -38,8 +24,8 @@ pub struct Dense {
     pub to: usize,
     /// Where its outputs start in node `to`.
     pub column: usize,
-    /// Whether only the value needs it, so that an actor leaves it out.
-    pub for_value: bool,
+    /// The outputs that need it.
+    pub serves: Heads,
 }
 
 /// A cell that runs through time. Node `from` has the input's share of each gate, and `layer` gives the state's.
@@ -223,17 +209,11 @@ impl Network {
     }
 
     /// Adds a dense layer on node `from`, and returns its own node.
-    fn add_dense(
-        &mut self,
-        name: &str,
-        from: usize,
-        (width, activation): (usize, Activation),
-        for_value: bool,
-    ) -> usize {
+    fn add_dense(&mut self, name: &str, from: usize, (width, activation): (usize, Activation), serves: Heads) -> usize {
         let gain = if activation == Activation::Identity { 1.0 } else { 2f32.sqrt() };
         let (layer, to) = (self.add_affine(name, vec![width, self.nodes[from].0], gain), self.nodes.len());
         self.nodes.push((width, activation));
-        self.layers.push(Layer::Dense(Dense { layer, activation, from, to, column: 0, for_value }));
+        self.layers.push(Layer::Dense(Dense { layer, activation, from, to, column: 0, serves }));
         to
     }
 
@@ -246,20 +226,21 @@ impl Network {
         if settings.memory != Memory::None {
             let (cell, size) =
                 (if settings.memory == Memory::Lstm { Cell::Lstm } else { Cell::Gru }, settings.memory_size);
-            let embedded = self.add_dense("memory.embed", 0, (size, activation), false);
-            let from = self.add_dense("memory.input", embedded, (cell.gates() * size, Activation::Identity), false);
+            let embedded = self.add_dense("memory.embed", 0, (size, activation), Heads::Both);
+            let from =
+                self.add_dense("memory.input", embedded, (cell.gates() * size, Activation::Identity), Heads::Both);
             let layer = self.add_affine("memory.state", vec![cell.gates() * size, size], 1.0);
             trunk = self.nodes.len();
             self.nodes.push((size, Activation::Identity));
             self.layers.push(Layer::Recurrence(Recurrence { cell, layer, from, to: trunk }));
         }
-        let mut torso = |name: &str| {
+        let mut torso = |name: &str, serves| {
             settings.hidden.iter().enumerate().fold(trunk, |from, (depth, &width)| {
-                self.add_dense(&format!("{name}.{depth}"), from, (width, activation), name == "value")
+                self.add_dense(&format!("{name}.{depth}"), from, (width, activation), serves)
             })
         };
-        let policy = torso(if settings.shared { "shared" } else { "policy" });
-        let value = if settings.shared { policy } else { torso("value") };
+        let policy = if settings.shared { torso("shared", Heads::Both) } else { torso("policy", Heads::Policy) };
+        let value = if settings.shared { policy } else { torso("value", Heads::Value) };
         let (to, &Distribution { head_width, width, .. }) = (self.nodes.len(), &self.distribution);
         self.nodes.push((self.output_width(), Activation::Identity));
         let heads = [
@@ -268,8 +249,9 @@ impl Network {
             self.add_log_std().map(|layer| (layer, 0, head_width)),
         ];
         for (layer, from, column) in heads.into_iter().flatten() {
-            let (activation, for_value) = (Activation::Identity, column == width);
-            self.layers.push(Layer::Dense(Dense { layer, activation, from, to, column, for_value }));
+            let (activation, serves) =
+                (Activation::Identity, if column == width { Heads::Value } else { Heads::Policy });
+            self.layers.push(Layer::Dense(Dense { layer, activation, from, to, column, serves }));
         }
     }
 

@@ -7,7 +7,7 @@ use troupe_common::config::{Activation, Config, Memory};
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::space::{Dtype, Space, Spaces};
 
-use crate::{Adam, Backend, Block, Inputs, MakeBackend, Network, Sequence, Sequences, Tally, Use};
+use crate::{Adam, Backend, Block, Heads, Inputs, MakeBackend, Network, Sequence, Sequences, Tally, Use};
 
 /// Parameters and a minibatch for one network.
 pub struct Trial {
@@ -42,7 +42,7 @@ impl Trial {
             (vec![0.0; sequences.rows() * width], vec![0.0; self.starts.len() * state_width]);
         backend.load(&self.parameters)?;
         backend.upload(&self.inputs)?;
-        backend.forward(sequences, &mut outputs, &mut states)?;
+        backend.forward(sequences, Heads::Both, &mut outputs, &mut states)?;
         let (_, norm) = backend.backward(sequences, &|block: Block| {
             for (i, (gradient, output)) in block.gradients.iter_mut().zip(block.outputs).enumerate() {
                 *gradient =
@@ -52,7 +52,7 @@ impl Trial {
         })?;
         let (gradient, mut after) = (backend.gradient()?, outputs.clone());
         backend.step(Adam::default().next(1e-3, norm, 0.01))?;
-        backend.forward(sequences, &mut after, &mut [])?;
+        backend.forward(sequences, Heads::Both, &mut after, &mut [])?;
         Ok(Findings([outputs, states, gradient, after]))
     }
 }

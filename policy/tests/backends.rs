@@ -11,7 +11,7 @@ use troupe_kernels::cpu::{Cpu, Isa};
 use troupe_kernels::cuda::Cuda;
 use troupe_policy::autograd::Autograd;
 use troupe_policy::parity::{Findings, Trial};
-use troupe_policy::{Native, Network, Use};
+use troupe_policy::{Backend, Heads, Inputs, Native, Network, Sequence, Sequences, Use};
 
 fn image(shape: [usize; 3]) -> Space {
     Space::Box { dtype: Dtype::Uint8, shape: shape.into(), low: vec![Some(0.0)], high: vec![Some(255.0)] }
@@ -63,6 +63,50 @@ fn every_instruction_set_matches_autograd_on_random_networks() {
             run(Cpu::with(isa, 1).unwrap(), &case)
                 .agree_with(&expected, 1e-3)
                 .unwrap_or_else(|error| panic!("seed {seed}, {isa:?}: {error}"));
+        }
+    }
+}
+
+/// Large layers take several passes, and look ahead. These have them in each shape of product.
+#[test]
+fn every_instruction_set_matches_autograd_on_the_nature_cnn() {
+    let settings = config::Network { hidden: vec![300], shared: true, ..Config::default().network };
+    let network = Arc::new(Network::new(&Spaces::new(image([84, 84, 4]), Space::discrete(6)), &settings, &[]).unwrap());
+    let case = (network.clone(), Trial::new(&network, 13, 1, 0));
+    let expected = case.1.run(&mut Autograd::new(network, candle_core::Device::Cpu).unwrap()).unwrap();
+    for isa in Isa::available() {
+        run(Cpu::with(isa, 1).unwrap(), &case)
+            .agree_with(&expected, 1e-3)
+            .unwrap_or_else(|error| panic!("{isa:?}: {error}"));
+    }
+}
+
+/// An actor runs all its groups in one call, so a run's result rests on this.
+#[test]
+fn neighbouring_rows_and_the_other_head_change_no_bit() {
+    for (seed, isa) in (0..48).flat_map(|seed| Isa::available().into_iter().map(move |isa| (seed, isa))) {
+        let (network, rows, mut rng, mut inputs) = (random(seed).0, 23, Rng(seed), Inputs::default());
+        inputs.resize(&network, rows);
+        inputs.features.fill_with(|| rng.normal());
+        inputs.frames.fill_with(|| rng.next_u64() as u8);
+        inputs.states = (0..rows * network.state_width()).map(|_| rng.unit()).collect();
+        let mut backend = Native::new(Cpu::with(isa, 1).unwrap(), network.clone(), Use::Learning).unwrap();
+        backend.load(&network.initial_parameters(seed)).unwrap();
+        backend.upload(&inputs).unwrap();
+        let (width, starts) =
+            (network.output_width(), (0..rows as u32).map(|row| Sequence { row, state: row }).collect::<Vec<_>>());
+        let mut outputs = |together: usize, heads: Heads| {
+            let mut all = vec![0.0; rows * width];
+            for (starts, outputs) in starts.chunks(together).zip(all.chunks_mut(together * width)) {
+                backend.forward(Sequences { starts, length: 1 }, heads, outputs, &mut []).unwrap();
+            }
+            all
+        };
+        for together in 1..9 {
+            let (policy, value) = (outputs(together, Heads::Policy), outputs(together, Heads::Value));
+            let parts: Vec<f32> =
+                (0..rows * width).map(|i| if i % width == width - 1 { value[i] } else { policy[i] }).collect();
+            assert_eq!(parts, outputs(rows, Heads::Both), "seed {seed}, {isa:?}, {together} rows at a time");
         }
     }
 }

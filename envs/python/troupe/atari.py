@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import gymnasium
@@ -12,7 +13,8 @@ Frames = NDArray[np.uint8]
 
 
 def area_weights(new: int, old: int) -> NDArray[np.float32]:
-    """The share of each new pixel that each old one covers, along one axis."""
+    """The share of each new pixel that each old one covers, along one axis, until the pattern repeats."""
+    new, old = new // math.gcd(new, old), old // math.gcd(new, old)
     edges, pixels = np.arange(new + 1)[:, None] * (old / new), np.arange(old)
     overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
     weights: NDArray[np.float32] = (overlap.clip(0) * (new / old)).astype(np.float32)
@@ -38,8 +40,9 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
 
     def frame(self) -> NDArray[Any]:
         brightest = np.maximum(self.screens[0], self.screens[1]).astype(np.float32)
-        resized: NDArray[Any] = self.rows @ brightest @ self.columns + 0.5
-        return resized
+        shorter = self.rows @ brightest.reshape(-1, self.rows.shape[1], brightest.shape[1])
+        resized: NDArray[Any] = shorter.reshape(-1, len(self.columns)) @ self.columns + 0.5
+        return resized.reshape(self.frames.shape[1:])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Frames, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import socket
+import struct
 import sys
 import traceback
 from typing import Any, NoReturn
@@ -39,9 +40,10 @@ def fault(error: BaseException, during: str) -> Fault:
 class Channel:
     """A frame is its length as a little-endian u32, and then that many bytes."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self.reader = connection.makefile("rb")
+    def __init__(self, requests: socket.socket, replies: socket.socket) -> None:
+        self.replies = replies
+        # A plain file's reads run no Python code, and those of `makefile` do.
+        self.reader = open(requests.fileno(), "rb", closefd=False)
 
     def receive(self) -> bytes:
         """Returns no bytes once the actor has closed its end."""
@@ -49,10 +51,8 @@ class Channel:
 
     def reply(self, notes: dict[str, Any], arrays: list[bytes]) -> None:
         text = json.dumps(notes).encode() if notes else b""
-        length = 4 + len(text) + sum(map(len, arrays))
-        self.connection.sendall(
-            b"".join([length.to_bytes(4, "little"), len(text).to_bytes(4, "little"), text, *arrays])
-        )
+        body = b"".join([text, *arrays])
+        self.replies.sendall(struct.pack("<II", 4 + len(body), len(text)) + body)
 
     def refuse(self, error: ImportError) -> NoReturn:
         """Answers the first request when Gymnasium itself cannot be imported."""

@@ -26,6 +26,8 @@ CURSOR_BYTES = 24
 IMPORT, MAKE, RESET, STEP, CLOSE, RENDER = range(6)
 PHASES = ["its import", "making it", "reset()", "step()", "close()", "render()"]
 MOST_INFO = 64
+# A reward, with neither flag set.
+GOING_ON = struct.Struct("<dxx").pack
 
 
 class Cursor:
@@ -103,6 +105,21 @@ class Instance:
         return row + mask
 
 
+class Round:
+    """The instances that a request to step is for. They are nearly always those of the last."""
+
+    def __init__(self, request: bytes, instances: dict[int, Instance]) -> None:
+        (count,) = struct.unpack_from("<I", request, 1)
+        chosen = [(index, instances[index]) for index in struct.unpack_from(f"<{count}I", request, 5)]
+        self.header = request[: 5 + 4 * count]
+        self.shape = count, spaces.action_width(chosen[0][1].action_space)
+        self.decode = spaces.decoder(chosen[0][1].action_space)
+        # One that has a mask has no short way to its view.
+        self.members: list[tuple[int, Instance, Any, Any]] = [
+            (index, one, one.env, None if one.spaces["masked"] else one.encode) for index, one in chosen
+        ]
+
+
 class Host:
     """Each request is answered with notes, and a record for each instance that has no fault in them."""
 
@@ -110,6 +127,7 @@ class Host:
         self.channel = channel
         self.cursor = Cursor()
         self.instances: dict[int, Instance] = {}
+        self.round: Round | None = None
 
     def load(self, request: dict[str, Any]) -> None:
         try:
@@ -120,7 +138,7 @@ class Host:
 
     def open(self, requests: list[dict[str, Any]]) -> None:
         notes: dict[str, Any] = {"faults": [], "spaces": []}
-        records = []
+        records, self.round = [], None
         for request in requests:
             index = request["index"]
             try:
@@ -134,23 +152,30 @@ class Host:
         self.channel.reply(notes, records)
 
     def step(self, request: bytes) -> None:
-        (count,) = struct.unpack_from("<I", request, 1)
-        indices = struct.unpack_from(f"<{count}I", request, 5)
-        columns = np.frombuffer(request, "<f4", offset=5 + 4 * count).reshape(count, -1)
+        """A step may take only microseconds, so the usual one goes through as little Python as it can."""
+        if self.round is None or not request.startswith(self.round.header):
+            self.round = Round(request, self.instances)
+        round_, words = self.round, self.cursor.words
         notes: dict[str, Any] = {}
         records: list[bytes] = []
-        for index, action in zip(indices, spaces.decode(self.instances[indices[0]].action_space, columns)):
+        actions = round_.decode(np.ndarray(round_.shape, "f", bytearray(request[len(round_.header) :])))
+        self.cursor.enter(round_.members[0][0], STEP)
+        for (index, instance, env, encode), action in zip(round_.members, actions):
+            words[0] = index
             try:
-                records += self.step_one(index, action, notes)
+                result = env.step(action)
+                is_usual = encode and type(result) is tuple and len(result) == 5 and result[2] is result[3] is False
+                if is_usual and isinstance(result[1], (float, int)):
+                    records += GOING_ON(result[1]), encode(result[0])
+                    continue
+                records += self.conclude(index, instance, result, notes)
             except (Exception, SystemExit) as error:
-                notes.setdefault("faults", []).append((index, fault(error, PHASES[self.cursor.words[1]])))
+                notes.setdefault("faults", []).append((index, fault(error, PHASES[words[1]])))
+            words[1] = STEP
         self.channel.reply(notes, records)
 
-    def step_one(self, index: int, action: Any, notes: dict[str, Any]) -> tuple[bytes, ...]:
+    def conclude(self, index: int, instance: Instance, result: Any, notes: dict[str, Any]) -> tuple[bytes, ...]:
         """The reward and both flags, the last observation if the episode was cut, and the next view."""
-        instance = self.instances[index]
-        self.cursor.enter(index, STEP)
-        result = instance.env.step(action)
         if not isinstance(result, (tuple, list)) or len(result) != 5:
             found = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
             raise Breach(
@@ -189,6 +214,7 @@ class Host:
             self.channel.reply({"failure": fault(error, PHASES[RENDER])}, [])
 
     def close(self, indices: list[int]) -> None:
+        self.round = None
         for index in indices:
             instance = self.instances.pop(index, None)
             if instance is not None and hasattr(instance.env, "close"):
@@ -199,8 +225,8 @@ class Host:
                     traceback.print_exc()
 
 
-def serve(connection: socket.socket) -> None:
-    channel = Channel(connection)
+def serve(requests: socket.socket, replies: socket.socket) -> None:
+    channel = Channel(requests, replies)
     host = Host(channel)
     try:
         while request := channel.receive():

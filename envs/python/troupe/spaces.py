@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,10 +67,10 @@ def encoder(space: Any, path: str) -> Encoder:
         return nested_encoder(space, path)
     shape = space.shape
     kind = space.dtype if isinstance(space, spaces.Box) else "i1" if isinstance(space, spaces.MultiBinary) else "i8"
-    dtype = np.dtype(kind).newbyteorder("<")
+    dtype, array = np.dtype(np.dtype(kind).name), np.ndarray
 
     def encode(value: Any) -> bytes:
-        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+        if type(value) is array and value.dtype is dtype and value.shape == shape:
             return value.tobytes()
         return convert(value, shape, dtype, path).tobytes()
 
@@ -120,6 +121,15 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: str)
 
 def action_width(space: Any) -> int:
     return sum(action_width(part) for _, part in parts(space)) if is_nested(space) else int(np.prod(space.shape))
+
+
+def decoder(space: Any) -> Callable[[NDArray[np.float32]], Iterable[Any]]:
+    """`decode` for this space, with a short way for the usual ones."""
+    if isinstance(space, spaces.Box) and space.dtype == np.float32 and len(space.shape) == 1:
+        return iter
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return lambda columns: map(int, columns.ravel().tolist())
+    return partial(decode, space)
 
 
 def decode(space: Any, columns: NDArray[np.float32]) -> list[Any]:

@@ -36,7 +36,9 @@ const CLOSING: Duration = Duration::from_secs(5);
 
 pub(super) struct Worker {
     child: Child,
-    socket: UnixStream,
+    /// A socket for each way. On a shared one, each read would wake the other end from its own.
+    requests: UnixStream,
+    replies: UnixStream,
     /// The running call's index, phase and number, and after them any traceback from `faulthandler`.
     cursor: File,
     tail: Arc<Mutex<VecDeque<u8>>>,
@@ -49,11 +51,11 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn start(python: &Path, timeout: Timeout, interrupt: Arc<AtomicBool>) -> std::io::Result<Self> {
-        let ((socket, theirs), (output, printing), cursor) =
-            (UnixStream::pair()?, std::io::pipe()?, tempfile::tempfile()?);
+        let ((requests, asked), (replies, answered)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let ((output, printing), cursor) = (std::io::pipe()?, tempfile::tempfile()?);
         cursor.set_len(CURSOR_BYTES as u64)?;
-        socket.set_read_timeout(Some(TICK))?;
-        socket.set_write_timeout(Some(timeout.start.0))?;
+        replies.set_read_timeout(Some(TICK))?;
+        requests.set_write_timeout(Some(timeout.start.0))?;
         let mut command = Command::new(python);
         command.args(["-u", "-c", "import os; exec(os.environ.pop('TROUPE_BOOT'), {})"]);
         command.env("TROUPE_BOOT", include_str!("../../python/boot.py"));
@@ -61,11 +63,13 @@ impl Worker {
         for (name, value) in [("OMP_NUM_THREADS", "1"), ("PYGAME_HIDE_SUPPORT_PROMPT", "1")] {
             command.env(name, std::env::var_os(name).unwrap_or(value.into()));
         }
-        let child = process::spawn(&mut command, Apart::Group, &[theirs.as_fd(), cursor.as_fd()], Signal::SIGKILL)?;
+        let handed = [asked.as_fd(), cursor.as_fd(), answered.as_fd()];
+        let child = process::spawn(&mut command, Apart::Group, &handed, Signal::SIGKILL)?;
         let tail = Arc::<Mutex<VecDeque<u8>>>::default();
         let kept = tail.clone();
         std::thread::Builder::new().spawn(move || forward(output, &kept))?;
-        let mut worker = Self { child, socket, cursor, tail, timeout, interrupt, buffer: vec![0; 1 << 16], filled: 0 };
+        let mut worker =
+            Self { child, requests, replies, cursor, tail, timeout, interrupt, buffer: vec![0; 1 << 16], filled: 0 };
         worker.send(&[&serde_json::to_vec(&MODULES)?]);
         Ok(worker)
     }
@@ -73,7 +77,7 @@ impl Worker {
     /// A process that has died shows in the next [`Worker::receive`].
     pub fn send(&mut self, parts: &[&[u8]]) {
         let length = parts.iter().map(|part| part.len() as u32).sum::<u32>().to_le_bytes();
-        let _ = self.socket.write_all(&[&[&length[..]], parts].concat().concat());
+        let _ = self.requests.write_all(&[&[&length[..]], parts].concat().concat());
     }
 
     /// The next frame. Each call that it waits for has its own deadline. After a fault the process is useless.
@@ -90,7 +94,7 @@ impl Worker {
                 // It grows with what comes, whatever length is claimed.
                 self.buffer.resize(self.buffer.len().max(length.min(2 * self.filled)), 0);
             }
-            match self.socket.read(&mut self.buffer[self.filled..]) {
+            match self.replies.read(&mut self.buffer[self.filled..]) {
                 Ok(read @ 1..) => self.filled += read,
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
                     if self.interrupt.load(Ordering::Relaxed) {
@@ -149,7 +153,9 @@ impl Worker {
 
     /// Tells it to close its environments and exit, which dropping it waits for.
     pub fn dismiss(&self) {
-        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        for socket in [&self.requests, &self.replies] {
+            let _ = socket.shutdown(std::net::Shutdown::Both);
+        }
     }
 }
 

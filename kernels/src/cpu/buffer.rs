@@ -5,10 +5,11 @@ use std::ops::{Deref, DerefMut};
 use anyhow::{Result, anyhow};
 
 use super::Cpu;
-use super::product::Strided;
+use super::operands::Matrix;
 use crate::{Element, View, ViewMut};
 
 const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Aligned<T> {
     memory: Vec<T>,
@@ -21,6 +22,14 @@ impl<T: Element> Aligned<T> {
             .map_err(|()| anyhow!("there is no memory for a buffer of {} bytes", len * size_of::<T>()))?;
         let start = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
         memory.truncate(start + len);
+        // Each row of a large matrix would lie on a page of its own, and miss in the address cache.
+        let (bytes, skipped) = (size_of_val(&memory[..]), memory.as_ptr().addr().wrapping_neg() % HUGE_PAGE);
+        if let pages @ 1.. = bytes.saturating_sub(skipped) / HUGE_PAGE {
+            // SAFETY: the range is inside `memory`, and the advice changes none of its contents.
+            unsafe {
+                libc::madvise(memory.as_mut_ptr().byte_add(skipped).cast(), pages * HUGE_PAGE, libc::MADV_HUGEPAGE)
+            };
+        }
         Ok(Self { memory, start })
     }
 }
@@ -40,8 +49,8 @@ impl<T> DerefMut for Aligned<T> {
 }
 
 impl<'a> View<'a, Cpu> {
-    pub(super) fn strided(self) -> Strided<'a> {
-        Strided::rows(&self.buffer[self.at.span()], self.at.stride)
+    pub(super) fn matrix(self) -> Matrix<'a> {
+        Matrix::of_rows(&self.buffer[self.at.span()], self.at.stride)
     }
 
     #[inline(always)]

@@ -2,27 +2,24 @@
 
 mod buffer;
 mod cells;
+mod convolution;
+mod dense;
+mod operands;
 mod pool;
 mod product;
 mod simd;
-mod windows;
+mod sums;
 
 use anyhow::{Context, Result};
 
 pub use self::buffer::Aligned;
 use self::pool::Pool;
-use self::product::{Dots, Finish, Product, Start, Strided};
 pub use self::simd::Isa;
 use crate::{
-    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, View, ViewMut, Weights, Window,
+    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Convolution, Element, Images, Kernels, View, ViewMut,
+    Weights,
 };
 
-/// Packed weights are `[input][output]`, in panels of this many outputs.
-const PANEL: usize = 64;
-/// A layer with at most this many outputs uses dot products.
-const FEW_OUTPUTS: usize = 4;
-/// A layer with at most this many inputs has its weights' gradient computed transposed.
-const FEW_INPUTS: usize = 31;
 /// Elements in one thread's share of a pass over all parameters.
 const SHARE: usize = 1 << 15;
 
@@ -50,17 +47,13 @@ impl Cpu {
     }
 }
 
-fn uses_dots(layer: Affine) -> bool {
-    layer.outputs <= FEW_OUTPUTS && layer.inputs > 0
-}
-
 impl Kernels for Cpu {
     type Buffer<T: Element> = Aligned<T>;
 
     const PACKS: bool = true;
 
     fn appetite(&self) -> Appetite {
-        Appetite { threads: self.pool.threads(), patch_floats: 1 << 16, room: None }
+        Appetite { threads: self.pool.threads(), spare_floats: 1 << 17, room: None }
     }
 
     fn for_each<W: Send, T: Send>(
@@ -108,44 +101,12 @@ impl Kernels for Cpu {
     }
 
     fn pack(&self, layer: Affine, weights: &mut Weights<Self>) {
-        if layer.inputs == 0 {
-            return;
-        }
-        let (inputs, panel_len) = (layer.inputs, PANEL * layer.inputs);
-        let panels =
-            weights.flat[layer.weight()].chunks(panel_len).zip(weights.packed[layer.weight()].chunks_mut(panel_len));
-        self.share(panels, |_, (rows, panel)| {
-            let width = rows.len() / inputs;
-            // Sixteen inputs at a time, so that each cache line of `rows` is read once.
-            for (block, lines) in panel.chunks_mut(16 * width).enumerate() {
-                for (output, row) in rows.chunks_exact(inputs).enumerate() {
-                    lines
-                        .chunks_exact_mut(width)
-                        .zip(&row[16 * block..])
-                        .for_each(|(line, weight)| line[output] = *weight);
-                }
-            }
-        });
+        self.pack_panels(layer, weights);
     }
 
     fn affine(&self, layer: Affine, weights: &Weights<Self>, x: View<Self>, activation: Activation, y: ViewMut<Self>) {
-        let (rows, c_step) = (x.at.rows, y.at.stride);
-        assert_eq!((x.at.cols, y.at.size()), (layer.inputs, (rows, layer.outputs)));
-        let (x, y, bias) = (x.strided(), y.into_slice(), &weights.flat[layer.bias()]);
-        if uses_dots(layer) && activation == Activation::Identity {
-            return self.isa.run(Dots { rows, x, weight: &weights.flat[layer.weight()], bias, y, y_step: c_step });
-        }
-        for (first, bias) in (0..).step_by(PANEL).zip(bias.chunks(PANEL)) {
-            self.isa.run(Product {
-                size: [rows, bias.len(), layer.inputs],
-                a: x,
-                b: Strided::rows(&weights.packed[layer.offset + first * layer.inputs..], bias.len()),
-                c: &mut y[first..],
-                c_step,
-                start: Start::Bias(bias),
-                finish: Finish::Activate(activation),
-            });
-        }
+        assert_eq!((x.at.cols, y.at.size()), (layer.inputs, (x.at.rows, layer.outputs)));
+        self.dense(layer, weights, x, activation, y);
     }
 
     fn input_gradient(
@@ -158,77 +119,46 @@ impl Kernels for Cpu {
         dx: ViewMut<Self>,
     ) {
         assert!(dy.at.size() == (dx.at.rows, layer.outputs) && dx.at.cols <= layer.inputs);
-        self.isa.run(Product {
-            size: [dx.at.rows, dx.at.cols, layer.outputs],
-            a: dy.strided(),
-            b: Strided::rows(&weights.flat[layer.weight()], layer.inputs),
-            c_step: dx.at.stride,
-            c: dx.into_slice(),
-            start: if accumulate { Start::Output } else { Start::Zero },
-            finish: through.map_or(Finish::Activate(Activation::Identity), |(by, x)| Finish::Derive(by, x.strided())),
-        });
+        self.dense_input_gradient(layer, weights, dy, accumulate, through, dx);
     }
 
     fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut Aligned<f32>) {
-        let (rows, Affine { inputs, outputs, .. }) = (x.at.rows, layer);
-        assert_eq!((x.at.cols, dy.at.size()), (inputs, (rows, outputs)));
-        let (x, dy, finish) = (x.strided(), dy.strided(), Finish::Activate(Activation::Identity));
-        let ones = Strided { data: &[1.0], row_step: 0, col_step: 0 };
-        let (weight, bias) = gradient[layer.offset..layer.bias().end].split_at_mut(inputs * outputs);
-        let start = Start::Output;
-        self.isa.run(Product { size: [1, outputs, rows], a: ones, b: dy, c: bias, c_step: outputs, start, finish });
-        if inputs > FEW_INPUTS || outputs <= inputs {
-            let (size, a) = ([outputs, inputs, rows], dy.transposed());
-            return self.isa.run(Product { size, a, b: x, c: weight, c_step: inputs, start, finish });
-        }
-        let mut transposed = [0.0; FEW_INPUTS * PANEL];
-        for (first, panel) in (0..).step_by(PANEL).zip(weight.chunks_mut(PANEL * inputs.max(1))) {
-            let (size, b) = ([inputs, panel.len() / inputs, rows], Strided::rows(&dy.data[first..], dy.row_step));
-            self.isa.run(Product {
-                size,
-                a: x.transposed(),
-                b,
-                c: &mut transposed,
-                c_step: PANEL,
-                start: Start::Zero,
-                finish,
-            });
-            for (output, row) in panel.chunks_exact_mut(inputs).enumerate() {
-                row.iter_mut().zip(transposed.as_chunks::<PANEL>().0).for_each(|(sum, part)| *sum += part[output]);
-            }
-        }
+        assert_eq!((x.at.cols, dy.at.size()), (layer.inputs, (x.at.rows, layer.outputs)));
+        self.dense_weight_gradient(layer, x, dy, gradient);
     }
 
-    fn patches(&self, window: Window, images: Images<Self>, patches: ViewMut<Self>) {
-        assert_eq!([patches.at.cols, patches.at.stride], [window.patch_len(); 2]);
-        let each_image = patches.into_slice().chunks_exact_mut(window.positions() * window.patch_len());
-        self.isa.loops(
-            #[inline(always)]
-            || {
-                for (i, out) in each_image.enumerate() {
-                    match images {
-                        Images::Maps(maps) => windows::cut(window, maps.row(i), out, |value| value),
-                        Images::Frames { frames, stride, offset, rows, first, scale } => {
-                            let image = &frames[rows[first + i] as usize * stride + offset..][..window.image_len()];
-                            windows::cut(window, image, out, |value| f32::from(value) * scale);
-                        }
-                    }
-                }
-            },
-        );
+    fn convolve(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        images: Images<Self>,
+        spare: &mut Aligned<f32>,
+        y: ViewMut<Self>,
+    ) {
+        self.convolve_in_place(convolution, weights, images, spare, y);
     }
 
-    fn unpatch(&self, window: Window, patches: View<Self>, maps: View<Self>, mut gradient: ViewMut<Self>) {
-        assert_eq!([patches.at.cols, patches.at.stride], [window.patch_len(); 2]);
-        let each_image = patches.strided().data.chunks_exact(window.positions() * window.patch_len());
-        self.isa.loops(
-            #[inline(always)]
-            || {
-                for (i, patches) in each_image.enumerate() {
-                    windows::sum_back(window, patches, maps.row(i), gradient.row(i));
-                }
-            },
-        );
+    fn convolution_weight_gradient(
+        &self,
+        convolution: Convolution,
+        images: Images<Self>,
+        spare: &mut Aligned<f32>,
+        dy: View<Self>,
+        gradient: &mut Aligned<f32>,
+    ) {
+        self.filter_gradient(convolution, images, spare, dy, gradient);
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        dy: View<Self>,
+        _: &mut Aligned<f32>,
+        maps: View<Self>,
+        dx: ViewMut<Self>,
+    ) {
+        self.map_gradient(convolution, weights, dy, maps, dx);
     }
 
     fn cell(&self, mut step: CellStep<Self>, mut next_state: ViewMut<Self>) {
@@ -275,12 +205,13 @@ impl Kernels for Cpu {
     }
 
     fn add(&self, parts: &[&Aligned<f32>], total: &mut Aligned<f32>) {
-        self.share(total.chunks_mut(SHARE), |share, total| {
+        let len = (SHARE / parts.len().max(1)).next_multiple_of(1024);
+        self.share(total.chunks_mut(len), |share, total| {
             self.isa.loops(
                 #[inline(always)]
                 || {
                     for part in parts {
-                        total.iter_mut().zip(&part[share * SHARE..]).for_each(|(total, part)| *total += part);
+                        total.iter_mut().zip(&part[share * len..]).for_each(|(total, part)| *total += part);
                     }
                 },
             );

@@ -56,6 +56,17 @@ impl Isa {
         }
     }
 
+    /// Its [`Vector::PANEL`].
+    pub(super) fn panel(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => Avx512::PANEL,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => Avx2::PANEL,
+            Kind::Portable => Portable::PANEL,
+        }
+    }
+
     /// Runs plain loops, compiled for this instruction set. Mark the closure `#[inline(always)]`.
     #[inline(always)]
     pub(super) fn loops(self, loops: impl FnOnce()) {
@@ -70,9 +81,22 @@ impl Isa {
     }
 }
 
+/// Asks for `len` floats to be brought into the cache.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn prefetch(from: *const f32, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..len.div_ceil(16) {
+        // SAFETY: a prefetch reads nothing, and ignores an address that is not mapped.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(16 * line).cast()) }
+    }
+}
+
 /// Arithmetic on one `f32` or on a vector of them.
 pub(super) trait Lanes: Copy {
     fn splat(x: f32) -> Self;
+    fn plus(self, other: Self) -> Self;
+    fn negated(self) -> Self;
     fn times(self, other: Self) -> Self;
     fn over(self, other: Self) -> Self;
     /// `self × factor + addend`.
@@ -110,6 +134,8 @@ pub(super) trait Vector: Lanes {
     const LANES: usize;
     /// Whether there are registers for a tile four vectors wide.
     const WIDE: bool;
+    /// Columns in the widest tile.
+    const PANEL: usize = Self::LANES * if Self::WIDE { 4 } else { 2 };
 
     /// # Safety
     /// `from` must be readable for `lanes` floats, and `lanes` at most `LANES`. The rest are zero.
@@ -146,6 +172,8 @@ macro_rules! lanes {
 }
 
 lanes!(f32;
+    plus(a, b) => a + b;
+    negated(a) => -a;
     times(a, b) => a * b;
     over(a, b) => a / b;
     times_plus(a, b, c) => if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
@@ -164,6 +192,8 @@ macro_rules! each_lane {
 }
 
 lanes!(Portable;
+    plus(a, b) => each_lane!(plus, a, b);
+    negated(a) => each_lane!(negated, a);
     times(a, b) => each_lane!(times, a, b);
     over(a, b) => each_lane!(over, a, b);
     times_plus(a, b, c) => each_lane!(times_plus, a, b, c);
@@ -205,6 +235,8 @@ struct Avx2(__m256);
 
 #[cfg(target_arch = "x86_64")]
 lanes!(Avx2;
+    plus(a, b) => Avx2(_mm256_add_ps(a.0, b.0));
+    negated(a) => Avx2(_mm256_sub_ps(Self::splat(-0.0).0, a.0));
     times(a, b) => Avx2(_mm256_mul_ps(a.0, b.0));
     over(a, b) => Avx2(_mm256_div_ps(a.0, b.0));
     times_plus(a, b, c) => Avx2(_mm256_fmadd_ps(a.0, b.0, c.0));
@@ -264,6 +296,8 @@ struct Avx512(__m512);
 
 #[cfg(target_arch = "x86_64")]
 lanes!(Avx512;
+    plus(a, b) => Avx512(_mm512_add_ps(a.0, b.0));
+    negated(a) => Avx512(_mm512_sub_ps(Self::splat(-0.0).0, a.0));
     times(a, b) => Avx512(_mm512_mul_ps(a.0, b.0));
     over(a, b) => Avx512(_mm512_div_ps(a.0, b.0));
     times_plus(a, b, c) => Avx512(_mm512_fmadd_ps(a.0, b.0, c.0));

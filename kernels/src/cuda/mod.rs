@@ -12,8 +12,8 @@ pub use self::card::DeviceBuffer;
 use self::card::{Card, Matrix};
 pub use self::compile::compile;
 use crate::{
-    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Element, Images, Kernels, Region, View, ViewMut, Weights,
-    Window,
+    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Convolution, Element, Images, Kernels, Region, View,
+    ViewMut, Weights, Window,
 };
 
 /// Rows that one product with a vector of ones adds up.
@@ -83,6 +83,51 @@ fn window_fields(w: Window) -> [usize; 7] {
     [w.height, w.width, w.channels, w.size, w.stride, w.out_height(), w.out_width()]
 }
 
+impl Cuda {
+    /// Writes one row for each position of the window on each image.
+    fn patches(&self, window: Window, images: Images<Self>, patches: ViewMut<Self>) {
+        let (count, threads) = (patches.at.rows.div_ceil(window.positions()), patches.at.rows * patches.at.cols);
+        assert_eq!(patches.at.cols, window.patch_len());
+        match images {
+            Images::Maps(maps) => {
+                assert_eq!(maps.at.size(), (count, window.image_len()));
+                launch!(self, "cut_maps", threads, window_fields(window), maps.matrix(), patches.matrix());
+            }
+            Images::Frames { frames, stride, offset, rows, first, scale } => {
+                let (frames, rows) =
+                    (frames.address(offset..offset + window.image_len()), rows.address(first..first + count));
+                launch!(
+                    self,
+                    "cut_frames",
+                    threads,
+                    window_fields(window),
+                    frames,
+                    stride,
+                    rows,
+                    scale,
+                    patches.matrix()
+                );
+            }
+        }
+    }
+
+    /// Sums the patches' gradients into their images', and zeroes those where `maps` is not positive.
+    fn unpatch(&self, window: Window, patches: View<Self>, maps: View<Self>, gradient: ViewMut<Self>) {
+        let (count, len) = (maps.at.rows, window.image_len());
+        assert_eq!([maps.at.size(), gradient.at.size()], [(count, len); 2]);
+        assert_eq!(patches.at.size(), (count * window.positions(), window.patch_len()));
+        launch!(
+            self,
+            "unpatch",
+            count * len,
+            window_fields(window),
+            patches.matrix(),
+            maps.matrix(),
+            gradient.matrix()
+        );
+    }
+}
+
 impl Kernels for Cuda {
     type Buffer<T: Element> = DeviceBuffer<T>;
 
@@ -90,7 +135,7 @@ impl Kernels for Cuda {
 
     fn appetite(&self) -> Appetite {
         let room = self.card.room();
-        Appetite { threads: 1, patch_floats: (room / 32).min(1 << 26), room: Some(room) }
+        Appetite { threads: 1, spare_floats: (room / 32).min(1 << 26), room: Some(room) }
     }
 
     fn for_each<W: Send, T: Send>(
@@ -163,45 +208,45 @@ impl Kernels for Cuda {
         }
     }
 
-    fn patches(&self, window: Window, images: Images<Self>, patches: ViewMut<Self>) {
-        let (count, threads) = (patches.at.rows.div_ceil(window.positions()), patches.at.rows * patches.at.cols);
-        assert_eq!(patches.at.cols, window.patch_len());
-        match images {
-            Images::Maps(maps) => {
-                assert_eq!(maps.at.size(), (count, window.image_len()));
-                launch!(self, "cut_maps", threads, window_fields(window), maps.matrix(), patches.matrix());
-            }
-            Images::Frames { frames, stride, offset, rows, first, scale } => {
-                let (frames, rows) =
-                    (frames.address(offset..offset + window.image_len()), rows.address(first..first + count));
-                launch!(
-                    self,
-                    "cut_frames",
-                    threads,
-                    window_fields(window),
-                    frames,
-                    stride,
-                    rows,
-                    scale,
-                    patches.matrix()
-                );
-            }
-        }
+    fn convolve(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        images: Images<Self>,
+        spare: &mut DeviceBuffer<f32>,
+        y: ViewMut<Self>,
+    ) {
+        let patches = Region::new(y.at.rows, convolution.layer.inputs);
+        self.patches(convolution.window, images, patches.of_mut(spare));
+        self.affine(convolution.layer, weights, patches.of(spare), Activation::Relu, y);
     }
 
-    fn unpatch(&self, window: Window, patches: View<Self>, maps: View<Self>, gradient: ViewMut<Self>) {
-        let (count, len) = (maps.at.rows, window.image_len());
-        assert_eq!([maps.at.size(), gradient.at.size()], [(count, len); 2]);
-        assert_eq!(patches.at.size(), (count * window.positions(), window.patch_len()));
-        launch!(
-            self,
-            "unpatch",
-            count * len,
-            window_fields(window),
-            patches.matrix(),
-            maps.matrix(),
-            gradient.matrix()
-        );
+    /// Patches are cut again: keeping them would take several times the memory of the maps.
+    fn convolution_weight_gradient(
+        &self,
+        convolution: Convolution,
+        images: Images<Self>,
+        spare: &mut DeviceBuffer<f32>,
+        dy: View<Self>,
+        gradient: &mut DeviceBuffer<f32>,
+    ) {
+        let patches = Region::new(dy.at.rows, convolution.layer.inputs);
+        self.patches(convolution.window, images, patches.of_mut(spare));
+        self.weight_gradient(convolution.layer, patches.of(spare), dy, gradient);
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        dy: View<Self>,
+        spare: &mut DeviceBuffer<f32>,
+        maps: View<Self>,
+        dx: ViewMut<Self>,
+    ) {
+        let patches = Region::new(dy.at.rows, convolution.layer.inputs);
+        self.input_gradient(convolution.layer, weights, dy, false, None, patches.of_mut(spare));
+        self.unpatch(convolution.window, patches.of(spare), maps, dx);
     }
 
     fn cell(&self, step: CellStep<Self>, next_state: ViewMut<Self>) {

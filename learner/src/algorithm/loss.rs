@@ -1,6 +1,9 @@
 //! The loss of a minibatch, as a function from the network's outputs to their gradients.
 
-use troupe_policy::{Block, Distribution, Tally};
+use std::array::from_fn;
+
+use troupe_policy::{Block, Distribution, Scorer, Tally};
+use wide::f32x8;
 
 /// What is known of one step before the update.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,51 +45,66 @@ impl Loss<'_> {
     /// The tally is this block's part of the means: policy loss, value loss, entropy, KL divergence, share clipped.
     pub fn apply(&self, block: Block) -> Tally {
         let (width, share) = (self.distribution.width, (self.rows as f32).recip());
-        let (action_width, mask_width) =
-            (self.actions.len() / self.samples.len(), self.masks.len() / self.samples.len());
-        let (mut sums, mut of_entropy) = ([0f32; 5], vec![0.0; width]);
-        let rows = block.outputs.chunks_exact(width + 1).zip(block.gradients.chunks_exact_mut(width + 1));
-        for (&row, (outputs, gradients)) in block.rows.iter().zip(rows) {
-            let (row, sample) = (row as usize, self.samples[row as usize]);
-            let (action, mask) =
-                (&self.actions[row * action_width..][..action_width], &self.masks[row * mask_width..][..mask_width]);
-            let (log_prob, entropy) = self.distribution.score(outputs, mask, action, gradients, &mut of_entropy);
-            // A ratio past e^20 says no more than one of e^20, and could overflow.
-            let log_ratio = (log_prob - sample.log_prob).clamp(-80.0, 20.0);
-            let (ratio, advantage) = (log_ratio.exp(), (sample.advantage - self.advantage_mean) * self.advantage_scale);
-
-            // `slope` is the policy loss's derivative by the log-probability.
-            let (policy_loss, slope, is_clipped) = match self.objective {
-                Objective::Clipped(clip) => {
-                    let (plain, clipped) = (-advantage * ratio, -advantage * ratio.max(1.0 - clip).min(1.0 + clip));
-                    (plain.max(clipped), if plain >= clipped { plain } else { 0.0 }, (ratio - 1.0).abs() > clip)
-                }
-                Objective::Truncated => {
-                    let weight = -advantage * ratio.min(1.0);
-                    (weight * log_prob, weight, ratio > 1.0)
-                }
+        let (mut scorer, mut sums) = (Scorer::new(self.distribution, self.actions, self.masks), [f32x8::ZERO; 5]);
+        let len = Scorer::ROWS * (width + 1);
+        let rows = block.outputs.chunks(len).zip(block.gradients.chunks_mut(len));
+        for (steps, (outputs, gradients)) in block.rows.chunks(Scorer::ROWS).zip(rows) {
+            let lanes: [usize; Scorer::ROWS] = from_fn(|lane| lane.min(steps.len() - 1));
+            let samples: [_; Scorer::ROWS] = from_fn(|lane| &self.samples[steps[lanes[lane]] as usize]);
+            let field = |pick: fn(&Sample) -> f32| f32x8::from_array(from_fn(|lane| pick(samples[lane])));
+            let mut write = |column: usize, gradient: f32x8| {
+                let all = (share * gradient).to_array();
+                (0..steps.len()).for_each(|row| gradients[row * (width + 1) + column] = all[row]);
             };
-            for (gradient, of_entropy) in gradients.iter_mut().zip(&of_entropy) {
-                *gradient = share * (slope * *gradient - self.entropy_coef * of_entropy);
+
+            let (log_prob, entropy) = scorer.score(outputs, steps);
+            // A ratio past e^20 says no more than one of e^20, and could overflow.
+            let log_ratio = (log_prob - field(|sample| sample.log_prob)).clamp(f32x8::splat(-80.0), f32x8::splat(20.0));
+            let advantage = (field(|sample| sample.advantage) - self.advantage_mean) * self.advantage_scale;
+            let ratio = log_ratio.exp();
+            let (policy_loss, slope, is_clipped) = self.policy_terms(log_prob, ratio, advantage);
+            for (column, (&of_log_prob, &of_entropy)) in scorer.of_log_prob.iter().zip(&scorer.of_entropy).enumerate() {
+                write(column, slope * of_log_prob - self.entropy_coef * of_entropy);
             }
 
-            let (value, error) = (outputs[width], outputs[width] - sample.target);
-            // With `value_clip`, a value that has moved that far towards its target gains nothing by going on.
-            let moved = value - sample.value;
-            let held = self
-                .value_clip
-                .filter(|&clip| moved.abs() > clip)
-                .map(|clip| sample.value + clip.copysign(moved) - sample.target);
-            let (value_loss, value_slope) = match held {
-                Some(held) if held.abs() > error.abs() => (held * held, 0.0),
-                _ => (error * error, 2.0 * error),
-            };
-            gradients[width] = share * self.value_coef * value_slope;
+            let value = f32x8::from_array(from_fn(|lane| outputs[lanes[lane] * (width + 1) + width]));
+            let (value_loss, slope) =
+                self.value_terms(value, field(|sample| sample.value), field(|sample| sample.target));
+            write(width, self.value_coef * slope);
 
-            let terms = [policy_loss, value_loss, entropy, ratio - 1.0 - log_ratio, f32::from(is_clipped)];
-            sums = std::array::from_fn(|i| sums[i] + terms[i]);
+            let counts = f32x8::from_array(from_fn(|lane| lane as f32)).simd_lt(f32x8::splat(steps.len() as f32));
+            let terms = [policy_loss, value_loss, entropy, ratio - 1.0 - log_ratio, is_clipped & f32x8::ONE];
+            sums = from_fn(|i| sums[i] + (counts & terms[i]));
         }
-        Tally(sums.map(|sum| f64::from(sum * share)))
+        Tally(sums.map(|sum| f64::from(sum.reduce_add() * share)))
+    }
+
+    /// The loss, its derivative by the log-probability, and the lanes that were clipped.
+    #[inline(always)]
+    fn policy_terms(&self, log_prob: f32x8, ratio: f32x8, advantage: f32x8) -> (f32x8, f32x8, f32x8) {
+        match self.objective {
+            Objective::Clipped(clip) => {
+                let held = ratio.fast_max(f32x8::splat(1.0 - clip)).fast_min(f32x8::splat(1.0 + clip));
+                let (plain, clipped) = (-advantage * ratio, -advantage * held);
+                let is_flat = clipped.simd_gt(plain);
+                (is_flat.select(clipped, plain), !is_flat & plain, (ratio - 1.0).abs().simd_gt(f32x8::splat(clip)))
+            }
+            Objective::Truncated => {
+                let weight = -advantage * ratio.fast_min(f32x8::ONE);
+                (weight * log_prob, weight, ratio.simd_gt(f32x8::ONE))
+            }
+        }
+    }
+
+    /// The loss and its derivative.
+    #[inline(always)]
+    fn value_terms(&self, value: f32x8, before: f32x8, target: f32x8) -> (f32x8, f32x8) {
+        let (error, moved) = (value - target, value - before);
+        let Some(clip) = self.value_clip.map(f32x8::splat) else { return (error * error, 2.0 * error) };
+        // A value that has moved that far towards its target gains nothing by going on.
+        let held = before + clip.copysign(moved) - target;
+        let is_flat = moved.abs().simd_gt(clip) & held.abs().simd_gt(error.abs());
+        (is_flat.select(held * held, error * error), !is_flat & (2.0 * error))
     }
 }
 

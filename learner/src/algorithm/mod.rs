@@ -4,10 +4,12 @@ mod batch;
 mod loss;
 mod returns;
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use troupe_common::config::{Algorithm, Config};
 use troupe_common::seed::{Purpose, Rng};
-use troupe_policy::{Adam, Backend, Sequence, Sequences, Tally};
+use troupe_policy::{Adam, Backend, Heads, Scorer, Sequence, Sequences, Tally};
 
 use self::batch::Batch;
 use self::loss::{Loss, Objective, Sample};
@@ -125,17 +127,17 @@ impl<'a> Trainer<'a> {
         self.sequences.extend((0..(steps / length) as u32).map(|i| Sequence { row: i * length as u32, state: i }));
         self.outputs.resize((steps + batch.ends.len()) * width, 0.0);
         let (of_steps, of_ends) = self.outputs.split_at_mut(steps * width);
-        self.backend.forward(Sequences { starts: &self.sequences, length }, of_steps, &mut [])?;
-        self.backend.forward(Sequences { starts: &batch.ends, length: 1 }, of_ends, &mut [])?;
+        let heads = if self.config.algo == Algorithm::Ppo { Heads::Value } else { Heads::Both };
+        self.backend.forward(Sequences { starts: &self.sequences, length }, heads, of_steps, &mut [])?;
+        self.backend.forward(Sequences { starts: &batch.ends, length: 1 }, Heads::Value, of_ends, &mut [])?;
 
         let value = |row: usize| self.outputs[row * width + width - 1];
-        let (action_width, mask_width, mut unused) =
-            (network.actions.width(), network.actions.mask_width, [vec![0.0; width], vec![0.0; width]]);
-        let mut ratio = |row: usize| {
-            let ([a, b], outputs) = (&mut unused, &self.outputs[row * width..][..width]);
-            let (action, mask) =
-                (&batch.actions[row * action_width..][..action_width], &batch.masks[row * mask_width..][..mask_width]);
-            (network.distribution.score(outputs, mask, action, a, b).0 - batch.log_probs[row]).exp()
+        let mut scorer = Scorer::new(&network.distribution, &batch.actions, &batch.masks);
+        let mut ratios = |rows: Range<usize>| -> Vec<f32> {
+            let steps: Vec<u32> = (rows.start as u32..rows.end as u32).collect();
+            let score = |steps: &[u32]| scorer.score(&self.outputs[steps[0] as usize * width..], steps).0.to_array();
+            let log_probs = steps.chunks(Scorer::ROWS).flat_map(score);
+            log_probs.zip(&batch.log_probs[rows]).map(|(now, then)| (now - then).exp()).collect()
         };
         let (length, discount) =
             (self.config.rollout.length, Discount { gamma: train.gamma as f32, lambda: train.lambda as f32 });
@@ -154,13 +156,7 @@ impl<'a> Trainer<'a> {
             };
             match self.config.algo {
                 Algorithm::Ppo => gae(&own, discount, &mut advantages, &mut targets),
-                _ => vtrace(
-                    &own,
-                    &rows.clone().map(&mut ratio).collect::<Vec<_>>(),
-                    discount,
-                    &mut advantages,
-                    &mut targets,
-                ),
+                _ => vtrace(&own, &ratios(rows.clone()), discount, &mut advantages, &mut targets),
             }
             let sample = |(t, row): (usize, usize)| Sample {
                 log_prob: batch.log_probs[row],

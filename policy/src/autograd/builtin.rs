@@ -1,10 +1,10 @@
 //! The built-in network in candle's operations, which share no arithmetic with our kernels.
 
 use candle_core::{Result, Tensor, Var};
-use troupe_kernels::{Activation, Affine, Cell};
+use troupe_kernels::{Activation, Affine, Cell, Convolution};
 
 use super::Gathered;
-use crate::{Convolution, Layer, Network, Recurrence};
+use crate::{Layer, Network, Recurrence};
 
 struct Weights<'a>(&'a Network, &'a [Var]);
 

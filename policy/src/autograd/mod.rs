@@ -120,7 +120,13 @@ impl Backend for Autograd {
         Ok(())
     }
 
-    fn forward(&mut self, sequences: Sequences, outputs: &mut [f32], states: &mut [f32]) -> Result<()> {
+    fn forward(
+        &mut self,
+        sequences: Sequences,
+        _: crate::Heads,
+        outputs: &mut [f32],
+        states: &mut [f32],
+    ) -> Result<()> {
         let (count, width) = (BLOCK.div_ceil(sequences.length), self.network.output_width());
         let mut states = states.chunks_mut(count * self.network.state_width().max(1));
         for (block, outputs) in sequences.chunks(count).zip(outputs.chunks_mut(count * sequences.length * width)) {

@@ -4,8 +4,8 @@ use anyhow::Result;
 use troupe_kernels::{CellStep, Floats, Kernels, Region};
 
 use super::Model;
-use super::scratch::Scratch;
-use crate::{Block, Dense, Layer, Loss, Recurrence, Sequences, Tally};
+use super::scratch::{Pair, Scratch};
+use crate::{Block, Dense, Heads, Layer, Loss, Recurrence, Sequences, Tally};
 
 impl<K: Kernels> Model<K> {
     /// Adds the gradient of the block's loss to `gradient`.
@@ -17,7 +17,7 @@ impl<K: Kernels> Model<K> {
         gradient: &mut Floats<K>,
     ) -> Result<Tally> {
         let (network, rows) = (&*self.network, block.rows());
-        self.forward(scratch, block)?;
+        self.forward(scratch, block, Heads::Both)?;
         scratch.gradients.resize(scratch.outputs.len(), 0.0);
         let tally = loss(Block { rows: &scratch.listed, outputs: &scratch.outputs, gradients: &mut scratch.gradients });
         self.kernels.upload(&scratch.gradients, &mut scratch.nodes[network.nodes.len() - 1].gradients);
@@ -99,7 +99,6 @@ impl<K: Kernels> Model<K> {
         std::mem::swap(&mut from.values, &mut from.gradients);
     }
 
-    /// Patches are cut again: keeping them would take several times the memory of the maps.
     fn convolve_back(
         &self,
         scratch: &mut Scratch<K>,
@@ -107,31 +106,18 @@ impl<K: Kernels> Model<K> {
         rows: usize,
         gradient: &mut Floats<K>,
     ) {
-        let crate::Convolution { window, layer } = self.network.towers[tower].1[depth];
-        let positions = window.positions();
-        for run in self.runs(scratch, (tower, depth), rows) {
-            let patches = self.cut(scratch, (tower, depth), run.clone());
-            let (earlier, later) = scratch.maps[tower].split_at_mut(depth);
-            let dy = Region::new(rows * positions, layer.outputs)
+        let (convolution, spare) = (self.network.towers[tower].1[depth], &mut scratch.spare);
+        let (positions, (below, own)) = (convolution.window.positions(), scratch.maps[tower].split_at_mut(depth));
+        for run in Self::runs(scratch.spare_floats, convolution, rows) {
+            let dy = Region::new(rows * positions, convolution.layer.outputs)
                 .rows(run.start * positions..run.end * positions)
-                .of(&later[0].gradients);
-            self.kernels.weight_gradient(layer, patches.of(&scratch.patches), dy, gradient);
-            if let Some(below) = earlier.last_mut() {
-                self.kernels.input_gradient(
-                    layer,
-                    &self.weights,
-                    dy,
-                    false,
-                    None,
-                    patches.of_mut(&mut scratch.patches),
-                );
-                let maps = Region::new(rows, window.image_len()).rows(run);
-                self.kernels.unpatch(
-                    window,
-                    patches.of(&scratch.patches),
-                    maps.of(&below.values),
-                    maps.of_mut(&mut below.gradients),
-                );
+                .of(&own[0].gradients);
+            let images = self.images(tower, below, &scratch.device_rows, run.clone());
+            self.kernels.convolution_weight_gradient(convolution, images, spare, dy, gradient);
+            if let Some(Pair { values, gradients }) = below.last_mut() {
+                let maps = Region::new(rows, convolution.window.image_len()).rows(run);
+                let (maps, dx) = (maps.of(values), maps.of_mut(gradients));
+                self.kernels.convolution_input_gradient(convolution, &self.weights, dy, spare, maps, dx);
             }
         }
     }

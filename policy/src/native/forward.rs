@@ -3,21 +3,22 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use troupe_kernels::{Activation, CellStep, Images, Kernels, Region};
+use troupe_kernels::{Activation, CellStep, Convolution, Images, Kernels, Region};
 
 use super::Model;
-use super::scratch::Scratch;
-use crate::{Layer, Recurrence, Sequences, Use};
+use super::scratch::{Pair, Scratch};
+use crate::{Heads, Layer, Recurrence, Sequences};
 
 impl<K: Kernels> Model<K> {
     pub(super) fn evaluate(
         &self,
         scratch: &mut Scratch<K>,
         block: Sequences,
+        heads: Heads,
         outputs: &mut [f32],
         states: &mut [f32],
     ) -> Result<()> {
-        self.forward(scratch, block)?;
+        self.forward(scratch, block, heads)?;
         if block.length == 1 {
             outputs.copy_from_slice(&scratch.outputs);
         } else {
@@ -28,7 +29,7 @@ impl<K: Kernels> Model<K> {
     }
 
     /// Leaves the outputs in `scratch.outputs`.
-    pub(super) fn forward(&self, scratch: &mut Scratch<K>, block: Sequences) -> Result<()> {
+    pub(super) fn forward(&self, scratch: &mut Scratch<K>, block: Sequences, heads: Heads) -> Result<()> {
         let (kernels, network, rows) = (&self.kernels, &*self.network, block.rows());
         block.list(&mut scratch.listed);
         kernels.upload(&scratch.listed, &mut scratch.device_rows);
@@ -44,7 +45,7 @@ impl<K: Kernels> Model<K> {
         );
         for layer in &network.layers {
             match *layer {
-                Layer::Dense(dense) if dense.for_value && self.purpose == Use::Acting => {}
+                Layer::Dense(dense) if !dense.serves.overlaps(heads) => {}
                 Layer::Dense(dense) => {
                     let (earlier, later) = scratch.nodes.split_at_mut(dense.to);
                     let x = self.node(dense.from, rows).cols(0..dense.layer.inputs).of(&earlier[dense.from].values);
@@ -62,50 +63,47 @@ impl<K: Kernels> Model<K> {
         Region::new(rows, self.network.nodes[node].0)
     }
 
-    /// The runs of images whose patches for one convolution fit the scratch buffer.
-    pub(super) fn runs(
-        &self,
-        scratch: &Scratch<K>,
-        (tower, depth): (usize, usize),
-        rows: usize,
-    ) -> impl Iterator<Item = Range<usize>> + use<K> {
-        let count = scratch.patch_floats / self.network.towers[tower].1[depth].patch_floats();
+    /// The runs of images that one call of a convolution has room for.
+    pub(super) fn runs(room: usize, convolution: Convolution, rows: usize) -> impl Iterator<Item = Range<usize>> {
+        let count = room / convolution.spare_floats();
         (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
     }
 
-    /// Cuts one convolution's input for a run of images into `scratch.patches`.
-    pub(super) fn cut(&self, scratch: &mut Scratch<K>, (tower, depth): (usize, usize), run: Range<usize>) -> Region {
+    /// A run of a convolution's inputs: the last of the maps `below` it, or else the tower's frames.
+    pub(super) fn images<'a>(
+        &'a self,
+        tower: usize,
+        below: &'a [Pair<K>],
+        rows: &'a K::Buffer<u32>,
+        run: Range<usize>,
+    ) -> Images<'a, K> {
         let (image, convolutions) = &self.network.towers[tower];
-        let window = convolutions[depth].window;
-        let patches = Region::new(run.len() * window.positions(), window.patch_len());
-        let images = match depth.checked_sub(1) {
-            Some(below) => {
-                Images::Maps(Region::new(run.end, window.image_len()).rows(run).of(&scratch.maps[tower][below].values))
-            }
+        match below.last() {
+            Some(maps) => Images::Maps(
+                Region::new(run.end, convolutions[below.len()].window.image_len()).rows(run).of(&maps.values),
+            ),
             None => Images::Frames {
                 frames: &self.frames.buffer,
                 stride: self.network.inputs.frame_bytes,
                 offset: image.offset,
-                rows: &scratch.device_rows,
+                rows,
                 first: run.start,
                 scale: image.scale,
             },
-        };
-        self.kernels.patches(window, images, patches.of_mut(&mut scratch.patches));
-        patches
+        }
     }
 
     /// Takes one image of each row through its tower to the start of `joined`, and returns the width it fills.
     fn convolve(&self, scratch: &mut Scratch<K>, tower: usize, rows: usize, joined: Region) -> usize {
         let convolutions = &self.network.towers[tower].1;
-        for (depth, convolution) in convolutions.iter().enumerate() {
-            let positions = convolution.window.positions();
-            for run in self.runs(scratch, (tower, depth), rows) {
-                let x = self.cut(scratch, (tower, depth), run.clone()).of(&scratch.patches);
+        for (depth, &convolution) in convolutions.iter().enumerate() {
+            let (positions, (below, own)) = (convolution.window.positions(), scratch.maps[tower].split_at_mut(depth));
+            for run in Self::runs(scratch.spare_floats, convolution, rows) {
                 let y = Region::new(rows * positions, convolution.layer.outputs)
-                    .rows(run.start * positions..run.end * positions);
-                let y = y.of_mut(&mut scratch.maps[tower][depth].values);
-                self.kernels.affine(convolution.layer, &self.weights, x, Activation::Relu, y);
+                    .rows(run.start * positions..run.end * positions)
+                    .of_mut(&mut own[0].values);
+                let images = self.images(tower, below, &scratch.device_rows, run);
+                self.kernels.convolve(convolution, &self.weights, images, &mut scratch.spare, y);
             }
         }
         let (last, width) = (convolutions.len() - 1, convolutions[convolutions.len() - 1].map_len());

@@ -14,7 +14,7 @@ use troupe_common::say;
 use troupe_kernels::{AdamStep, Element, Floats, Kernels, Weights};
 
 use self::scratch::Scratch;
-use crate::{Backend, Inputs, Layer, Loss, Network, Sequences, Tally, Use};
+use crate::{Backend, Heads, Inputs, Layer, Loss, Network, Sequences, Tally, Use};
 
 /// Rows that go through the whole network together on a CPU, and stay in its caches.
 const CPU_BLOCK: usize = 128;
@@ -99,7 +99,7 @@ impl<K: Kernels> Native<K> {
         let Model { kernels, network, weights, purpose, .. } = &mut self.model;
         let convolutions = network.towers.iter().flat_map(|(_, tower)| tower).map(|convolution| convolution.layer);
         let others = network.layers.iter().filter_map(|layer| match layer {
-            Layer::Dense(dense) => (*purpose == Use::Learning || !dense.for_value).then_some(dense.layer),
+            Layer::Dense(dense) => (*purpose == Use::Learning || dense.serves != Heads::Value).then_some(dense.layer),
             Layer::Recurrence(core) => Some(core.layer),
         });
         convolutions.chain(others).for_each(|layer| kernels.pack(layer, weights));
@@ -134,6 +134,10 @@ impl<K: Kernels> Backend for Native<K> {
         Ok(())
     }
 
+    fn keeps_rows_apart(&self) -> bool {
+        true
+    }
+
     fn parameters(&self) -> Result<Vec<f32>> {
         self.read(&self.model.weights.flat)
     }
@@ -150,12 +154,18 @@ impl<K: Kernels> Backend for Native<K> {
         Ok(())
     }
 
-    fn forward(&mut self, sequences: Sequences, outputs: &mut [f32], mut states: &mut [f32]) -> Result<()> {
+    fn forward(
+        &mut self,
+        sequences: Sequences,
+        heads: Heads,
+        outputs: &mut [f32],
+        mut states: &mut [f32],
+    ) -> Result<()> {
         let rows = if self.on_gpu() { GPU_BLOCK } else { CPU_BLOCK };
         let count = self.make_room((rows / sequences.length).min(sequences.starts.len()).max(1), sequences.length)?;
         let model = &self.model;
         if sequences.starts.len() == count {
-            return model.evaluate(&mut self.workers[0], sequences, outputs, states);
+            return model.evaluate(&mut self.workers[0], sequences, heads, outputs, states);
         }
         let outputs = outputs.chunks_mut(count * sequences.length * model.network.output_width());
         let mut tasks = Vec::new();
@@ -164,7 +174,7 @@ impl<K: Kernels> Backend for Native<K> {
             tasks.push((block, outputs, states.split_off_mut(..own).unwrap_or_default(), Ok(())));
         }
         model.kernels.for_each(&mut self.workers, &mut tasks, |scratch, _, (block, outputs, states, result)| {
-            *result = model.evaluate(scratch, *block, outputs, states);
+            *result = model.evaluate(scratch, *block, heads, outputs, states);
         });
         tasks.into_iter().try_for_each(|task| task.3)
     }

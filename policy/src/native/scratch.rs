@@ -1,10 +1,10 @@
 //! The buffers that one thread needs to take a block of rows through the network and back.
 
 use anyhow::Result;
-use troupe_kernels::{Floats, Kernels};
+use troupe_kernels::{Convolution, Floats, Kernels};
 
 use super::Model;
-use crate::{Convolution, Use};
+use crate::Use;
 
 /// A matrix for each row of a block, and its gradient.
 pub(super) struct Pair<K: Kernels> {
@@ -32,16 +32,10 @@ pub(super) struct Scratch<K: Kernels> {
     pub outputs: Vec<f32>,
     pub gradients: Vec<f32>,
     pub maps: Vec<Vec<Pair<K>>>,
-    pub patches: Floats<K>,
-    pub patch_floats: usize,
+    pub spare: Floats<K>,
+    pub spare_floats: usize,
     pub nodes: Vec<Pair<K>>,
     pub memory: Memory<K>,
-}
-
-impl Convolution {
-    pub(super) fn patch_floats(self) -> usize {
-        self.window.positions() * self.window.patch_len()
-    }
 }
 
 impl<K: Kernels> Scratch<K> {
@@ -49,13 +43,13 @@ impl<K: Kernels> Scratch<K> {
     pub fn new(model: &Model<K>, wanted: usize, least: usize) -> Result<Self> {
         let (kernels, network, appetite) = (&model.kernels, &model.network, model.kernels.appetite());
         let convolutions = || network.towers.iter().flat_map(|(_, tower)| tower);
-        let one_image = convolutions().map(|convolution| convolution.patch_floats()).max().unwrap_or(0);
-        let patch_floats = appetite.patch_floats.clamp(one_image, one_image * wanted);
+        let one_image = convolutions().map(|convolution| convolution.spare_floats()).max().unwrap_or(0);
+        let spare_floats = appetite.spare_floats.clamp(one_image, one_image * wanted);
         let (state, gates) = (network.state_width(), network.recurrence().map_or(0, |core| core.layer.outputs));
         let paired =
             convolutions().map(|convolution| convolution.map_len()).chain(network.nodes.iter().map(|node| node.0));
         let row_floats = 2 * paired.sum::<usize>() + 3 * state + gates + 3;
-        let fitting = appetite.room.map_or(wanted, |room| (room / 4).saturating_sub(patch_floats) / row_floats);
+        let fitting = appetite.room.map_or(wanted, |room| (room / 4).saturating_sub(spare_floats) / row_floats);
         let rows = fitting.clamp(least, wanted);
         let learned = usize::from(model.purpose == Use::Learning);
         let pair = |width: usize| {
@@ -70,8 +64,8 @@ impl<K: Kernels> Scratch<K> {
             outputs: Vec::new(),
             gradients: Vec::new(),
             maps: network.towers.iter().map(|(_, convolutions)| tower(convolutions)).collect::<Result<_>>()?,
-            patches: kernels.alloc(patch_floats)?,
-            patch_floats,
+            spare: kernels.alloc(spare_floats)?,
+            spare_floats,
             nodes: network.nodes.iter().map(|node| pair(node.0)).collect::<Result<_>>()?,
             memory: Memory {
                 first_rows: kernels.alloc(rows)?,

@@ -6,10 +6,10 @@ use anyhow::Result;
 use troupe_common::actions::Component;
 use troupe_common::refuse;
 use troupe_common::space::{Dtype, Leaf, Space};
-use troupe_kernels::{Activation, Affine, Cell};
+use troupe_kernels::{Activation, Affine, Cell, Convolution};
 
 use self::graph::{Graph, int, ints};
-use crate::{Convolution, Encoding, Image, Layer, Policy, Recurrence, Scaling};
+use crate::{Encoding, Heads, Image, Layer, Policy, Recurrence, Scaling};
 
 struct Export<'a> {
     policy: &'a Policy,
@@ -114,7 +114,7 @@ impl Export<'_> {
         let mut nodes = vec![inputs; self.policy.network.nodes.len()];
         for layer in &self.policy.network.layers {
             match *layer {
-                Layer::Dense(dense) if dense.for_value || dense.column > 0 => {}
+                Layer::Dense(dense) if dense.serves == Heads::Value || dense.column > 0 => {}
                 Layer::Dense(dense) => {
                     let sum = self.affine(dense.layer, &nodes[dense.from]);
                     nodes[dense.to] = match dense.activation {

@@ -1,0 +1,52 @@
+"""Stable-Baselines3. Its setups have the environments in its own process, with `one` thread or `all`."""
+
+from typing import Any
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+
+from peers.peer import CORES, NAME, NUMBER, SETUP, ZOO, is_solved, print_rate, print_solved
+from workloads import EPOCHS, MINIBATCHES, WORKLOADS
+
+
+def solve() -> None:
+    batch = ZOO["envs"] * ZOO["length"]
+    model = PPO(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", ZOO["envs"], seed=NUMBER),
+        learning_rate=lambda left: ZOO["lr"] * left,
+        clip_range=lambda left: 0.2 * left,
+        n_steps=ZOO["length"],
+        batch_size=batch,
+        n_epochs=ZOO["epochs"],
+        gamma=ZOO["gamma"],
+        gae_lambda=ZOO["lambda"],
+        seed=NUMBER,
+        device="cpu",
+    )
+
+    def returns() -> list[float]:
+        return [episode["r"] for episode in model.ep_info_buffer]
+
+    model.learn(ZOO["steps"], lambda *_: model.num_timesteps % batch > 0 or not is_solved(returns()))
+    print_solved(returns())
+
+
+def throughput() -> None:
+    work = WORKLOADS[NAME]
+    envs: Any
+    if NAME == "pong":
+        import ale_py  # noqa: F401
+
+        envs = VecFrameStack(make_atari_env(work.env, work.envs, env_kwargs={"frameskip": 1}), 4)
+    else:
+        envs = make_vec_env(work.env, work.envs)
+    policy = "CnnPolicy" if NAME == "pong" else "MlpPolicy"
+    model = PPO(policy, envs, n_steps=work.length, batch_size=work.batch // MINIBATCHES, n_epochs=EPOCHS, device="cpu")
+    print_rate(lambda: model.learn(work.batch, reset_num_timesteps=False), work.batch)
+
+
+torch.set_num_threads(1 if SETUP == "one" else CORES)
+solve() if NAME == "solve" else throughput()
