@@ -110,6 +110,7 @@ pub fn main(program: &Troupe) -> Result<u8> {
         |assignment: &Assignment| !matches!(&assignment.job, Job::Actor { job, .. } if job.member.rank.is_some());
     let (control, Assignment { on_terminal, job }) = Control::attach(heeds_warning)?;
     say::set_terminal(on_terminal);
+    process::prefer_throughput();
     let was_cut_short = match job {
         Job::Learner { job, has_metrics } => learn(program, &job, has_metrics, &control),
         Job::Actor { job, python } => act(program, job, python, &control).map(|()| true),

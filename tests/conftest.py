@@ -11,7 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import MPI_ALLOW, ROOT
+from harness import MPI_ALLOW, ROOT, TROUPE
+
+
+def pytest_sessionstart():
+    if not os.access(TROUPE, os.X_OK):
+        pytest.exit(f"there is no {TROUPE}: run `make build` first", returncode=1)
 
 
 def marked(mark):

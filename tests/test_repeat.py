@@ -12,7 +12,7 @@ def weights(arguments, out, **options):
 
 
 def test_ranks_threads_and_services_change_no_bit_and_a_seed_does():
-    common = "--steps 20k --envs 37"
+    common = "--steps 20k --envs 37 --lag 0"
     found = {weights(common, f"np{np}", np=np) for np in (2, 4, 7, None)}
     found |= {weights(f"{common} --set train.threads={threads}", f"threads{threads}") for threads in (1, 3)}
     learner = Process(f"learner {common} --listen 127.0.0.1:0 --actors 2 --out services")

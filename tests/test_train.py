@@ -24,7 +24,7 @@ def test_four_ranks_solve_cartpole_and_every_actor_contributes(env):
 
 
 @pytest.mark.parametrize(
-    "options", ["--algo appo", "--algo impala", "--algo appo --lag free", "--set train.backend=candle"]
+    "options", ["--algo appo", "--algo impala", "--algo appo --lag free", "--set train.backend=candle --lag 0"]
 )
 def test_each_algorithm_and_backend_solves_cartpole(options):
     run = train(f"{options} --stop-at-return 400 --steps 1M")

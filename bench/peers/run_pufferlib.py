@@ -8,6 +8,9 @@ import sys
 import tempfile
 from typing import Any
 
+import peers.torchscript  # noqa: F401
+
+# isort: split
 import gymnasium
 import pufferlib.pufferl
 import pufferlib.vector

@@ -4,6 +4,9 @@ import tempfile
 import time
 from typing import Any
 
+import peers.torchscript  # noqa: F401
+
+# isort: split
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env

@@ -91,6 +91,18 @@ pub fn handed(position: usize) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(raw) })
 }
 
+/// Has this thread, and all that it starts from now on, wait their turn on a busy core when they wake.
+///
+/// Otherwise each message would interrupt some thread's arithmetic, which others then wait for.
+pub fn prefer_throughput() {
+    // SAFETY: both calls are about this thread, and the second only reads a local. A refusal costs some speed.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
+}
+
 /// Sends a signal to a child, which may have exited already.
 pub fn signal(child: &Child, signal: Signal) {
     let _ = nix::sys::signal::kill(Pid::from_raw(child.id() as i32), signal);

@@ -71,7 +71,7 @@ mod tests {
     fn advice_names_the_largest_cost() {
         let advice = |environment, inference, waiting| {
             Times { environment, inference, transfer: 0.0, waiting, learning: 10.0 - waiting }.advice(
-                &Config::default(),
+                &Config { lag: Lag::Fixed(0), ..Config::default() },
                 3,
                 false,
             )

@@ -9,6 +9,7 @@ use crate::{Convolution, Images, View, ViewMut, Weights, Window};
 /// Where each patch starts, in `count` images that are `step` apart.
 fn corners(window: Window, count: usize, step: usize) -> Vec<u32> {
     let (pixel, line) = (window.stride * window.channels, window.stride * window.width * window.channels);
+    assert!(u32::try_from(count * step).is_ok(), "no block of such images would fit in memory");
     let mut corners = Vec::with_capacity(count * window.positions());
     for image in 0..count {
         for y in 0..window.out_height() {

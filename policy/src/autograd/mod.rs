@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Tensor, Var};
 use troupe_kernels::AdamStep;
 
 pub use self::custom::{Blueprint, CustomNetwork, Sizes};
-use crate::{Backend, Block, Inputs, Loss, Network, Sequences, Tally};
+use crate::{Backend, Block, Heads, Inputs, Loss, Network, Sequences, Tally};
 
 /// Rows in one graph, which holds every intermediate result.
 const BLOCK: usize = 1024;
@@ -120,13 +120,7 @@ impl Backend for Autograd {
         Ok(())
     }
 
-    fn forward(
-        &mut self,
-        sequences: Sequences,
-        _: crate::Heads,
-        outputs: &mut [f32],
-        states: &mut [f32],
-    ) -> Result<()> {
+    fn forward(&mut self, sequences: Sequences, _: Heads, outputs: &mut [f32], states: &mut [f32]) -> Result<()> {
         let (count, width) = (BLOCK.div_ceil(sequences.length), self.network.output_width());
         let mut states = states.chunks_mut(count * self.network.state_width().max(1));
         for (block, outputs) in sequences.chunks(count).zip(outputs.chunks_mut(count * sequences.length * width)) {
