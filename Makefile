@@ -5,7 +5,8 @@ MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_
 	PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo build dist test lint venv chaos gpu-check gpu-kit bench bench-learning bench-scale \
+.PHONY: demo build dist test lint venv chaos gpu-check gpu-kit \
+	bench bench-pong bench-micro bench-learning bench-scale \
 	test-mpich test-slurm test-hosts test-deploy
 
 demo: build
@@ -56,14 +57,20 @@ gpu-check: gpu-kit
 gpu-kit: build
 	tests/gpu/kit.sh target/gpu-kit
 
-bench/.venv/installed: bench/requirements.txt
-	scripts/setup.sh python3-venv
-	python3 -m venv bench/.venv
-	bench/.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.sh
+	scripts/setup.sh python3-venv python3-dev curl
+	bench/install.sh
 	touch $@
 
 bench: build bench/.venv/installed
 	bench/.venv/bin/python bench/speed.py
+
+bench-pong: build venv
+	$(PYTHON) bench/pong.py
+
+bench-micro:
+	scripts/setup.sh
+	cargo bench --locked --workspace --bench '*'
 
 bench-learning: build venv
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check matplotlib==3.11.2

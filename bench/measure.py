@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import tempfile
 import time
@@ -28,39 +29,44 @@ class Measured:
     metrics: list[dict[str, Any]] = field(default_factory=list)
 
 
-def resident(root: Any) -> int:
+def look(root: Any, threads: dict[str, float] | None) -> int:
+    """The bytes resident in its processes. `threads` gets the CPU seconds of their threads, by name."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 total += process.memory_info().rss
+                if threads is not None:
+                    for number, user, system in process.threads():
+                        threads[Path(f"/proc/{number}/comm").read_text().strip()] = user + system
     return total
 
 
-def measure(command: list[str], deadline: float = 3600) -> Measured:
+def measure(command: list[str], deadline: float = 3600, threads: dict[str, float] | None = None) -> Measured:
     # These make OpenBLAS ignore the CPU that it runs on.
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began, memory = time.perf_counter(), []
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
-        while process.poll() is None:
+        exited = os.pidfd_open(process.pid)
+        while not select.select([exited], [], [], 0.25)[0]:
             if time.perf_counter() - began > deadline:
                 process.terminate()
-            memory.append(resident(process))
-            for _ in range(25):
-                if process.poll() is None:
-                    time.sleep(0.01)
+            memory.append(look(process, threads))
         seconds = time.perf_counter() - began
+        os.close(exited)
         out.seek(0)
         err.seek(0)
-        if process.returncode != 0:
+        if process.wait() != 0:
             raise SystemExit(f"{' '.join(command)} failed:\n{err.read()}")
-        return Measured(seconds, out.read(), memory)
+        return Measured(seconds, out.read(), memory or [0])
 
 
-def troupe(options: list[str], launcher: list[str] = MPI, deadline: float = 3600) -> Measured:
+def troupe(
+    options: list[str], launcher: list[str] = MPI, deadline: float = 3600, threads: dict[str, float] | None = None
+) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
-        measured = measure([*launcher, TROUPE, "train", *options, "--out", folder], deadline)
+        measured = measure([*launcher, TROUPE, "train", *options, "--out", folder], deadline, threads)
         measured.summary = json.loads(Path(folder, "summary.json").read_text())
         measured.metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return measured

@@ -1,91 +1,127 @@
-"""Runs each workload for troupe and for Stable-Baselines3 in turn, and prints the tables of docs/performance.md.
+"""Runs each workload for troupe and each peer in turn, prints the tables of docs/performance.md and draws its chart.
 
-Arguments pick workloads: cartpole, halfcheetah, pong, solve.
+Arguments pick workloads: cartpole, halfcheetah, pong, solve. Those left out keep their last results.
 """
 
+import json
+import math
 import os
 import sys
+import tempfile
 from statistics import median
+from typing import Any
 
-from measure import ROOT, Measured, measure, settings, troupe
+from chart import draw
+from measure import MPI, OUT, ROOT, Measured, measure, settings, troupe
 from workloads import EPOCHS, MINIBATCHES, SOLVED, WORKLOADS
 
 RUNS, SEEDS = 3, 5
+CORES = len(os.sched_getaffinity(0))
 # For each run, after its warm-up.
-SECONDS = {"cartpole": 5, "halfcheetah": 5, "pong": 12}
-PEER = [sys.executable, str(ROOT / "bench/peers/sb3.py")]
+SECONDS = {"cartpole": 4, "halfcheetah": 4, "pong": 10}
+# Each peer's script and its setups. The first round tries them all, and later ones keep the fastest.
+PEERS = {
+    "Stable-Baselines3": ("sb3", ["one", "all"]),
+    "rejax": ("rejax", ["jit"]),
+    "PufferLib": ("pufferlib", ["one", "all", "workers"]),
+    "Sample Factory": ("sample_factory", ["serial", "async"]),
+}
+# rejax takes only environments written in JAX. Sample Factory's start alone outlasts the others' `solve`.
+LEFT_OUT = {("rejax", "halfcheetah"), ("rejax", "pong"), ("Sample Factory", "solve")}
+# For each trainer, each run's figure and its peak memory in bytes.
+Runs = dict[str, list[tuple[float, int]]]
 
 
-def spread(values: list[float], digits: int = 0) -> str:
-    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
+def peer(name: str, workload: str, setup: str, number: int) -> Measured:
+    # Some leave files where they run.
+    with tempfile.TemporaryDirectory() as folder:
+        start = ["env", "-C", folder, f"PYTHONPATH={ROOT / 'bench'}", sys.executable, "-m"]
+        return measure([*start, f"peers.run_{PEERS[name][0]}", workload, setup, str(number)], deadline=900)
 
 
-def megabytes(runs: list[Measured]) -> str:
-    return f"{max(max(run.memory) for run in runs) / 1e6:,.0f} MB"
+def peers_of(workload: str) -> list[str]:
+    return [name for name in PEERS if (name, workload) not in LEFT_OUT]
 
 
-def limit(name: str) -> float:
-    """Steps a second if all cores did nothing but the arithmetic, and step any Python environment."""
+def limits(name: str) -> dict[str, float]:
+    """One core's FLOP/s and bare steps a second, and what all cores could do if they did nothing else."""
 
     def ask(what: str) -> float:
         return float(measure([sys.executable, str(ROOT / "bench/limits.py"), what]).stdout)
 
     work = WORKLOADS[name]
-    return len(os.sched_getaffinity(0)) / (
-        work.flops / ask("matrix") + (0 if name == "cartpole" else 1 / ask(work.env))
-    )
+    matrix, bare = ask("matrix"), math.inf if name == "cartpole" else ask(work.env)
+    return {"matrix": matrix, "bare": bare, "limit": CORES / (work.flops / matrix + 1 / bare)}
 
 
-def throughput(name: str) -> str:
+def options_for(name: str) -> list[str]:
     work = WORKLOADS[name]
-    options = [
-        "--env",
-        work.env,
-        "--envs",
-        str(work.envs),
-        "--steps",
-        "1e9",
-        "--device",
-        "cpu",
-        "--python",
-        sys.executable,
-    ]
-    options += settings(
-        rollout__length=work.length, train__epochs=EPOCHS, train__minibatches=MINIBATCHES, normalize__advantages=True
-    )
+    options = ["--env", work.env, "--envs", str(work.envs), "--steps", "1e9", "--stop-after", str(1.8 * SECONDS[name])]
+    options += ["--device", "cpu", "--python", sys.executable]
+    options += settings(rollout__length=work.length, train__epochs=EPOCHS, train__minibatches=MINIBATCHES)
     if name != "pong":
-        options += settings(network__hidden=[64, 64], network__activation="tanh")
-    ours, theirs = [], []
+        # The noise is the peers' too: how the robot moves decides what its steps cost.
+        options += settings(network__hidden=[64, 64], network__activation="tanh", network__log_std_init=0)
+    return options + settings(normalize__advantages=True)
+
+
+def throughput(name: str) -> dict[str, Any]:
+    runs: Runs = {}
+    setups = {trainer: PEERS[trainer][1] for trainer in peers_of(name)}
+    launchers = {"troupe": MPI}
+    if name == "halfcheetah":
+        launchers["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)]
     for _ in range(RUNS):
-        ours.append(troupe([*options, "--stop-after", str(2 * SECONDS[name])]))
-        theirs.append(measure([*PEER, name, str(SECONDS[name])]))
-    rates, peer_rates = [run.summary["steps_per_s"] for run in ours], [float(run.stdout) for run in theirs]
-    cells = [
-        spread(rates),
-        spread(peer_rates),
-        f"{median(rates) / median(peer_rates):.1f}",
-        megabytes(ours),
-        megabytes(theirs),
-    ]
-    return " | ".join([*cells, f"{median(rates) / limit(name):.0%}"])
+        for trainer, launcher in launchers.items():
+            run = troupe(options_for(name), launcher)
+            runs.setdefault(trainer, []).append((run.summary["steps_per_s"], max(run.memory)))
+        for trainer in setups:
+            tried = {setup: peer(trainer, name, setup, SECONDS[name]) for setup in setups[trainer]}
+            rate, best = max((float(run.stdout.split()[-1]), setup) for setup, run in tried.items())
+            setups[trainer] = [best]
+            runs.setdefault(trainer, []).append((rate, max(tried[best].memory)))
+    return {"runs": runs, "setups": {trainer: best for trainer, (best,) in setups.items()}, **limits(name)}
 
 
-def solve() -> str:
-    ours, theirs = [], []
-    for seed in map(str, range(SEEDS)):
-        ours.append(
-            troupe(["--env", "CartPole-v1", "--seed", seed, "--stop-at-return", str(SOLVED), "--device", "cpu"])
-        )
-        theirs.append(measure([*PEER, "solve", seed]))
-    outcomes = [run.summary["status"] for run in ours] + [run.stdout.strip() for run in theirs]
-    assert set(outcomes) == {"solved"}, outcomes
-    times, peer_times = [run.seconds for run in ours], [run.seconds for run in theirs]
-    cells = [spread(times, 2) + " s", spread(peer_times, 1) + " s", f"{median(peer_times) / median(times):.0f}"]
-    return " | ".join([*cells, megabytes(ours), megabytes(theirs), ""])
+def solve() -> dict[str, Any]:
+    """A run that does not solve it counts as endless."""
+    runs: Runs = {}
+    setups = {trainer: PEERS[trainer][1][0] for trainer in peers_of("solve")}
+    for seed in range(SEEDS):
+        ours = troupe(["--env", "CartPole-v1", "--seed", str(seed), "--stop-at-return", str(SOLVED), "--device", "cpu"])
+        outcomes = [("troupe", ours, ours.summary["status"])]
+        for trainer, setup in setups.items():
+            run = peer(trainer, "solve", setup, seed)
+            outcomes.append((trainer, run, run.stdout.split()[-1]))
+        for trainer, run, outcome in outcomes:
+            runs.setdefault(trainer, []).append((run.seconds if outcome == "solved" else math.inf, max(run.memory)))
+    return {"runs": runs, "setups": setups}
+
+
+def print_table(name: str, result: dict[str, Any]) -> None:
+    unit, digits = ("seconds", 2) if name == "solve" else ("steps/s", 0)
+    print(f"\n| {name} | setup | {unit} | range | troupe's lead | memory |\n|---|---|---|---|---|---|")
+    ours = median(figure for figure, _ in result["runs"]["troupe"])
+    for trainer, runs in result["runs"].items():
+        figures, memory = zip(*runs)
+        middle, least, most = (f"{pick:,.{digits}f}" for pick in (median(figures), min(figures), max(figures)))
+        lead = f"{(median(figures) / ours) ** (1 if name == 'solve' else -1):.1f}" if trainer in PEERS else ""
+        setup = result["setups"].get(trainer, "")
+        print(f"| {trainer} | {setup} | {middle} | {least}–{most} | {lead} | {max(memory) / 1e6:,.0f} MB |")
+    if "limit" in result:
+        bare = f" and {result['bare']:,.0f} bare steps/s" if math.isfinite(result["bare"]) else ""
+        print(f"\nAt {result['matrix'] / 1e9:.0f} GFLOP/s{bare} a core, the limit is {result['limit']:,.0f} steps/s.")
+        print(f"troupe reaches {ours / result['limit']:.0%} of it.", flush=True)
 
 
 if __name__ == "__main__":
-    print("| workload | troupe | Stable-Baselines3 | times as fast | troupe's memory | its memory | of the limit |")
-    print("|---|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or [*WORKLOADS, "solve"]:
-        print(f"| {name} | {solve() if name == 'solve' else throughput(name)} |", flush=True)
+    OUT.mkdir(exist_ok=True)
+    results = {}
+    for name in [*WORKLOADS, "solve"]:
+        path = OUT / f"speed-{name}.json"
+        if name in sys.argv[1:] or not sys.argv[1:]:
+            path.write_text(json.dumps(solve() if name == "solve" else throughput(name)))
+        if path.exists():
+            results[name] = json.loads(path.read_text())
+            print_table(name, results[name])
+    draw(results, ROOT / "docs/performance.png")

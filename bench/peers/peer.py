@@ -16,7 +16,15 @@ from workloads import SOLVED
 NAME, SETUP, NUMBER = sys.argv[1], sys.argv[2], int(sys.argv[3])
 CORES = len(os.sched_getaffinity(0))
 # RL Zoo's tuned settings for CartPole-v1. Its rate and clip range fall to 0 over `steps`.
-ZOO: dict[str, Any] = {"envs": 8, "length": 32, "epochs": 20, "lr": 1e-3, "gamma": 0.98, "lambda": 0.8, "steps": 150_000}
+ZOO: dict[str, Any] = {
+    "envs": 8,
+    "length": 32,
+    "epochs": 20,
+    "lr": 1e-3,
+    "gamma": 0.98,
+    "lambda": 0.8,
+    "steps": 150_000,
+}
 
 
 def print_rate(update: Callable[[], object], steps: int) -> None:

@@ -35,7 +35,10 @@ class Policy(nn.Module):  # type: ignore[misc]
         if NAME == "pong":
             layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Flatten()]
             self.torso = nn.Sequential(
-                *[part for layer in layers[:3] for part in (layer, nn.ReLU())], layers[3], nn.Linear(3136, 512), nn.ReLU()
+                *[part for layer in layers[:3] for part in (layer, nn.ReLU())],
+                layers[3],
+                nn.Linear(3136, 512),
+                nn.ReLU(),
             )
             self.policy, self.value = nn.Linear(512, outputs), nn.Linear(512, 1)
         else:

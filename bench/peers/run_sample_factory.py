@@ -12,7 +12,7 @@ from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 
-from peers.peer import CORES, NAME, NUMBER, SETUP, ZOO, gymnasium_env, is_solved, print_solved
+from peers.peer import CORES, NAME, NUMBER, SETUP, gymnasium_env
 from workloads import EPOCHS, MINIBATCHES, WORKLOADS
 
 
@@ -25,33 +25,26 @@ class Watcher(AlgoObserver):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.marks: list[tuple[float, int]] = []
-        self.returns: list[float] = []
 
-    def on_training_step(self, runner: Any, _: int) -> None:
-        if is_solved(self.returns):
-            return
-        self.marks.append((time.perf_counter(), runner.env_steps.get(0, 0)))
-        self.returns = list(runner.policy_avg_stats.get("reward", [[]])[0]) if NAME == "solve" else []
-        is_timed = NAME != "solve" and len(self.marks) > 3 and self.marks[-1][0] - self.marks[1][0] > NUMBER
-        if is_timed or is_solved(self.returns):
+    def on_training_step(self, runner: Any, updates: int) -> None:
+        self.marks.append((time.perf_counter(), updates * WORKLOADS[NAME].batch))
+        if len(self.marks) > 2 and self.marks[-1][0] - self.marks[0][0] > NUMBER:
             runner.cfg.train_for_env_steps = 0
 
 
 def main() -> None:
-    name = "cartpole" if NAME == "solve" else NAME
-    work, workers = WORKLOADS[name], CORES if SETUP == "async" else 1
-    envs, length = (32, 32) if NAME == "solve" else (work.envs, work.length)
+    work, workers = WORKLOADS[NAME], CORES if SETUP == "async" else 1
     settings: dict[str, Any] = {
-        "env": name,
+        "env": NAME,
         "device": "cpu",
         "serial_mode": SETUP == "serial",
         "async_rl": SETUP == "async",
         "batched_sampling": True,
         "num_workers": workers,
         "worker_num_splits": min(workers, 2),
-        "num_envs_per_worker": envs // workers,
-        "rollout": length,
-        "batch_size": envs * length // MINIBATCHES,
+        "num_envs_per_worker": work.envs // workers,
+        "rollout": work.length,
+        "batch_size": work.batch // MINIBATCHES,
         "num_batches_per_epoch": MINIBATCHES,
         "num_epochs": EPOCHS,
         "use_rnn": False,
@@ -63,20 +56,15 @@ def main() -> None:
         settings |= {"normalize_input": False}
     else:
         settings |= {"encoder_mlp_layers": "64 64", "nonlinearity": "tanh", "actor_critic_share_weights": False}
-    if NAME == "solve":
-        settings |= {"seed": NUMBER, "learning_rate": ZOO["lr"], "train_for_env_steps": 500_000, "ppo_clip_ratio": 0.2}
-    register_env(name, make)
+    register_env(NAME, make)
     with tempfile.TemporaryDirectory() as folder:
         options = [part for key, value in settings.items() for part in (f"--{key}", *str(value).split())]
         options += ["--train_dir", folder]
         runner, watcher = make_runner(parse_full_cfg(parse_sf_args(options)[0], options))[1], Watcher()
         runner.register_observer(watcher)
         assert runner.init() == 0 and runner.run() == 0
-    if NAME == "solve":
-        print_solved(watcher.returns)
-    else:
-        (began, first), (ended, last) = watcher.marks[1], watcher.marks[-1]
-        print((last - first) / (ended - began))
+    (began, first), (ended, last) = watcher.marks[0], watcher.marks[-1]
+    print((last - first) / (ended - began))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from troupe.channel import Unusable
+
 Frames = NDArray[np.uint8]
 
 
@@ -24,25 +26,43 @@ def area_weights(new: int, old: int) -> NDArray[np.float32]:
 class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
     """Random no-ops at the start, frame skip with a maximum over the last two, grey, resized and stacked.
 
-    An episode is a whole game and rewards are raw, so that returns are the game's score.
+    An episode is a whole game and rewards are raw, so that returns are the game's score. `crop` is the
+    first row of the screen to keep and the first to leave out again. With a `contrast`, a pixel is
+    that many times its difference from the frame's commonest shade, so that the background is 0.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], size: int = 84, skip: int = 4, stack: int = 4, noops: int = 30):
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any],
+        size: int = 84,
+        skip: int = 4,
+        stack: int = 4,
+        noops: int = 30,
+        crop: tuple[int, int] | None = None,
+        contrast: float | None = None,
+    ):
         super().__init__(env)
         game: Any = env.unwrapped
         self.ale, self.moves, self.skip, self.noops = game.ale, game._action_set, skip, noops
         height, width = self.ale.getScreenDims()
+        top, bottom = crop or (0, height)
+        if not 0 <= top < bottom <= height:
+            raise Unusable(f"crop is {[top, bottom]}\n  fix: give two rising rows of the screen, from 0 to {height}")
+        self.kept, self.contrast = slice(top, bottom), contrast
         self.metadata = {**env.metadata, "render_fps": 60 / skip}
         self.screens = np.zeros((2, height, width), np.uint8)
-        self.rows, self.columns = area_weights(size, height), area_weights(size, width).T.copy()
+        self.rows, self.columns = area_weights(size, bottom - top), area_weights(size, width).T.copy()
         self.frames = np.zeros((stack, size, size), np.uint8)
         self.observation_space = gymnasium.spaces.Box(0, 255, self.frames.shape, np.uint8)
 
     def frame(self) -> NDArray[Any]:
-        brightest = np.maximum(self.screens[0], self.screens[1]).astype(np.float32)
+        brightest = np.maximum(self.screens[0, self.kept], self.screens[1, self.kept]).astype(np.float32)
         shorter = self.rows @ brightest.reshape(-1, self.rows.shape[1], brightest.shape[1])
-        resized: NDArray[Any] = shorter.reshape(-1, len(self.columns)) @ self.columns + 0.5
-        return resized.reshape(self.frames.shape[1:])
+        resized: NDArray[Any] = shorter.reshape(-1, len(self.columns)) @ self.columns
+        if self.contrast:
+            background = np.bincount((resized + 0.5).astype(np.uint8).ravel()).argmax()
+            resized = np.minimum(np.abs(resized - float(background)) * self.contrast, 255)
+        return resized.reshape(self.frames.shape[1:]) + 0.5
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Frames, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)

@@ -70,7 +70,7 @@ def encoder(space: Any, path: str) -> Encoder:
     dtype, array = np.dtype(np.dtype(kind).name), np.ndarray
 
     def encode(value: Any) -> bytes:
-        if type(value) is array and value.dtype is dtype and value.shape == shape:
+        if type(value) is array and (value.dtype is dtype or value.dtype == dtype) and value.shape == shape:
             return value.tobytes()
         return convert(value, shape, dtype, path).tobytes()
 
