@@ -54,7 +54,8 @@ impl<'a> Scorer<'a> {
                         if self.mask_width > 0 {
                             let legal =
                                 from_fn(|lane| self.masks[steps[lane] * self.mask_width + mask + choice].into());
-                            *logit = f32x8::from_array(legal).simd_gt(f32x8::ZERO).select(*logit, f32x8::splat(f32::MIN));
+                            *logit =
+                                f32x8::from_array(legal).simd_gt(f32x8::ZERO).select(*logit, f32x8::splat(f32::MIN));
                         }
                         largest = largest.fast_max(*logit);
                     }

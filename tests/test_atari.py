@@ -1,0 +1,43 @@
+"""The Atari wrapper's frames, against a resize done the slow way."""
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+
+from harness import ROOT, Process, train
+
+gymnasium.register_envs(ale_py)
+
+
+def area_mean(screen, size):
+    """Blows the screen up to a multiple of `size`, and takes each block's mean."""
+    height, width = screen.shape
+    shorter = screen.astype(float).repeat(size, 0).reshape(size, height, width).mean(1)
+    return shorter.repeat(size, 1).reshape(size, size, width).mean(2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": 84}, {"size": 37, "crop": (5, 200)}, {"size": 40, "crop": (34, 194), "contrast": 3}]
+)
+def test_a_frame_is_the_area_mean_of_the_last_two_screens(options, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "envs/python")
+    from troupe.atari import Atari
+
+    env = Atari(gymnasium.make("ALE/Pong-v5", frameskip=1, obs_type="grayscale"), **options)
+    env.reset(seed=0)
+    for step in range(40):
+        frames = env.step(step // 5 % 2 + 2)[0]
+    expected = area_mean(env.screens.max(0)[slice(*options.get("crop", (0, 210)))], options["size"])
+    if "contrast" in options:
+        expected = (3 * abs(expected - np.median(expected))).clip(0, 255)
+        assert 0 < np.count_nonzero(frames[-1]) < 40
+    assert abs(frames[-1] - expected).max() < 0.501 and (frames[-1] != frames[0]).any()
+
+
+def test_the_small_preset_trains_and_a_crop_off_the_screen_is_named():
+    options = "--env ALE/Pong-v5 --set preset=atari-small --envs 2 --steps 512 --actors 1"
+    run = train(options)
+    assert run.summary["status"] == "finished" and "40 × 40" in run.process.err
+    wrappers = 'wrappers=[{ name = "troupe:Atari", crop = [34, 400] }]'
+    Process(f"train {options} --set '{wrappers}' --out other").errs(None, "crop is [34, 400]", "from 0 to 210")
