@@ -1,0 +1,1 @@
+"""A script for each trainer that troupe is measured beside."""
