@@ -1,5 +1,8 @@
 """The Atari wrapper's frames, against a resize done the slow way."""
 
+import sys
+from unittest import mock
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -22,7 +25,10 @@ def area_mean(screen, size):
 )
 def test_a_frame_is_the_area_mean_of_the_last_two_screens(options, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "envs/python")
-    from troupe.atari import Atari
+    # Another test's gRPC stubs are a package of the same name.
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("troupe", None)
+        from troupe.atari import Atari
 
     env = Atari(gymnasium.make("ALE/Pong-v5", frameskip=1, obs_type="grayscale"), **options)
     env.reset(seed=0)
