@@ -35,7 +35,7 @@ Runs = dict[str, list[tuple[float, int]]]
 def peer(name: str, workload: str, setup: str, number: int) -> Measured:
     # Some leave files where they run.
     with tempfile.TemporaryDirectory() as folder:
-        start = ["env", "-C", folder, f"PYTHONPATH={ROOT / 'bench'}", sys.executable, "-m"]
+        start = ["env", "-C", folder, f"TMPDIR={folder}", f"PYTHONPATH={ROOT / 'bench'}", sys.executable, "-m"]
         return measure([*start, f"peers.run_{PEERS[name][0]}", workload, setup, str(number)], deadline=900)
 
 
