@@ -23,7 +23,7 @@ MPI = ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-np", "4"]
 class Measured:
     seconds: float
     stdout: str
-    # Bytes resident over all its processes, about four times a second.
+    # Bytes resident over all its processes, about once a second.
     memory: list[int]
     summary: dict[str, Any] = field(default_factory=dict)
     metrics: list[dict[str, Any]] = field(default_factory=list)
@@ -49,7 +49,8 @@ def measure(command: list[str], deadline: float = 3600, threads: dict[str, float
         began, memory = time.perf_counter(), []
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
         exited = os.pidfd_open(process.pid)
-        while not select.select([exited], [], [], 0.25)[0]:
+        # Each look takes a core from the trainer, so they soon become rare.
+        while not select.select([exited], [], [], min(1, 0.25 * (1 + len(memory))))[0]:
             if time.perf_counter() - began > deadline:
                 process.terminate()
             memory.append(look(process, threads))
