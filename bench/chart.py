@@ -23,6 +23,7 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
             axis.axvline(result["limit"], color="C3", ls="--", lw=1, label="the cores' limit")
             axis.legend(loc="lower right", framealpha=1)
         axis.set_title(f"{name}: {'seconds, less is better' if name == 'solve' else 'steps a second'}", loc="left")
+        axis.locator_params("x", nbins=5)
         axis.margins(x=0.12)
         axis.invert_yaxis()
         axis.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,7 @@
 """PufferLib, with its CartPole in C and else Gymnasium's environments.
 
 Those are in its own process with `one` thread or `all`, or in `workers`, half of which step while it acts for the rest.
+The CNN has all threads in any setup.
 """
 
 import os
