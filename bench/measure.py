@@ -46,7 +46,7 @@ def measure(command: list[str], deadline: float = 3600, threads: dict[str, float
     # These make OpenBLAS ignore the CPU that it runs on.
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began, memory = time.perf_counter(), []
+        began, memory = time.perf_counter(), list[int]()
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
         exited = os.pidfd_open(process.pid)
         # Each look takes a core from the trainer, so they soon become rare.
