@@ -1,6 +1,6 @@
 //! The few operations that every network is made of, for CPUs and for CUDA, and GPU discovery.
 //!
-//! This crate knows nothing of reinforcement learning. It is the only one that names cudarc.
+//! This crate knows nothing of reinforcement learning. It is the only one that calls CUDA.
 #![allow(unsafe_code)]
 
 pub mod cpu;
@@ -74,6 +74,18 @@ pub struct AdamStep {
     pub epsilon: f32,
 }
 
+/// An error that leaves the device usable, so that the work can be tried again with fewer rows.
+#[derive(Debug)]
+pub struct OutOfMemory(pub String);
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 /// How a device likes its work cut up.
 #[derive(Clone, Copy, Debug)]
 pub struct Appetite {
@@ -81,7 +93,7 @@ pub struct Appetite {
     pub threads: usize,
     /// The most spare floats for one call of a convolution, unless a single image needs more.
     pub spare_floats: usize,
-    /// Bytes that may still be allocated, on a device that wants its blocks as large as will fit.
+    /// Bytes that all buffers together may take, on a device that wants its blocks as large as will fit.
     /// `None` on one that wants blocks which stay in its caches.
     pub room: Option<usize>,
 }
@@ -95,6 +107,8 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     /// Whether [`Weights::packed`] is used.
     const PACKS: bool;
+    /// Whether a row's result has the same bits, whichever rows come with it.
+    const KEEPS_ROWS_APART: bool;
 
     fn appetite(&self) -> Appetite;
 
@@ -126,7 +140,7 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     /// Brings the packed copy of a layer up to date.
     fn pack(&self, layer: Affine, weights: &mut Weights<Self>);
 
-    /// `y = activation(x Wᵀ + b)`. A row's result does not depend on the other rows.
+    /// `y = activation(x Wᵀ + b)`.
     fn affine(&self, layer: Affine, weights: &Weights<Self>, x: View<Self>, activation: Activation, y: ViewMut<Self>);
 
     /// `dx = (dy W + dx if accumulate) × activation′`, where `through` has the activated values.

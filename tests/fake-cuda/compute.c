@@ -24,11 +24,15 @@ static int on_device(const void *start, size_t bytes) {
     return found;
 }
 
+static int would_fit(size_t bytes) {
+    return used + bytes <= memory_left_by_others() && used + bytes <= (size_t)env_int("FAKE_GPU_USABLE_MB", 1 << 30) << 20;
+}
+
 int cuMemAlloc_v2(void **start, size_t bytes) {
     REQUIRE(has_context(), INVALID_CONTEXT);
     REQUIRE(bytes > 0, INVALID_VALUE);
     pthread_mutex_lock(&lock);
-    int fits = used + bytes <= memory_total();
+    int fits = would_fit(bytes);
     if (fits) {
         Block *b = malloc(sizeof *b);
         *b = (Block){blocks, memset(malloc(bytes), 0xff, bytes), bytes};
@@ -52,7 +56,7 @@ int cuMemFree_v2(void *start) {
 
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     REQUIRE(has_context(), INVALID_CONTEXT);
-    *total_bytes = memory_total(), *free_bytes = *total_bytes - used;
+    *total_bytes = memory_total(), *free_bytes = memory_left_by_others() - used;
     return OK;
 }
 
@@ -84,13 +88,11 @@ int cuMemFreeHost(void *start) { return free(start), OK; }
 HANDLE(cuStreamCreate) HANDLE(cuEventCreate) HANDLE(cublasCreate_v2)
 NOTHING(cuStreamDestroy_v2) NOTHING(cuStreamSynchronize) NOTHING(cuStreamWaitEvent) NOTHING(cuCtxSynchronize)
 NOTHING(cuEventDestroy_v2) NOTHING(cuEventRecord) NOTHING(cuEventSynchronize) NOTHING(cuModuleUnload)
-NOTHING(cublasDestroy_v2) NOTHING(cublasSetStream_v2) NOTHING(cublasSetMathMode) NOTHING(nvrtcCompileProgram)
+NOTHING(cublasDestroy_v2) NOTHING(cublasSetStream_v2) NOTHING(cublasSetMathMode)
 
 /* "Compiled" code is the source itself; loading it builds it as C++. */
 int nvrtcCreateProgram(char **program, const char *source) { return *program = strdup(source), OK; }
 int nvrtcDestroyProgram(char **program) { return free(*program), OK; }
-int nvrtcVersion(int *major, int *minor) { return *major = 13, *minor = 0, OK; }
-int cublasGetProperty(int which, int *value) { return *value = which == 0 ? 13 : 0, OK; }
 int nvrtcGetPTXSize(char *program, size_t *bytes) { return *bytes = strlen(program) + 1, OK; }
 int nvrtcGetPTX(char *program, char *out) { return strcpy(out, program), OK; }
 int nvrtcGetCUBINSize(char *program, size_t *bytes) { return nvrtcGetPTXSize(program, bytes); }
@@ -129,16 +131,19 @@ static int is_matrix(const float *start, int rows, int columns, int stride) {
     return stride >= rows && on_device(start, ((size_t)stride * (columns - 1) + rows) * sizeof(float));
 }
 
-/* Column-major, as in BLAS. With beta 0, C is not read. */
+/* Column-major, as in BLAS. With beta 0, C is not read.
+ * cuBLAS picks its kernel by the shape, so here the order of each sum depends on it too. */
 int cublasSgemm_v2(void *handle, int ta, int tb, int m, int n, int k, const float *alpha, const float *a, int lda,
                    const float *b, int ldb, const float *beta, float *c, int ldc) {
-    enum { CUBLAS_INVALID_VALUE = 7 };
+    enum { CUBLAS_ALLOC_FAILED = 3, CUBLAS_INVALID_VALUE = 7 };
+    REQUIRE(would_fit((size_t)env_int("FAKE_BLAS_NEEDS_MB", 0) << 20), CUBLAS_ALLOC_FAILED);
+    size_t first = (size_t)(m + n) % k;
     REQUIRE(is_matrix(a, ta ? k : m, ta ? m : k, lda) && is_matrix(b, tb ? n : k, tb ? k : n, ldb) &&
             is_matrix(c, m, n, ldc), CUBLAS_INVALID_VALUE);
     for (size_t j = 0; j < (size_t)n; j++)
         for (size_t i = 0; i < (size_t)m; i++) {
             float sum = 0, *out = &c[i + j * ldc];
-            for (size_t p = 0; p < (size_t)k; p++)
+            for (size_t done = 0, p = first; done < (size_t)k; done++, p = p + 1 < (size_t)k ? p + 1 : 0)
                 sum += a[ta ? p + i * lda : i + p * lda] * b[tb ? j + p * ldb : p + j * ldb];
             *out = *alpha * sum + (*beta == 0 ? 0 : *beta * *out);
         }

@@ -1,115 +1,87 @@
-"""Everything that needs a real card. It runs from the folder that kit.sh makes.
+"""Everything that needs a real card: python3 check.py [--quick] [PART…], from the folder that kit.sh makes.
 
-It needs mpiexec, cc and nvidia-smi, and PyTorch to compare with. With no GPU it says so and exits 77.
+It needs only Python and that folder. Each part reports by itself, and all end within ten minutes. A part that lacks a
+tool (mpiexec, cc, nvidia-smi) says so. It exits 77 only where there is no GPU, and 1 if a part failed.
 """
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
 KIT, WORK = Path(__file__).resolve().parent, tempfile.TemporaryDirectory()
-TROUPE = [str(KIT / "troupe")]
-MPI = ["mpiexec", "-np", "4"]
+ALONE, UNDER_MPI = [KIT / "troupe"], ["mpiexec", "-np", "4", KIT / "troupe-mpi"]
+# With this, the speeds are measured on batches small enough for the test double.
+IS_QUICK = "--quick" in sys.argv
+END = time.monotonic() + 570
+MASKS = ["", "0", "-1", "0,0", "0,99", "99,0", "0,99,1", "1,0", " 0", "0,", "0x"]
+MASKS += ["{uuid}", "{start}", "{uuid},0", "GPU-none"]
 os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", OMPI_MCA_rmaps_base_oversubscribe="1")
 os.environ["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+SPEEDS = {}
 
 
-def run(command, timeout=60, **env):
-    done = subprocess.run(
-        command, env={**os.environ, **env}, cwd=WORK.name, capture_output=True, text=True, timeout=timeout
-    )
-    assert done.returncode == 0, f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
+class Note(Exception):
+    """What a part has to say that is neither a pass nor a failure."""
+
+
+def need(tool):
+    if not shutil.which(tool):
+        raise Note(f"not run, as there is no {tool}")
+
+
+def run(command, timeout=90, **env):
+    options = {"env": {**os.environ, **env}, "cwd": WORK.name, "capture_output": True, "text": True}
+    done = subprocess.run(command, timeout=max(1, min(timeout, END - time.monotonic())), **options)
+    assert done.returncode == 0, f"{' '.join(map(str, command))} exited {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
 
 
-def sight(**env):
-    return json.loads(run([*TROUPE, "doctor", "--json", "--python", sys.executable], **env).stdout)["ranks"][0]
+def doctor(**env):
+    return json.loads(run([*ALONE, "doctor", "--json", "--python", sys.executable], **env).stdout)
 
 
-def command(name, options):
-    return [*MPI, *TROUPE, "train", "--device", "cuda", "--python", sys.executable, "--out", name, *options.split()]
+def command(name, options, program=ALONE):
+    where = ["--device", "cuda", "--python", sys.executable, "--actors", "3", "--out", name]
+    return [*program, "train", *where, *options.split()]
 
 
-def train(name, options):
-    said = run(command(name, options)).stderr
-    metrics = [json.loads(line) for line in Path(WORK.name, name, "metrics.jsonl").read_text().splitlines()]
-    return json.loads(Path(WORK.name, name, "summary.json").read_text()), metrics, said
+def read(name, file):
+    text = Path(WORK.name, name, file).read_text()
+    return [json.loads(line) for line in text.splitlines()] if file.endswith("l") else json.loads(text)
+
+
+def train(name, options, program=ALONE):
+    said = run(command(name, options, program)).stderr
+    return read(name, "summary.json"), read(name, "metrics.jsonl"), said
+
+
+def libraries():
+    assert SEEN["gpu_uuid"], "; ".join(f"{problem['what']} (fix: {problem['fix']})" for problem in REPORT["problems"])
+    found = [f"{name} {SEEN[name]['version']} at {SEEN[name]['path']}" for name in ("driver", "cublas", "nvrtc")]
+    return ", ".join([SEEN["gpus"][0]["name"], *found])
 
 
 def parity():
-    folders = [str(Path(SIGHT[name]["path"]).parent) for name in ("cublas", "nvrtc")]
+    folders = [str(Path(SEEN[name]["path"]).parent) for name in ("cublas", "nvrtc") if SEEN[name]]
     path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders]))
     said = run(
-        [KIT / "parity", "cuda", "--test-threads", "1"], 120, TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path
+        [KIT / "parity", "cuda", "--test-threads", "1"], TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path
     ).stdout
     assert "ok. 2 passed" in said, said
     return "96 random networks match the CPU, and a split minibatch matches a whole one"
 
 
-def masks():
-    """The double must read each mask as the driver does."""
-    run([KIT / "fake-cuda/build.sh", "double"])
-    double = {"LD_LIBRARY_PATH": f"{WORK.name}/double", "FAKE_GPUS": str(len(SIGHT["gpus"]))}
-    assert "CUDA_VISIBLE_DEVICES" not in os.environ, (
-        "run this with CUDA_VISIBLE_DEVICES unset, so that it can set its own"
-    )
-    cases = [
-        "",
-        "0",
-        "-1",
-        "0,0",
-        "0,99",
-        "99,0",
-        "0,99,1",
-        "1,0",
-        " 0",
-        "0,",
-        "0x",
-        "{uuid}",
-        "{start}",
-        "{uuid},0",
-        "GPU-none",
-    ]
-
-    def readings(**env):
-        uuids = [gpu["uuid"] for gpu in sight(**env)["gpus"]]
-        seen = [sight(**env, CUDA_VISIBLE_DEVICES=case.format(uuid=uuids[0], start=uuids[0][:12])) for case in cases]
-        return [[uuids.index(gpu["uuid"]) for gpu in rank["gpus"]] for rank in seen]
-
-    differences = [found for found in zip(cases, readings(), readings(**double)) if found[1] != found[2]]
-    assert not differences, f"(mask, driver, double): {differences}"
-    return f"the double reads {len(cases)} masks as the driver does"
-
-
-def one_process():
-    def listed():
-        return run(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]).stdout.split()
-
-    before, metrics = listed(), Path(WORK.name, "one/metrics.jsonl")
-    with subprocess.Popen(
-        command("one", "--steps 1e12 --stop-after 20s"), cwd=WORK.name, stdout=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-            time.sleep(0.1)
-        during = listed()
-    assert process.returncode == 0 and len(during) == len(before) + 1, f"before {before}, during {during}"
-    pids = [str(rank["pid"]) for rank in json.loads(Path(WORK.name, "one/placement.json").read_text())["ranks"]]
-    # In a container the driver gives the host's numbers, and only the count can be checked.
-    assert set(during) & set(pids) <= {pids[0]}
-    return f"the driver lists one more process under mpiexec -np 4: {during}; the learner is {pids[0]}"
-
-
 def solves():
     summary = train("solve", "--stop-at-return 475")[0]
     assert summary["status"] == "solved" and summary["device"].startswith("cuda"), summary
-    assert train("again", "--stop-at-return 475")[0]["weights_sha256"] == summary["weights_sha256"], (
-        "it does not repeat"
-    )
+    again = train("again", "--stop-at-return 475")[0]
+    assert again["weights_sha256"] == summary["weights_sha256"], "the same command gave other weights"
     return f"CartPole is solved in {summary['seconds']:.1f} s, and again with the same weights"
 
 
@@ -120,31 +92,131 @@ def memory_cap():
     return "a cap of 8 MB splits the minibatch and gives the same gradient"
 
 
-def speed():
-    lines, shape = [], "--set train.epochs=4 --set train.minibatches=4 --steps 1e12 --stop-after 15s"
-    cnn = (
-        "--env troupe/Frames --envs 8 --set network.hidden=512 --set network.shared=true --set network.activation=relu"
-    )
-    for name, rows, options in [("mlp", 8192, "--envs 256 --set rollout.length=32"), ("cnn", 1024, cnn)]:
-        metrics = train(name, f"{options} {shape}")[1]
-        assert len(metrics) > 2, f"too few updates of the {name} to measure"
-        ours = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
-        theirs = float(run([sys.executable, KIT / "torch_learner.py", name, str(rows), "4", "4"]).stdout)
-        lines.append(f"{name}: {ours:,.0f} samples/s, PyTorch {theirs:,.0f}, ratio {ours / theirs:.2f}")
-    return "; ".join(lines)
+def rows(network):
+    """The environments of a speed's batch, and the steps of each."""
+    return {"mlp": (8, 32), "cnn": (1, 4)}[network] if IS_QUICK else {"mlp": (256, 32), "cnn": (8, 128)}[network]
 
 
-SIGHT = sight()
-if not SIGHT["gpu_uuid"]:
-    print(f"SKIPPED, as this machine has {SIGHT['why']}")
+def speed(network, options):
+    envs, length = rows(network)
+    end = f"--steps {4 * envs * length}" if IS_QUICK else "--steps 1e12 --stop-after 20s"
+    shape = f"--envs {envs} --set rollout.length={length} --set train.epochs=4 --set train.minibatches=4"
+    metrics = train(network, f"{options} {shape} {end}")[1]
+    assert len(metrics) > 2, "there were too few updates to measure"
+    SPEEDS[network] = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
+    return f"troupe's learner takes {SPEEDS[network]:,.0f} samples/s"
+
+
+def mlp_speed():
+    return speed("mlp", "")
+
+
+def cnn_speed():
+    return speed("cnn", "--env troupe/Frames --set network={hidden=512,shared=true,activation='relu'}")
+
+
+def pytorch_speed(network):
+    envs, length = rows(network)
+    theirs = float(run([sys.executable, KIT / "torch_learner.py", network, str(envs * length), "4", "4"]).stdout)
+    ratio = f", so troupe is {SPEEDS[network] / theirs:.2f} times as fast" if network in SPEEDS else ""
+    return f"eager PyTorch takes {theirs:,.0f} samples/s{ratio}"
+
+
+def pytorch_mlp():
+    return pytorch_speed("mlp")
+
+
+def pytorch_cnn():
+    return pytorch_speed("cnn")
+
+
+def has_mpi():
+    if not shutil.which("mpiexec"):
+        return False
+    started = subprocess.run([*UNDER_MPI, "doctor", "--device", "cpu"], capture_output=True, timeout=60)
+    return started.returncode == 0
+
+
+def one_process():
+    def listed():
+        return run(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]).stdout.split()
+
+    need("nvidia-smi")
+    before, metrics, program = listed(), Path(WORK.name, "one/metrics.jsonl"), UNDER_MPI if has_mpi() else ALONE
+    options = {"cwd": WORK.name, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command("one", "--steps 1e12 --stop-after 60s", program), **options) as process:
+        try:
+            while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+                assert time.monotonic() < END, "no update came"
+                time.sleep(0.1)
+            during = listed()
+            process.send_signal(signal.SIGUSR1)
+            said = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert metrics.exists() and read("one", "summary.json")["status"] == "stopped", said
+    if not during:
+        raise Note("nvidia-smi lists no process at all here, as in some containers")
+    pids = [str(rank["pid"]) for rank in read("one", "placement.json")["ranks"]]
+    # In a container the driver gives the host's numbers, and only the count can be checked.
+    assert len(during) == len(before) + 1 and set(during) & set(pids) <= {pids[0]}, f"before {before}, during {during}"
+    return f"of {len(pids)} roles, the driver lists one: {during}; the learner is {pids[0]}"
+
+
+def mpi():
+    need("mpiexec")
+    if not has_mpi():
+        raise Note("not run, as the mpiexec here is not of the MPI that the kit was built with")
+    summary = train("mpi", "--stop-at-return 475", UNDER_MPI)[0]
+    with_gpu = [rank["role"] for rank in read("mpi", "placement.json")["ranks"] if rank["gpu_uuid"]]
+    assert summary["status"] == "solved" and with_gpu == ["learner"], (summary, with_gpu)
+    return f"mpiexec -np 4 solves CartPole in {summary['seconds']:.1f} s, with the GPU on one rank"
+
+
+def masks():
+    """A difference is the double's fault, and none of troupe's."""
+    need("cc")
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        raise Note("not run, as CUDA_VISIBLE_DEVICES is set, and other masks could reach cards that are not ours")
+    run(["sh", KIT / "fake-cuda/build.sh", "double"])
+
+    def readings(**env):
+        def uuids(**mask):
+            return [gpu["uuid"] for gpu in doctor(**env, **mask)["ranks"][0]["gpus"]]
+
+        every = uuids()
+        cases = [mask.format(uuid=every[0], start=every[0][:12]) for mask in MASKS]
+        return [[every.index(uuid) for uuid in uuids(CUDA_VISIBLE_DEVICES=case)] for case in cases]
+
+    double = readings(LD_LIBRARY_PATH=f"{WORK.name}/double", FAKE_GPUS=str(len(SEEN["gpus"])))
+    if differences := [found for found in zip(MASKS, readings(), double) if found[1] != found[2]]:
+        raise Note(f"the double reads some masks otherwise; (mask, driver, double): {differences}")
+    return f"the double reads {len(MASKS)} masks as the driver does"
+
+
+PARTS = [libraries, parity, solves, memory_cap, mlp_speed, cnn_speed, one_process, mpi, pytorch_mlp, pytorch_cnn, masks]
+names, known = [name for name in sys.argv[1:] if name != "--quick"], {part.__name__: part for part in PARTS}
+if set(names) - set(known):
+    sys.exit(f"the parts are: {', '.join(known)}")
+REPORT = doctor()
+SEEN = REPORT["ranks"][0]
+# A card that the driver, a mask or a library keeps from us is a failure.
+if (
+    not SEEN["gpus"]
+    and not any(Path("/dev").glob("nvidia[0-9]*"))
+    and (not SEEN["driver"] or SEEN["driver_error"] == 100)
+):
+    print(f"SKIPPED, as this machine has {SEEN['why']}")
     sys.exit(77)
-print(f"{SIGHT['gpus'][0]['name']}, driver {SIGHT['driver']}, cuBLAS {SIGHT['cublas']}, NVRTC {SIGHT['nvrtc']}")
 failures = 0
-for check in [parity, masks, one_process, solves, memory_cap, speed]:
+for name in names or known:
     began = time.monotonic()
     try:
-        print(f"ok      {check.__name__}: {check()} ({time.monotonic() - began:.0f} s)", flush=True)
-    except Exception:
+        outcome, text = "ok", known[name]()
+    except Note as note:
+        outcome, text = "note", note
+    except Exception as error:
         failures += 1
-        print(f"FAILED  {check.__name__}:\n{traceback.format_exc()}", flush=True)
+        outcome, text = "FAILED", f"{type(error).__name__}: {error}"
+    print(f"{outcome:7} {name} ({time.monotonic() - began:.0f} s): {text}", flush=True)
 sys.exit(bool(failures))

@@ -1,12 +1,15 @@
 #!/bin/sh
-# Gathers into DIR all that the GPU check runs, so that it needs no Rust and no network: python3 DIR/check.py
+# Gathers into DIR all that the GPU check runs, so that it needs no Rust, MPI or network: python3 DIR/check.py
 set -eu
 kit=${1:?usage: kit.sh DIR}
-parity=$(cargo test --release --locked --workspace --test backends --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')
 rm -rf "$kit"
 mkdir -p "$kit"
-cp target/release/troupe tests/gpu/*.py "$kit"
-cp "${parity:?the parity tests do not build}" "$kit/parity"
-cp -r tests/fake-cuda "$kit"
-strip "$kit/troupe" "$kit/parity"
+cargo build --release --locked --no-default-features
+strip -o "$kit/troupe" target/release/troupe
+# Last, so that target/release/troupe is left as `make build` makes it.
+cargo build --release --locked
+strip -o "$kit/troupe-mpi" target/release/troupe
+parity=$(cargo test --release --locked --workspace --test backends --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')
+strip -o "$kit/parity" "${parity:?the parity tests do not build}"
+cp -r tests/gpu/*.py tests/fake-cuda "$kit"
 du -sh "$kit"

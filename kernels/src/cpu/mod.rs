@@ -51,6 +51,7 @@ impl Kernels for Cpu {
     type Buffer<T: Element> = Aligned<T>;
 
     const PACKS: bool = true;
+    const KEEPS_ROWS_APART: bool = true;
 
     fn appetite(&self) -> Appetite {
         Appetite { threads: self.pool.threads(), spare_floats: 1 << 17, room: None }

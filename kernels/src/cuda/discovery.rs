@@ -1,10 +1,17 @@
-//! What the CUDA driver and libraries say of this process, with no context opened.
+//! What the CUDA driver says of this process, with no context opened.
 //!
 //! A broken driver can crash or hang its caller, and reads the mask only once. So call these from a
 //! short-lived process.
 
-use cudarc::driver::sys::CUdevice_attribute as Attribute;
-use cudarc::driver::{DriverError, result as driver, sys};
+use std::ffi::CStr;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use super::api::{Driver, Failure};
+
+const NO_DEVICE: i32 = 100;
+const CAPABILITY_MAJOR: i32 = 75;
+const CAPABILITY_MINOR: i32 = 76;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
@@ -12,86 +19,58 @@ pub struct Gpu {
     pub uuid: String,
     pub name: String,
     pub memory: usize,
+    /// The compute capability as NVRTC names it: 90 for 9.0.
+    pub architecture: i32,
+    pub(super) device: i32,
 }
 
 /// A library that could be loaded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Library {
-    pub path: String,
+    pub path: PathBuf,
     /// Major and minor, if it would say.
     pub version: Option<(i32, i32)>,
 }
 
-/// Loads the library that cudarc would load for `name`, and gives its file. cudarc panics where there is none.
-fn load(name: &str) -> Option<String> {
-    // SAFETY: loading runs the library's initialisers, as every use of CUDA must.
-    let library = cudarc::get_lib_name_candidates(name)
-        .iter()
-        .find_map(|file| unsafe { libloading::Library::new(file.as_str()) }.ok())?;
-    std::mem::forget(library);
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let path = maps
-        .lines()
-        .filter_map(|line| Some(&line[line.find('/')?..]))
-        .find(|path| path.contains(&format!("/lib{name}.so")));
-    Some(path.map_or_else(|| format!("lib{name}.so"), str::to_owned))
+/// The driver is `libcuda.so.1`. The name with no number is often a toolkit's stub, so it comes second.
+pub(super) fn driver() -> Option<&'static Driver> {
+    static DRIVER: LazyLock<Option<Driver>> =
+        LazyLock::new(|| ["libcuda.so.1", "libcuda.so"].iter().find_map(|file| Driver::load(file.as_ref())));
+    DRIVER.as_ref()
 }
 
 /// The driver's library, with the newest CUDA version that it supports.
 pub fn driver_library() -> Option<Library> {
-    let (path, mut version) = (load("cuda")?, 0);
-    // SAFETY: the library is there, and `version` is a valid place for the answer.
-    let answered = unsafe { sys::cuDriverGetVersion(&mut version) }.result().is_ok();
-    Some(Library { path, version: answered.then_some((version / 1000, version % 1000 / 10)) })
+    let (driver, mut version) = (driver()?, 0);
+    // SAFETY: `version` is a valid place for the answer.
+    let answered = unsafe { driver.cuDriverGetVersion(&mut version) }.is_ok();
+    Some(Library { path: driver.path.clone(), version: answered.then_some((version / 1000, version % 1000 / 10)) })
 }
 
-pub fn nvrtc_library() -> Option<Library> {
-    let (path, mut major, mut minor) = (load("nvrtc")?, 0, 0);
-    // SAFETY: the library is there, and both are valid places for the answer.
-    let answered = unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) }.result().is_ok();
-    Some(Library { path, version: answered.then_some((major, minor)) })
+/// The GPUs that this process's mask leaves visible, in the driver's order. With no driver the code is "no device".
+pub fn gpus() -> Result<Vec<Gpu>, Failure> {
+    let driver = driver().ok_or(Failure { call: "cuInit", code: NO_DEVICE })?;
+    let mut count = 0;
+    // SAFETY: `count` is a valid place for the answer.
+    unsafe { driver.cuInit(0).and_then(|()| driver.cuDeviceGetCount(&mut count)) }?;
+    (0..count).map(|ordinal| describe(driver, ordinal)).collect()
 }
 
-pub fn cublas_library() -> Option<Library> {
-    use cudarc::cublas::sys::{cublasGetProperty, libraryPropertyType};
-    let path = load("cublas")?;
-    let property = |which| {
-        let mut value = 0;
-        // SAFETY: the library is there, and `value` is a valid place for the answer.
-        unsafe { cublasGetProperty(which, &mut value) }.result().ok().map(|()| value)
-    };
-    Some(Library {
-        path,
-        version: property(libraryPropertyType::MAJOR_VERSION).zip(property(libraryPropertyType::MINOR_VERSION)),
-    })
-}
-
-/// The GPUs that this process's mask leaves visible, in the driver's order, or the driver's error code.
-/// With no driver the code is 100, "no device".
-pub fn gpus() -> Result<Vec<Gpu>, u32> {
-    load("cuda").ok_or(100u32)?;
-    let list = || {
-        driver::init()?;
-        (0..driver::device::get_count()?).map(describe).collect::<Result<_, _>>()
-    };
-    list().map_err(|DriverError(code)| code as u32)
-}
-
-fn describe(ordinal: i32) -> Result<Gpu, DriverError> {
-    let device = driver::device::get(ordinal)?;
-    let name = driver::device::get_name(device)?;
-    let hex: String =
-        driver::device::get_uuid(device)?.bytes.iter().map(|&byte| format!("{:02x}", byte.to_ne_bytes()[0])).collect();
+fn describe(driver: &Driver, ordinal: i32) -> Result<Gpu, Failure> {
+    let [mut device, mut major, mut minor] = [0; 3];
+    let (mut name, mut uuid, mut memory) = ([0u8; 256], [0; 16], 0);
+    // SAFETY: each pointer is a valid place for its answer, and `name` keeps its last zero.
+    unsafe {
+        driver.cuDeviceGet(&mut device, ordinal)?;
+        driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)?;
+        driver.cuDeviceGetUuid_v2(&mut uuid, device)?;
+        driver.cuDeviceTotalMem_v2(&mut memory, device)?;
+        driver.cuDeviceGetAttribute(&mut major, CAPABILITY_MAJOR, device)?;
+        driver.cuDeviceGetAttribute(&mut minor, CAPABILITY_MINOR, device)?;
+    }
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
     let kind = if name.contains(" MIG ") { "MIG" } else { "GPU" };
     let uuid = [kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
-    // SAFETY: the driver has just returned this device.
-    Ok(Gpu { uuid, name, memory: unsafe { driver::device::total_mem(device) }? })
-}
-
-/// The compute capability as NVRTC names it: 90 for 9.0.
-pub(super) fn architecture(device: sys::CUdevice) -> Result<i32, DriverError> {
-    // SAFETY: the caller has this device from the driver.
-    let attribute = |which| unsafe { driver::device::get_attribute(device, which) };
-    Ok(10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-        + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    Ok(Gpu { uuid, name, memory, architecture: 10 * major + minor, device })
 }

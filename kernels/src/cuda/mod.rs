@@ -1,16 +1,22 @@
 //! The kernels on a GPU: cuBLAS for products and `kernels.cu` for the rest, all loaded at run time.
 
+mod api;
 mod card;
 mod compile;
 pub mod discovery;
+pub mod libraries;
+mod memory;
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-pub use self::card::DeviceBuffer;
+pub use self::card::Context;
 use self::card::{Card, Matrix};
 pub use self::compile::compile;
+pub use self::memory::DeviceBuffer;
 use crate::{
     Activation, AdamStep, Affine, Appetite, Cell, CellStep, Convolution, Element, Images, Kernels, Region, View,
     ViewMut, Weights, Window,
@@ -41,9 +47,9 @@ macro_rules! launch {
 }
 
 impl Cuda {
-    /// Opens the first visible GPU.
-    pub fn open() -> Result<Self> {
-        Self::on(Arc::new(Card::open()?))
+    /// cuBLAS and NVRTC are looked for on the loader's path, and then in `folders`.
+    pub fn open(context: Context, folders: &[PathBuf]) -> Result<Self> {
+        Self::on(Arc::new(Card::open(context, folders)?))
     }
 
     /// The kernels on the same card again, with no second context or compilation.
@@ -53,7 +59,7 @@ impl Cuda {
 
     /// `cap` gets the card's size, and gives the most that all buffers on it may take from now on.
     pub fn limit(&self, cap: impl FnOnce(usize) -> usize) {
-        self.card.limit(cap);
+        self.card.budget.store(cap(self.card.total).min(memory::most_of(self.card.total)), Relaxed);
     }
 
     fn on(card: Arc<Card>) -> Result<Self> {
@@ -132,9 +138,11 @@ impl Kernels for Cuda {
     type Buffer<T: Element> = DeviceBuffer<T>;
 
     const PACKS: bool = false;
+    /// cuBLAS picks its kernels by the shape of a product.
+    const KEEPS_ROWS_APART: bool = false;
 
     fn appetite(&self) -> Appetite {
-        let room = self.card.room();
+        let room = self.card.budget.load(Relaxed);
         Appetite { threads: 1, spare_floats: (room / 32).min(1 << 26), room: Some(room) }
     }
 
