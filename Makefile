@@ -36,7 +36,7 @@ lint: venv
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-test: build lint
+test: gpu-kit lint
 	scripts/setup.sh openssl ffmpeg chromium
 	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 		cargo test --release --locked --workspace
@@ -50,7 +50,7 @@ chaos: build venv
 test-mpich test-slurm test-hosts test-deploy: test-%: build venv
 	$(IN_VENV) tests/cluster/$*.sh
 
-# All that needs a real card. target/gpu-kit holds what it runs, for a machine with no Rust.
+# All that needs a real card. target/gpu-kit holds what it runs, for a machine with no Rust and no MPI.
 gpu-check: gpu-kit
 	python3 target/gpu-kit/check.py
 

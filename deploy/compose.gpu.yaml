@@ -3,7 +3,8 @@
 services:
   learner:
     image: troupe:cuda
-    build: { target: cuda }
+    build: { context: .., dockerfile: deploy/Dockerfile, target: cuda }
+    pull_policy: build
     deploy:
       resources:
         reservations:

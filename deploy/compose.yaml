@@ -4,7 +4,6 @@ name: troupe
 
 x-service: &service
   image: troupe:cpu
-  build: { context: .., dockerfile: deploy/Dockerfile, target: cpu }
   restart: on-failure:5
   secrets: [token]
   read_only: true
@@ -15,8 +14,10 @@ x-service: &service
 services:
   learner:
     <<: *service
+    # The actor service builds the image. Two builds of one tag would race.
+    pull_policy: never
     command: >-
-      learner --listen 0.0.0.0:50051 --token-file /run/secrets/token
+      learner --listen [::]:50051 --token-file /run/secrets/token
       --out /runs/${RUN:-cartpole} ${OPTIONS:---env CartPole-v1 --stop-at-return 475}
     volumes: [runs:/runs]
     # Time to finish an update and save it.
@@ -24,6 +25,7 @@ services:
 
   actor:
     <<: *service
+    build: { context: .., dockerfile: deploy/Dockerfile, target: cpu }
     command: actor --learner learner:50051 --token-file /run/secrets/token
     deploy: { replicas: 3 }
 

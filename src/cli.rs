@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use troupe_common::config::{Settings, Span, parse_value};
+use troupe_common::config::{Settings, Span, literal};
 use troupe_common::error::Refusal;
 use troupe_common::roles::DeviceSpec;
-use troupe_common::{limits, refuse};
+use troupe_common::{limits, refuse, say};
 use troupe_proto::{Address, Credentials};
 
 const EXAMPLES: &str = "\
@@ -40,7 +40,7 @@ pub enum Command {
     /// Show what each rank sees, the placement that `train` would choose, and each problem with its fix
     #[command(after_help = "Example:\n  mpiexec -np 4 troupe doctor --device cuda")]
     Doctor(Doctor),
-    /// Test an environment against its contract or, with no --env, test that this install learns
+    /// Check an environment against the Gymnasium API or, with no --env, check that this install learns
     #[command(after_help = "Example:\n  troupe check --env my_env.py:MyEnv")]
     Check(Check),
     /// Show a run's progress, actors and bottleneck
@@ -63,8 +63,7 @@ pub enum Command {
 pub fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "troupe", &mut script);
-    troupe_common::say::result(String::from_utf8(script)?);
-    Ok(0)
+    say::result(String::from_utf8(script)?).map(|()| 0)
 }
 
 pub fn parse() -> Result<Command, clap::Error> {
@@ -93,10 +92,10 @@ pub struct Environment {
     /// A built-in or Gymnasium ID, module:ID, or path/file.py:NAME (a new run's default is CartPole-v1)
     #[arg(long, value_name = "ID")]
     pub env: Option<String>,
-    /// A keyword argument for the environment; {index} becomes each instance's number
+    /// A keyword argument for the environment, as a Python value or text; {index} becomes each instance's number
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env_arg: Vec<(String, String)>,
-    /// Any config key, as in train.lr=3e-4; VALUE is TOML, or else a string
+    /// Any config key, as in train.lr=3e-4; VALUE is TOML or a Python value, or else text
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     set: Vec<(String, String)>,
     #[command(flatten)]
@@ -107,13 +106,16 @@ impl Environment {
     pub fn apply(&self, settings: &mut Settings) {
         let arguments = self.env_arg.iter().map(|(key, value)| (format!("env_args.{key}"), value));
         for (key, value) in arguments.chain(self.set.iter().map(|(key, value)| (key.clone(), value))) {
-            settings.set(&key, parse_value(value));
+            settings.set_typed(&key, value);
         }
-        for (key, value) in self.env_arg.iter().filter(|(_, value)| matches!(value.as_str(), "True" | "False" | "None"))
-        {
-            troupe_common::say::warning(format_args!(
-                "--env-arg {key}={value} passes the text \"{value}\": TOML has `true` and `false`, and no null"
-            ));
+        for (key, value) in &self.env_arg {
+            let is_unread = literal::argument(value).as_str() == Some(value) && !value.contains("{index");
+            if is_unread && value.trim_start().starts_with(['(', '[', '{']) {
+                say::warning(format_args!(
+                    "--env-arg {key}={value} is not a valid list, tuple or dict, so it is passed as text\n  \
+                     fix: put quotes around the words in it, and around the whole for the shell"
+                ));
+            }
         }
         self.env.iter().for_each(|env| settings.set("env", env.as_str().into()));
     }
@@ -148,7 +150,7 @@ pub struct Run {
     /// Environment steps over all actors, as in 1M or 1e6
     #[arg(long, value_name = "N")]
     steps: Option<String>,
-    /// [default: 0]
+    /// The seed of the weights, the environments and the actions [default: 0]
     #[arg(long, value_name = "S")]
     seed: Option<String>,
     /// Environments in the whole run, whatever the number of actors
@@ -157,7 +159,7 @@ pub struct Run {
     /// Updates by which the actors' weights trail the learner's: 0, 1, … or free
     #[arg(long, value_name = "L")]
     lag: Option<String>,
-    /// The learner's: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid> [default: auto]
+    /// The learner's device: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid> [default: auto]
     #[arg(long, value_name = "D")]
     device: Option<String>,
     /// End as `solved` once the mean return of the last 100 episodes reaches R
@@ -180,7 +182,7 @@ pub struct Run {
 impl Run {
     pub fn settings(&self, place: &[String]) -> Result<Settings, Refusal> {
         let mut settings = match &self.config {
-            Some(path) => Settings::parse(&read(path, "the config")?, &path.display().to_string())?,
+            Some(path) => read_config(path)?,
             None => Settings::default(),
         };
         self.environment.apply(&mut settings);
@@ -191,7 +193,7 @@ impl Run {
             ("lag", &self.lag),
             ("stop_at_return", &self.stop_at_return),
         ] {
-            text.iter().for_each(|text| settings.set(key, parse_value(text)));
+            text.iter().for_each(|text| settings.set_typed(key, text));
         }
         for (key, text) in [
             ("algo", &self.algo),
@@ -209,6 +211,25 @@ impl Run {
     }
 }
 
+/// A run's own `config.toml` also records how one command was run, which the next does not inherit.
+fn read_config(path: &Path) -> Result<Settings, Refusal> {
+    let mut settings = Settings::parse(&read(path, "the config")?, &path.display().to_string())?;
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    if path.ends_with("config.toml") && troupe_learner::is_run_folder(folder) {
+        if let Some(limit) = settings.remove("stop_after").filter(|limit| limit.as_str() != Some("none")) {
+            say::note(format_args!(
+                "stop_after = {limit} in {} was for an earlier command, and is not used",
+                path.display()
+            ));
+        }
+        // The folder may be a copy, or have been named from another directory.
+        if settings.text("out").is_some_and(|out| out != "auto") {
+            settings.set("out", folder.to_string_lossy().as_ref().into());
+        }
+    }
+    Ok(settings)
+}
+
 pub fn read(path: &Path, what: &str) -> Result<String, Refusal> {
     std::fs::read_to_string(path).map_err(|error| {
         Refusal(format!("cannot read {what} {}: {error}\n  fix: name a text file, saved as UTF-8", path.display()))
@@ -220,7 +241,7 @@ pub struct Ranks {
     /// A role for some ranks, as in 2=learner:cuda:1 or 1-3=actor; the rest are actor:cpu
     #[arg(long, value_name = "RANKS=ROLE[:DEVICE]")]
     pub place: Vec<String>,
-    /// Local actors, with no launcher [default: from the cores]
+    /// How many local actors to start when there is no launcher [default: one for each core]
     #[arg(long, value_name = "N", value_parser = actor_count())]
     pub actors: Option<usize>,
 }
@@ -277,7 +298,7 @@ pub struct Train {
     pub run: Run,
     #[command(flatten)]
     pub ranks: Ranks,
-    /// [default: a free port, on loopback unless the ranks are on several hosts]
+    /// Where the learner listens [default: a free port, on loopback unless the ranks are on several hosts]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<Address>,
     #[command(flatten)]
@@ -289,7 +310,7 @@ pub struct Train {
 pub struct Learner {
     #[command(flatten)]
     pub run: Run,
-    /// Port 0 picks a free one, which placement.json names
+    /// Where to listen; [::] is every interface, and port 0 picks a free one, which placement.json names
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051")]
     pub listen: Address,
     /// Start once this many actors have joined
@@ -329,7 +350,7 @@ pub struct Actor {
 pub struct Doctor {
     #[command(flatten)]
     pub ranks: Ranks,
-    /// The learner's: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid>
+    /// The learner's device: auto, cpu, cuda, cuda:N or cuda:GPU-<uuid>
     #[arg(long, value_name = "D", default_value = "auto")]
     pub device: DeviceSpec,
     #[command(flatten)]
@@ -362,15 +383,18 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Eval {
-    /// A run's folder, or a policy file
+    /// A run's folder, a policy file or a checkpoint
     pub run: PathBuf,
-    /// [default: the run's eval.episodes, 10]
+    /// Let a policy file from outside its run's folder run whatever code it names
+    #[arg(long)]
+    pub trust: bool,
+    /// Episodes to play [default: the run's eval.episodes, 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=limits::EPISODES as u64))]
     pub episodes: Option<u64>,
-    /// [default: the run's, which gives the episodes of its evaluations]
+    /// The run's own seed replays the episodes of its evaluations [default: one that gives other episodes]
     #[arg(long, value_name = "S")]
     pub seed: Option<u64>,
-    /// Draw actions as in training, and do not take the likeliest
+    /// Sample actions as in training, instead of taking the most likely one
     #[arg(long)]
     pub sample: bool,
     /// Record the first episode as a .gif or, through ffmpeg, an .mp4
@@ -385,11 +409,14 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct Export {
-    /// A run's folder, or a policy file
+    /// A run's folder, a policy file or a checkpoint
     pub run: PathBuf,
     /// The model to write
     #[arg(long, value_name = "FILE")]
     pub onnx: PathBuf,
+    /// Make every Discrete and MultiDiscrete input and output an int64, whatever its space's dtype
+    #[arg(long)]
+    pub int64: bool,
 }
 
 #[derive(Args)]

@@ -18,8 +18,10 @@ pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
     settings.set("device", options.device.to_string().into());
     settings.set("place", options.ranks.place.clone().into());
     let (python, is_first) = (options.python.resolve(), launcher.is_none_or(|launcher| launcher.rank == 0));
+    let mut ranks = 1;
     let (sights, placed) = match World::join(launcher, Config::default().timeout.start.0)? {
         Some(world) => {
+            ranks = world.size;
             let request = Request { settings: settings.to_toml(), python, actors: options.ranks.actors };
             match Meeting::hold(&world, launcher, Some(Ok(request)), true)? {
                 Ok(meeting) => (meeting.sights.clone(), meeting.place()),
@@ -36,13 +38,13 @@ pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
         return Ok(0);
     }
     // With no launcher, all roles see what this process does.
-    let distinct = &sights[..sights.len().min(launcher.map_or(1, |launcher| launcher.size))];
+    let distinct = &sights[..sights.len().min(ranks)];
     let mut problems: Vec<Problem> =
         distinct.iter().enumerate().flat_map(|(rank, sight)| troupe_launch::problems(rank, sight)).collect();
     if let Err(Refusal(text)) = &placed {
         let (what, fix) = text.split_once("\n  fix: ").unwrap_or((text, ""));
         let rank = what.strip_prefix("rank ").and_then(|rest| rest.split(' ').next()?.parse().ok()).unwrap_or(0);
-        problems.insert(0, Problem { rank, what: what.into(), fix: fix.into() });
+        problems.insert(0, Problem { rank, what: what.into(), fix: fix.into(), is_about_gpu: false });
     }
     let members = placed.as_deref().ok();
     if options.json {
@@ -54,14 +56,14 @@ pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
         say::result(format_args!(
             "{:#}",
             json!({ "launcher": launcher_name(launcher), "mpi": mpi_library(), "ranks": ranks, "problems": problems })
-        ));
+        ))?;
     } else {
         say::result(report(
             launcher,
             distinct,
             members.map(|members| troupe_launch::table(members, &sights)),
             &problems,
-        )?);
+        )?)?;
     }
     Ok(placed.map(|_| 0)?)
 }
@@ -79,6 +81,7 @@ fn rank_json(rank: usize, sight: &Sight, member: Option<&Member>) -> Value {
         "mask": sight.mask,
         "gpus": sight.cuda.gpus,
         "driver": sight.cuda.driver,
+        "driver_error": sight.cuda.error,
         "cublas": sight.cuda.cublas,
         "nvrtc": sight.cuda.nvrtc,
     })
@@ -98,7 +101,7 @@ fn describe(sight: &Sight) -> Result<String> {
     for (name, library) in
         [("driver", &sight.cuda.driver), ("cuBLAS", &sight.cuda.cublas), ("NVRTC ", &sight.cuda.nvrtc)]
     {
-        if let Some(Library { path, version }) = library {
+        if let Some(Library { path, version, .. }) = library {
             write!(text, "\n  {name}  {}, {path}", version.as_deref().unwrap_or("no version"))?;
         }
     }
@@ -130,15 +133,16 @@ fn report(
     let mut text =
         format!("launcher: {}; built with {}\n", launcher_name(launcher), mpi_library().unwrap_or("no MPI".into()));
     let described = sights.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let named = |ranks: String| if launcher.is_some() { ranks } else { "this process".into() };
     for (ranks, description) in grouped(described.into_iter().enumerate()) {
-        write!(text, "\n{ranks} {description}")?;
+        write!(text, "\n{} {description}", named(ranks))?;
     }
     let problems = problems.iter().skip(usize::from(table.is_none()));
     table.iter().try_for_each(|table| write!(text, "\n\n{table}"))?;
     for (ranks, problem) in
         grouped(problems.map(|problem| (problem.rank, format!("{}\n  fix: {}", problem.what, problem.fix))))
     {
-        write!(text, "\n\nproblem on {ranks}: {problem}")?;
+        write!(text, "\n\nproblem in {}: {problem}", named(ranks))?;
     }
     Ok(text)
 }

@@ -27,6 +27,7 @@ mod video;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::Context;
 pub use anyhow::{Error, Result};
 pub use candle_core;
 pub use candle_nn;
@@ -83,15 +84,20 @@ impl Troupe {
     /// Call it first thing in `main`, before any thread is started. Each role runs this program
     /// again with arguments of its own, so whatever comes before the call is done once for each.
     pub fn main(self) -> ExitCode {
+        let first = std::env::args_os().nth(1).and_then(|first| first.into_string().ok());
+        if matches!(first.as_deref(), Some("train" | "learner" | "actor")) {
+            troupe_launch::supervisor::hold_warning();
+        }
         let launcher = Launcher::detect();
-        let result = match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
+        let result = match first.as_deref() {
             Some("__learner" | "__actor") => role::main(&self),
             Some(probe::COMMAND) => probe::answer(),
             _ => match cli::parse() {
                 Ok(command) => self.run(command, launcher.as_ref()),
                 // Every rank has the same arguments, and one message is enough.
                 Err(_) if launcher.is_some_and(|launcher| launcher.rank > 0) => Ok(0),
-                Err(error) => error.exit(),
+                Err(error) if error.use_stderr() => error.exit(),
+                Err(help) => help.print().map(|()| 0).context("cannot write to stdout"),
             },
         };
         ExitCode::from(result.unwrap_or_else(|error| {

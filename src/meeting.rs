@@ -26,6 +26,8 @@ pub struct Meeting {
     pub python: PathBuf,
     /// One for each rank or, with no ranks, for the learner and each local actor.
     pub sights: Vec<Sight>,
+    /// Whether one process started them all.
+    pub is_alone: bool,
 }
 
 impl Meeting {
@@ -58,15 +60,21 @@ impl Meeting {
         if let [alone] = &sights[..] {
             sights = vec![alone.clone(); 1 + actors.unwrap_or(alone.cores.min(config.groups().count()))];
         }
-        Ok(Ok(Self { settings, config, python, sights }))
+        Ok(Ok(Self { settings, config, python, sights, is_alone: world.size == 1 }))
+    }
+
+    pub fn wishes(&self) -> Wishes<'_> {
+        let config = &self.config;
+        Wishes {
+            device: &config.device,
+            place: &config.place,
+            cpu_only: device::cpu_only(config),
+            is_alone: self.is_alone,
+        }
     }
 
     pub fn place(&self) -> Result<Vec<Member>, Refusal> {
-        let config = &self.config;
-        troupe_launch::place(
-            &self.sights,
-            &Wishes { device: &config.device, place: &config.place, cpu_only: device::cpu_only(config) },
-        )
+        troupe_launch::place(&self.sights, &self.wishes())
     }
 }
 

@@ -9,7 +9,7 @@ use troupe_common::error::Refusal;
 
 fn unwritable(path: &Path, error: std::io::Error) -> Refusal {
     Refusal(format!(
-        "cannot write {}: {}\n  fix: name a file in a folder that you may write to",
+        "cannot write {}: {}\n  fix: name a file in a folder that you may write to, and that has room",
         path.display(),
         error.kind()
     ))
@@ -32,6 +32,7 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Refusal> {
     let mut partial = beside(path)?;
     partial
         .write_all(bytes)
+        .and_then(|()| partial.as_file().sync_all())
         .and_then(|()| Ok(partial.persist(path).map(drop)?))
         .map_err(|error| unwritable(path, error))
 }

@@ -19,12 +19,17 @@ use troupe_learner::report::{Outcome, Summary};
 use troupe_learner::{Claim, Listeners};
 use troupe_policy::Use;
 
+use crate::Troupe;
 use crate::device::{self, Device};
-use crate::{Troupe, probe};
+
+/// A role's exit status when its GPU is busy, and it has another to try.
+const BUSY: u8 = 75;
 
 #[derive(Serialize, Deserialize)]
 struct Assignment {
     on_terminal: bool,
+    library_folders: Vec<PathBuf>,
+    has_spare: bool,
     job: Job,
 }
 
@@ -34,19 +39,50 @@ enum Job {
     Actor { job: troupe_actor::Job, python: PathBuf },
 }
 
-/// A supervisor acts before the other end of the wire gives up, so that a frozen role's environments
-/// are gone before they are made again.
-fn charge<'a>(
-    member: &'a Member,
-    sight: &Sight,
+/// A role, and what its process is started with.
+struct Post<'a> {
+    member: Member,
+    /// What it becomes, in turn, if its GPU is busy.
+    spares: &'a [Member],
+    name: String,
+    sight: &'a Sight,
+    /// After which the other end of the wire gives up on it.
     timeout: Duration,
     threads: usize,
     handed: Vec<BorrowedFd<'a>>,
-) -> Charge<'a> {
-    let libraries = probe::loader_path(&sight.cuda.extra_folders).filter(|_| member.gpu_uuid.is_some());
-    // candle's pool ignores affinity.
-    let environment = libraries.into_iter().chain([("RAYON_NUM_THREADS", threads.to_string().into())]).collect();
-    Charge { member, environment, handed, silence: timeout.mul_f64(0.8) }
+}
+
+impl Post<'_> {
+    fn supervise(self, supervisor: &Supervisor, job: impl Fn(&Member) -> Job) -> Result<End> {
+        let (mut member, mut spares) = (&self.member, self.spares.iter());
+        loop {
+            let charge = Charge {
+                member,
+                name: self.name.clone(),
+                // candle's pool ignores affinity.
+                environment: vec![("RAYON_NUM_THREADS", self.threads.to_string().into())],
+                handed: self.handed.clone(),
+                // Sooner than the other end, so that a frozen role's environments are gone before they are made again.
+                silence: self.timeout.mul_f64(0.8),
+            };
+            let assignment = Assignment {
+                on_terminal: say::on_terminal(),
+                library_folders: self.sight.cuda.extra_folders.clone(),
+                has_spare: spares.len() > 0,
+                job: job(member),
+            };
+            match (supervisor.run(&charge, &assignment)?, spares.next()) {
+                (End::Exited(BUSY), Some(spare)) => member = spare,
+                (end, _) => return Ok(end),
+            }
+            say::note(format_args!(
+                "{} takes {} ({}) instead",
+                self.name,
+                member.device,
+                member.gpu_uuid.as_deref().unwrap_or_default()
+            ));
+        }
+    }
 }
 
 /// Returns the exit status. The port and the folder are let go on return.
@@ -56,10 +92,11 @@ pub fn supervise_learner(
     claim: Claim,
     listeners: Listeners,
     sight: &Sight,
+    spares: &[Member],
 ) -> Result<u8> {
     let (config, member) = (&claim.config, job.placement.learner().expect("a placement has a learner").clone());
     say::note(format_args!(
-        "{} with {} (preset {}), {} × {} steps an update, lag {}, seed {}; listening on {}; writing to {}",
+        "{} with {} (preset {}), {} × {} steps per update, lag {}, seed {}; listening on {}; writing to {}",
         config.env,
         format!("{:?}", config.algo).to_uppercase(),
         config.preset,
@@ -74,9 +111,14 @@ pub fn supervise_learner(
         .into_iter()
         .chain(listeners.metrics.as_ref().map(AsFd::as_fd))
         .collect();
-    let charge = charge(&member, sight, config.timeout.learner.0, device::learner_threads(config), handed);
-    let job = Job::Learner { job, has_metrics: listeners.metrics.is_some() };
-    match supervisor.run(&charge, &Assignment { on_terminal: say::on_terminal(), job })? {
+    let (name, threads) = (job.placement.learner_name(), device::learner_threads(config));
+    let post = Post { member, spares, name: name.clone(), sight, timeout: config.timeout.learner.0, threads, handed };
+    let job_as = |member: &Member| {
+        let mut job = job.clone();
+        job.placement.ranks.iter_mut().filter(|own| own.rank == member.rank).for_each(|own| own.clone_from(member));
+        Job::Learner { job, has_metrics: listeners.metrics.is_some() }
+    };
+    match post.supervise(supervisor, job_as)? {
         End::Exited(2) if config.out.is_none() && !troupe_learner::has_work(&claim.folder) => {
             // The folder was made for this run alone, and a refused run has nothing to keep.
             let _ = std::fs::remove_dir_all(&claim.folder);
@@ -85,8 +127,7 @@ pub fn supervise_learner(
         End::Exited(status) | End::Stopped(status) => Ok(status),
         End::GaveUp(how) => {
             let error = anyhow!(
-                "{}: the learner keeps dying: {how}\n  fix: if it was killed for memory, lower --envs or rollout.length",
-                member.name()
+                "{name} keeps dying: {how}\n  fix: if it was killed for lack of memory, lower --envs or rollout.length"
             );
             Summary::record_failure(&claim.folder, &error)?;
             Err(error)
@@ -100,20 +141,35 @@ pub fn supervise_actor(
     python: PathBuf,
     timeout: Duration,
     sight: &Sight,
+    spares: &[Member],
 ) -> Result<End> {
-    let assignment = Assignment { on_terminal: say::on_terminal(), job: Job::Actor { job: job.clone(), python } };
-    supervisor.run(&charge(&job.member, sight, timeout, 1, Vec::new()), &assignment)
+    let name = if job.member.rank.is_some() { job.member.name() } else { "the actor".into() };
+    let post = Post { member: job.member.clone(), spares, name, sight, timeout, threads: 1, handed: Vec::new() };
+    post.supervise(supervisor, |member| Job::Actor {
+        job: troupe_actor::Job { member: member.clone(), ..job.clone() },
+        python: python.clone(),
+    })
 }
 
 pub fn main(program: &Troupe) -> Result<u8> {
     let heeds_warning =
         |assignment: &Assignment| !matches!(&assignment.job, Job::Actor { job, .. } if job.member.rank.is_some());
-    let (control, Assignment { on_terminal, job }) = Control::attach(heeds_warning)?;
+    let (control, Assignment { on_terminal, library_folders, has_spare, job }) = Control::attach(heeds_warning)?;
     say::set_terminal(on_terminal);
     process::prefer_throughput();
+    let member = match &job {
+        Job::Learner { job, .. } => job.placement.learner().expect("a placement has a learner").clone(),
+        Job::Actor { job, .. } => job.member.clone(),
+    };
+    let device = Device::of(&member, &library_folders);
+    if has_spare && let Err(why) = device.claim() {
+        say::warning(format_args!("{} cannot be used: {why:#}", member.device));
+        control.done();
+        return Ok(BUSY);
+    }
     let was_cut_short = match job {
-        Job::Learner { job, has_metrics } => learn(program, &job, has_metrics, &control),
-        Job::Actor { job, python } => act(program, job, python, &control).map(|()| true),
+        Job::Learner { job, has_metrics } => learn(program, &job, has_metrics, &device, &control),
+        Job::Actor { job, python } => act(program, job, python, &device, &control).map(|()| true),
     };
     let status = match (was_cut_short, control.stop.get()) {
         (Ok(true), Some(signal)) => 128 + signal,
@@ -128,14 +184,16 @@ pub fn main(program: &Troupe) -> Result<u8> {
 }
 
 /// Whether the run was stopped before its end.
-fn learn(program: &Troupe, job: &troupe_learner::Job, has_metrics: bool, control: &Control) -> Result<bool> {
-    let (config, member) = (
-        Config::from_toml(&job.config, "the run's config")?,
-        job.placement.learner().expect("a placement has a learner"),
-    );
+fn learn(
+    program: &Troupe,
+    job: &troupe_learner::Job,
+    has_metrics: bool,
+    device: &Device,
+    control: &Control,
+) -> Result<bool> {
+    let config = Config::from_toml(&job.config, "the run's config")?;
     let listener = |position| process::handed(position).map(TcpListener::from);
     let listeners = Listeners { grpc: listener(2)?, metrics: has_metrics.then(|| listener(3)).transpose()? };
-    let device = Device::of(member);
     let equipment = troupe_learner::Equipment {
         blueprints: &program.networks,
         backend: &|network, purpose| device.backend(&config, network, purpose),
@@ -147,13 +205,13 @@ fn learn(program: &Troupe, job: &troupe_learner::Job, has_metrics: bool, control
     if let Some(advice) = &summary.bottleneck {
         say::note(format_args!("speed: {advice}"));
     }
-    say::result(crate::status::result_line(&summary, &job.folder));
+    // A launcher that was stopped may have taken stdout with it.
+    say::result(crate::status::result_line(&summary, &job.folder))
+        .or_else(|error| control.stop.get().map(drop).ok_or(error))?;
     Ok(summary.status == Outcome::Stopped)
 }
 
-fn act(program: &Troupe, job: troupe_actor::Job, python: PathBuf, control: &Control) -> Result<()> {
-    let member = job.member.clone();
-    let device = Device::of(&member);
+fn act(program: &Troupe, job: troupe_actor::Job, python: PathBuf, device: &Device, control: &Control) -> Result<()> {
     let equipment = troupe_actor::Equipment {
         supplies: Supplies { python, registered: program.envs.clone() },
         blueprints: &program.networks,

@@ -13,7 +13,7 @@ use troupe_launch::{Cuda, Launcher, Sight, Wishes};
 use troupe_learner::Identity;
 use troupe_learner::report::Placement;
 
-use crate::train::{self, Stage};
+use crate::train::{self, Prepared, Stage};
 use crate::{Troupe, cli, device, probe, role};
 
 /// Places this process by the rule that places a learner among ranks.
@@ -26,17 +26,17 @@ fn place_alone(wishes: &Wishes, python: &Path) -> Result<(Member, Sight), Refusa
 pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launcher>) -> Result<u8> {
     match launcher {
         Some(Launcher { rank: 1.., .. }) => return Ok(0),
-        Some(Launcher { size: size @ 2.., .. }) => {
-            refuse!("{size} ranks would each be a learner\n  fix: use `troupe train` under a launcher")
+        Some(launcher) if launcher.has_others() => {
+            refuse!("each of the launcher's ranks would be a learner\n  fix: use `troupe train` under a launcher")
         }
         _ => {}
     }
     let (started, settings) = (SystemTime::now(), options.run.settings(&[])?);
     let (config, token) = (settings.resolve()?, options.token.read()?);
     if !config.place.is_empty() {
-        say::note("`place` is for `troupe train`; a service learner goes by `device`");
+        say::note("`place` has no effect here: it is for `troupe train`, and this learner uses `device`");
     }
-    let wishes = Wishes { device: &config.device, place: &[], cpu_only: device::cpu_only(&config) };
+    let wishes = Wishes { device: &config.device, place: &[], cpu_only: device::cpu_only(&config), is_alone: true };
     let (member, sight) = place_alone(&wishes, &options.run.environment.python.resolve())?;
     let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(identity).transpose()?;
     let listeners = train::bind(&options.listen.0, &options.run)?;
@@ -53,16 +53,20 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     }
     let supervisor = Supervisor::new(launcher)?;
     let placement = Placement { launcher: "none".into(), address: String::new(), ranks: vec![member] };
-    let Some(Stage { job, claim, listeners }) = Stage::set(program, &settings, listeners, placement, started)? else {
-        return Ok(0);
+    let Stage { job, claim, listeners } = match Stage::set(program, &settings, listeners, placement, started)? {
+        Prepared::Ready(stage) => *stage,
+        Prepared::Done(line) => return say::result(line).map(|()| 0),
     };
-    train::explain(&job.placement.ranks, std::slice::from_ref(&sight), 0, &config.device);
+    let ranks = &job.placement.ranks;
+    train::explain(ranks, std::slice::from_ref(&sight), 0, &wishes);
+    let spares = troupe_launch::spares(&ranks[0], ranks, &sight, &wishes);
     role::supervise_learner(
         &supervisor,
         troupe_learner::Job { actors: options.actors, token, identity, ..job },
         claim,
         listeners,
         &sight,
+        &spares,
     )
 }
 
@@ -79,7 +83,8 @@ fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
 
 pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
     let (credentials, python) = (options.client.credentials()?, options.python.resolve());
-    let (member, sight) = place_alone(&Wishes { device: &options.device, place: &[], cpu_only: None }, &python)?;
+    let wishes = Wishes { device: &options.device, place: &[], cpu_only: None, is_alone: true };
+    let (member, sight) = place_alone(&wishes, &python)?;
     if options.device != DeviceSpec::Cpu {
         say::note(format_args!(
             "this actor runs its policy on {}: {}",
@@ -88,6 +93,7 @@ pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
         ));
     }
     let member = Member { rank: None, role: Role::Actor, ..member };
+    let spares = troupe_launch::spares(&member, std::slice::from_ref(&member), &sight, &wishes);
     let job = troupe_actor::Job {
         addresses: vec![options.learner.clone()],
         credentials,
@@ -95,10 +101,17 @@ pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
         patience: options.wait,
         resignation: None,
     };
-    match role::supervise_actor(&Supervisor::new(launcher)?, &job, python, Config::default().timeout.actor.0, &sight)? {
+    match role::supervise_actor(
+        &Supervisor::new(launcher)?,
+        &job,
+        python,
+        Config::default().timeout.actor.0,
+        &sight,
+        &spares,
+    )? {
         End::Exited(status) | End::Stopped(status) => Ok(status),
         End::GaveUp(how) => bail!(
-            "the actor on {} keeps dying: {how}\n  fix: see its output above; `troupe check` steps the environment alone",
+            "the actor on {} keeps dying: {how}\n  fix: see its output above; `troupe check --env` runs the environment by itself",
             sight.host
         ),
     }

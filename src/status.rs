@@ -14,7 +14,9 @@ use troupe_proto::{Address, Credentials};
 use crate::cli;
 
 pub fn result_line(summary: &Summary, folder: &Path) -> String {
-    let mean = summary.return_mean.map_or("no finished episode".into(), |mean| format!("mean return {mean:.2}"));
+    let mean = summary
+        .return_mean
+        .map_or("no return yet (no episode has ended)".into(), |mean| format!("mean return {}", say::number(mean)));
     let Summary { status, steps, seconds, steps_per_s, .. } = summary;
     format!(
         "{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s); see {}",
@@ -54,8 +56,7 @@ pub fn main(options: &cli::Status) -> Result<u8> {
             .map_err(|error| Refusal(format!("{error:#}\n  fix: name a run's folder")))?,
     };
     if options.json {
-        say::result(serde_json::to_string_pretty(&status)?);
-        return Ok(0);
+        return say::result(serde_json::to_string_pretty(&status)?).map(|()| 0);
     }
     let (summary, ranks) = (&status.summary, &status.placement.ranks);
     let actors = ranks.iter().filter(|member| member.role == Role::Actor).count();
@@ -68,8 +69,7 @@ pub fn main(options: &cli::Status) -> Result<u8> {
     {
         lines.extend(text.as_ref().map(|text| format!("{label}: {text}")));
     }
-    lines.push(format!("restarted groups: {}; dropped trajectories: {}", summary.restarts, summary.dropped));
+    lines.push(format!("environment restarts: {}; dropped trajectories: {}", summary.restarts, summary.dropped));
     lines.extend(summary.actors.iter().map(|actor| format!("  {}: {} steps", actor.name, actor.steps)));
-    say::result(lines.join("\n"));
-    Ok(0)
+    say::result(lines.join("\n")).map(|()| 0)
 }

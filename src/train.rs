@@ -11,7 +11,7 @@ use troupe_common::error::Refusal;
 use troupe_common::roles::{DeviceSpec, Member, Role};
 use troupe_common::{refuse, say};
 use troupe_launch::supervisor::{End, Supervisor};
-use troupe_launch::{Launcher, Sight, World, listen};
+use troupe_launch::{Launcher, Sight, Wishes, World, listen};
 use troupe_learner::report::Placement;
 use troupe_learner::{Claim, Identity, Listeners, budget};
 use troupe_proto::{Address, Credentials};
@@ -38,21 +38,28 @@ pub struct Stage {
     pub listeners: Listeners,
 }
 
+pub enum Prepared {
+    Ready(Box<Stage>),
+    /// The run has nothing left to do, and this is its result.
+    Done(String),
+}
+
 pub fn random_hex(bytes: usize) -> String {
     (0..bytes).map(|_| format!("{:02x}", rand::random::<u8>())).collect()
 }
 
 impl Stage {
-    /// `None` for a run that has nothing left to do. The job has no token and no identity yet.
+    /// The job has no token and no identity yet.
     pub fn set(
         program: &Troupe,
         settings: &Settings,
         listeners: Listeners,
         mut placement: Placement,
         started: SystemTime,
-    ) -> Result<Option<Self>, Refusal> {
+    ) -> Result<Prepared, Refusal> {
         let config = settings.resolve()?;
         budget::check(&config, None, 0)?;
+        settings.ambiguities().iter().for_each(say::warning);
         config
             .network
             .custom
@@ -65,8 +72,7 @@ impl Stage {
             say::note(
                 "this run is already done; a larger --steps (with --stop-at-return none, if it was solved) extends it",
             );
-            say::result(crate::status::result_line(summary, &claim.folder));
-            return Ok(None);
+            return Ok(Prepared::Done(crate::status::result_line(summary, &claim.folder)));
         }
         placement.address = listen::advertised(local_address(&listeners))[0].to_string();
         let (config, folder, actors) = (claim.config.to_toml(), claim.folder.clone(), placement.ranks.len() - 1);
@@ -80,7 +86,7 @@ impl Stage {
             identity: None,
             started,
         };
-        Ok(Some(Self { job, claim, listeners }))
+        Ok(Prepared::Ready(Box::new(Self { job, claim, listeners })))
     }
 }
 
@@ -106,9 +112,9 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
         .timeout
         .start;
     let Some(world) = World::join(launcher, patience.0)? else {
-        let (what, fix) =
-            launcher.expect("only ranks can fail to meet").mismatch(troupe_launch::mpi_library().as_deref());
-        return refused(is_first, Refusal(format!("{what}\n  fix: {fix}")));
+        let launcher = launcher.expect("only ranks can fail to meet");
+        let (what, fix) = launcher.mismatch(troupe_launch::mpi_library().as_deref());
+        return refused(launcher.reports_mismatch(), Refusal(format!("{what}\n  fix: {fix}")));
     };
     let (python, actors) = (options.run.environment.python.resolve(), options.ranks.actors);
     let request = settings.map(|settings| Ok(Request { settings: settings?.to_toml(), python, actors }));
@@ -122,15 +128,21 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
     let (rank, is_alone) = (world.rank, world.size == 1);
     let supervisor = Supervisor::new(launcher)?;
 
-    let (mut stage, hosts) = (None, is_alone || rank == learner);
+    let (mut prepared, hosts) = (None, is_alone || rank == learner);
     let placement = Placement { launcher: launcher_name(launcher), address: String::new(), ranks: members.clone() };
     let invitation = hosts.then(|| {
-        stage = prepare(program, options, &meeting, placement, started)
-            .map_err(|refusal| Refusal(format!("{}: {refusal}", members[learner].name())))?;
-        Ok(stage.as_ref().map(invite))
+        let named =
+            |refusal| if is_alone { refusal } else { Refusal(format!("{}: {refusal}", members[learner].name())) };
+        Ok(match prepared.insert(prepare(program, options, &meeting, placement, started).map_err(named)?) {
+            Prepared::Ready(stage) => Some(invite(stage)),
+            Prepared::Done(_) => None,
+        })
     });
     let invitation = world.share(if is_alone { 0 } else { learner }, invitation, "hear from the learner's rank")?;
     drop(world);
+    if let Some(Prepared::Done(line)) = &prepared {
+        say::result(line)?;
+    }
     let invitation = match invitation {
         Ok(Some(invitation)) => invitation,
         Ok(None) => return Ok(0),
@@ -151,16 +163,18 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
         }
     };
     let act = |rank: usize| keep_acting(&supervisor, actor_job(rank), &meeting, invitation.timeout);
-    let Some(Stage { job, claim, listeners }) = stage else {
+    let Some(Prepared::Ready(stage)) = prepared else {
         act(rank);
         return Ok(0);
     };
-    explain(&members, &meeting.sights, learner, &meeting.config.device);
+    let Stage { job, claim, listeners } = *stage;
+    explain(&members, &meeting.sights, learner, &meeting.wishes());
+    let spares = troupe_launch::spares(&members[learner], &members, &meeting.sights[learner], &meeting.wishes());
     std::thread::scope(|scope| {
         for rank in (0..members.len()).filter(|&rank| is_alone && rank != learner) {
             scope.spawn(move || act(rank));
         }
-        let status = role::supervise_learner(&supervisor, job, claim, listeners, &meeting.sights[learner]);
+        let status = role::supervise_learner(&supervisor, job, claim, listeners, &meeting.sights[learner], &spares);
         supervisor.is_over.store(true, Ordering::Relaxed);
         status
     })
@@ -172,19 +186,19 @@ fn prepare(
     meeting: &Meeting,
     placement: Placement,
     started: SystemTime,
-) -> Result<Option<Stage>, Refusal> {
+) -> Result<Prepared, Refusal> {
     let is_spread = meeting.sights.iter().any(|sight| sight.network != meeting.sights[0].network);
-    let usual = if is_spread { "0.0.0.0:0" } else { "127.0.0.1:0" };
-    let listeners = bind(options.listen.as_ref().map_or(usual, |address| &address.0), &options.run)?;
-    if is_spread && local_address(&listeners).ip().is_loopback() {
+    let usual = if is_spread { "[::]:0".into() } else { SocketAddr::from((listen::loopback(), 0)).to_string() };
+    let listeners = bind(options.listen.as_ref().map_or(&usual, |address| &address.0), &options.run)?;
+    if is_spread && listen::advertised(local_address(&listeners))[0].ip().is_loopback() {
         refuse!(
-            "--listen names a loopback address, and the ranks are on several hosts\n  fix: leave it out, or use 0.0.0.0:PORT"
+            "the learner would listen only on loopback, and the ranks are on several hosts\n  fix: leave out --listen, or use [::]:PORT"
         );
     }
     let token = options.token.read()?.unwrap_or_else(|| random_hex(32));
     let identity = is_spread.then(|| Identity::make(SERVER_NAME)).transpose().map_err(Refusal::of)?;
     let mut stage = Stage::set(program, &meeting.settings, listeners, placement, started)?;
-    if let Some(stage) = &mut stage {
+    if let Prepared::Ready(stage) = &mut stage {
         (stage.job.token, stage.job.identity) = (Some(token), identity);
     }
     Ok(stage)
@@ -201,9 +215,9 @@ fn invite(Stage { job, claim, listeners }: &Stage) -> Invitation {
 }
 
 /// The table, and whatever keeps the learner from a GPU or from its cores.
-pub fn explain(members: &[Member], sights: &[Sight], learner: usize, asked: &DeviceSpec) {
+pub fn explain(members: &[Member], sights: &[Sight], learner: usize, wishes: &Wishes) {
     say::note(troupe_launch::table(members, sights));
-    let fell_back = members[learner].gpu_uuid.is_none() && members[learner].why.starts_with("no usable GPU");
+    let fell_back = members[learner].gpu_uuid.is_none() && sights[learner].usable().next().is_none();
     // On a machine with no trace of a GPU, the table has said all there is to say.
     let could_have_gpu = |sight: &Sight| {
         sight.cuda.driver.is_some()
@@ -213,11 +227,13 @@ pub fn explain(members: &[Member], sights: &[Sight], learner: usize, asked: &Dev
     };
     let telling = sights.iter().position(|sight| !sight.cuda.gpus.is_empty()).filter(|_| fell_back).unwrap_or(learner);
     for problem in troupe_launch::problems(telling, &sights[telling]) {
-        if problem.what.contains("pinned") || *asked != DeviceSpec::Cpu && could_have_gpu(&sights[telling]) {
-            say::warning(format_args!(
-                "rank {telling} ({}): {}\n  fix: {}",
-                sights[telling].host, problem.what, problem.fix
-            ));
+        if !problem.is_about_gpu || *wishes.device != DeviceSpec::Cpu && could_have_gpu(&sights[telling]) {
+            let who = if wishes.is_alone {
+                "this process".into()
+            } else {
+                format!("rank {telling} ({})", sights[telling].host)
+            };
+            say::warning(format_args!("{who}: {}\n  fix: {}", problem.what, problem.fix));
         }
     }
 }
@@ -226,7 +242,7 @@ pub fn explain(members: &[Member], sights: &[Sight], learner: usize, asked: &Dev
 fn keep_acting(supervisor: &Supervisor, mut job: troupe_actor::Job, meeting: &Meeting, timeout: Timeout) {
     let sight = &meeting.sights[job.member.rank.expect("launched actors have ranks")];
     loop {
-        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, sight) {
+        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, sight, &[]) {
             Ok(End::GaveUp(how)) if job.resignation.is_none() => job.resignation = Some(how),
             Ok(End::GaveUp(how)) => return say::warning(format_args!("{} gives up: {how}", job.member.name())),
             Ok(_) => return,

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
-use troupe_common::error::Refusal;
+use troupe_common::error::{Refusal, no_temporary_file};
 use troupe_common::refuse;
 use troupe_envs::Picture;
 
@@ -33,11 +33,10 @@ impl Video {
             "mp4" => Some(which::which("ffmpeg").map_err(|_| {
                 Refusal("an MP4 needs ffmpeg, which is not on PATH\n  fix: install it, or write a .gif".into())
             })?),
-            _ => refuse!("{} is no kind of video that troupe writes\n  fix: end it in .gif or .mp4", path.display()),
+            _ => refuse!("{} is not a video format that troupe writes\n  fix: end it in .gif or .mp4", path.display()),
         };
         crate::output::beside(path)?;
-        let partial = NamedTempFile::new()
-            .map_err(|error| Refusal(format!("cannot make a temporary file: {error}\n  fix: set TMPDIR")))?;
+        let partial = NamedTempFile::new().map_err(|error| Refusal(no_temporary_file(&error)))?;
         Ok(Self { path: path.into(), ffmpeg, partial, encoder: None, owed: 0.0 })
     }
 

@@ -64,3 +64,11 @@ def double(double_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(double_folder))
     monkeypatch.setenv("FAKE_GPU_LOG", str(log))
     return lambda: {(int(pid), gpu) for pid, _, gpu in map(str.split, log.read_text().splitlines()) if gpu != "-"}
+
+
+@pytest.fixture(scope="session")
+def mock(tmp_path_factory):
+    """Gives a function from switches of mocks.c, such as `fsync=1`, to a process's variables."""
+    library = tmp_path_factory.mktemp("mocks") / "mocks.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/mocks.c", "-ldl"], check=True)
+    return lambda **on: {"LD_PRELOAD": str(library), **{f"MOCK_{name.upper()}": str(on[name]) for name in on}}

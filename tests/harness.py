@@ -9,6 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
 ROOT = Path(__file__).resolve().parent.parent
 TROUPE = os.environ.get("TROUPE", str(ROOT / "target/release/troupe"))
 MPI_ALLOW = {
@@ -19,15 +22,18 @@ MPI_ALLOW = {
 }
 # No test times anything: this only keeps a hang from stalling the rest.
 DEADLINE = 180
+# For tasks that a few thousand steps can teach.
+QUICK = "--actors 1 --set rollout.length=16 --set train.epochs=4 --set train.minibatches=2 --set train.lr=0.005"
 
 
 class Process:
-    def __init__(self, arguments, np=None, env=None, before=(), program=TROUPE):
+    def __init__(self, arguments, np=None, env=None, before=(), program=TROUPE, cwd=None):
         launcher = ["mpiexec", "-np", str(np)] if np else []
         self.streams = [tempfile.TemporaryFile("a+"), tempfile.TemporaryFile("a+")]
         self.popen = subprocess.Popen(
             [*launcher, *before, program, *shlex.split(arguments)],
             env={**os.environ, **(env or {})},
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self.streams[0],
             stderr=self.streams[1],
@@ -124,6 +130,18 @@ def train(arguments, out="run", **options):
     folder = Folder(out)
     folder.process = Process(f"train {arguments} --out {shlex.quote(out)}", **options).ends()
     return folder
+
+
+def evaluate(arguments, **options):
+    return json.loads(Process(f"eval {arguments} --json", **options).ends().out)
+
+
+def rewrite(source, target, change):
+    """Saves a policy file again, after `change(tensors, metadata)`."""
+    with safe_open(source, "numpy") as policy:
+        tensors, metadata = {name: policy.get_tensor(name) for name in policy.keys()}, policy.metadata()
+    change(tensors, metadata)
+    save_file(tensors, target, metadata)
 
 
 def free_address():

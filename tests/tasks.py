@@ -229,9 +229,14 @@ class Recorded(gymnasium.Env):
     """Shows random observations for ten steps, and can record each with its mask and the action that it got."""
 
     def __init__(self, observation, action="discrete", masked=False, record=None):
-        wide = Box(-5000, 9000, (2, 3), np.float64)
-        self.observation_space = copy.deepcopy(OBSERVATIONS[observation][0] if observation != "wide" else wide)
-        self.action_space, self.score = ACTIONS[action]
+        more = {
+            "wide": Box(-5000, 9000, (2, 3), np.float64),
+            "narrow": MultiDiscrete([3, 4], dtype=np.int32),
+            "depths": Dict(a=Box(-3, 2, (2, 6, 7)), b=Box(0, 1, (2,)), c=Box(0, np.inf, (5, 5), np.float64)),
+        }
+        self.observation_space = copy.deepcopy(more.get(observation) or OBSERVATIONS[observation][0])
+        narrow = MultiDiscrete([3, 2], dtype=np.int16), lambda action, side: action[1] == side
+        self.action_space, self.score = narrow if action == "narrow" else ACTIONS[action]
         self.masked, self.record, self.steps = masked, record, []
 
     def look(self):

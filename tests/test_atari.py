@@ -1,4 +1,4 @@
-"""The Atari wrapper's frames, against a resize done the slow way."""
+"""The Atari wrapper's frames, against Gymnasium's and against a resize done the slow way."""
 
 import sys
 from unittest import mock
@@ -20,17 +20,56 @@ def area_mean(screen, size):
     return shorter.repeat(size, 1).reshape(size, size, width).mean(2)
 
 
-@pytest.mark.parametrize(
-    "options", [{"size": 84}, {"size": 37, "crop": (5, 200)}, {"size": 40, "crop": (34, 194), "contrast": 3}]
-)
-def test_a_frame_is_the_area_mean_of_the_last_two_screens(options, monkeypatch):
+@pytest.fixture
+def atari(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "envs/python")
     # Another test's gRPC stubs are a package of the same name.
     with mock.patch.dict(sys.modules):
         sys.modules.pop("troupe", None)
         from troupe.atari import Atari
+    return Atari
 
-    env = Atari(gymnasium.make("ALE/Pong-v5", frameskip=1, obs_type="grayscale"), **options)
+
+def game(name="Pong", **options):
+    return gymnasium.make(f"ALE/{name}-v5", frameskip=1, obs_type="grayscale", disable_env_checker=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("skip", "make"),
+    [
+        (4, game),
+        (1, game),
+        (4, lambda: game(max_episode_steps=150)),
+        (3, lambda: game(max_num_frames_per_episode=100)),
+        (4, lambda: gymnasium.wrappers.TransformReward(game(), lambda reward: reward + 1)),
+    ],
+)
+def test_each_step_is_that_of_gymnasiums_preprocessing(atari, skip, make):
+    ours, theirs = atari(make(), skip=skip), gymnasium.wrappers.AtariPreprocessing(make(), frame_skip=skip)
+    results = [(env.reset(seed=3)[0], 0, False, False, {}) for env in (ours, theirs)]
+    for step in range(200):
+        (frames, *rest), (frame, *expected) = results
+        assert abs(frames[-1].astype(int) - frame).max() <= 1 and rest == expected, step
+        if any(expected[1:3]):
+            break
+        results = [env.step(step // 7 % 2 + 2) for env in (ours, theirs)]
+
+
+def test_no_ops_press_nothing_in_a_game_that_has_no_such_action(atari):
+    env, idle = atari(game("Backgammon", repeat_action_probability=0)), game("Backgammon", repeat_action_probability=0)
+    assert "NOOP" not in env.unwrapped.get_action_meanings()
+    env.reset(seed=1)
+    idle.reset(seed=1)
+    while idle.unwrapped.ale.getEpisodeFrameNumber() < env.ale.getEpisodeFrameNumber():
+        idle.unwrapped.ale.act(ale_py.Action.NOOP)
+    assert (env.ale.getRAM() == idle.unwrapped.ale.getRAM()).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": 84}, {"size": 37, "crop": (5, 200)}, {"size": 40, "crop": (34, 194), "contrast": 3}]
+)
+def test_a_frame_is_the_area_mean_of_the_last_two_screens(options, atari):
+    env = atari(game(), **options)
     env.reset(seed=0)
     for step in range(40):
         frames = env.step(step // 5 % 2 + 2)[0]

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 import tasks
-from harness import ROOT, Folder, Process, train
+from harness import QUICK, ROOT, Folder, Process, train
 
-QUICK = "--actors 1 --set rollout.length=16 --set train.epochs=4 --set train.minibatches=2 --set train.lr=0.005"
 ACTIONS = list(tasks.ACTIONS)
 
 
@@ -66,7 +65,9 @@ def test_an_unsupported_space_is_refused(space):
 
 def test_check_reports_spaces_breaches_repeatability_and_speed():
     report = Process("check --env FrozenLake-v1").ends().out
-    assert all(part in report for part in ["Discrete(16)", "repeat exactly", "steps/s"])
+    assert all(
+        part in report for part in ["Discrete(16)", "passed the Gymnasium API check", "repeat exactly", "steps/s"]
+    )
     Path("my env.py").write_text(
         "import random, tasks\nclass Noisy(tasks.Constant):\n"
         "    def step(self, action): return [random.random()], *super().step(action)[1:]\n"
@@ -97,11 +98,19 @@ def test_wrappers_apply_in_order():
 
 @pytest.mark.parametrize(
     ("env", "preset"),
-    [("LunarLander-v3", "lunarlander"), ("Walker2d-v5", "mujoco"), ("MiniGrid-DoorKey-5x5-v0", "minigrid")],
+    [
+        ("LunarLander-v3", "lunarlander"),
+        ("Walker2d-v5", "mujoco"),
+        ("MiniGrid-DoorKey-5x5-v0", "minigrid"),
+        ("PongNoFrameskip-v4", "atari"),
+        ("Pong-v4", "atari"),
+        ("MinAtar/Breakout-v1", "minatar"),
+    ],
 )
 def test_a_bare_id_trains_with_its_preset(env, preset):
     run = train(f"--env {env} --steps 1 --envs 2 --actors 1")
     assert run.summary["status"] == "finished" and f"preset {preset}" in run.process.err
+    assert ("image" in run.process.err) == (preset in ("atari", "minatar")) and "warning" not in run.process.err
 
 
 def test_atari_reports_raw_scores_of_whole_games():

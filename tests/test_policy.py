@@ -1,6 +1,5 @@
 """Judging a trained policy, and taking it elsewhere."""
 
-import json
 import pickle
 import shutil
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from harness import ROOT, Process, train
+from harness import ROOT, Folder, Process, evaluate, rewrite, train
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +20,11 @@ def cartpole(tmp_path_factory):
     return train("--steps 200k --set eval.every=40k", out=str(tmp_path_factory.mktemp("cartpole")))
 
 
-def evaluate(arguments):
-    return json.loads(Process(f"eval {arguments} --json").ends().out)
-
-
 def test_evaluation_keeps_the_best_policy_and_changes_no_weight(cartpole):
     lines = [line for line in cartpole.metrics if "eval_return_mean" in line]
     assert [line["step"] // 40_000 for line in lines] == [1, 2, 3, 4, 5]
     best = max(lines, key=lambda line: (line["eval_return_mean"], line["step"]))
-    again = evaluate(cartpole.path / "best.safetensors")
+    again = evaluate(f"{cartpole.path}/best.safetensors --seed 0")
     assert (again["return_mean"], again["return_std"]) == (best["eval_return_mean"], best["eval_return_std"])
     assert cartpole.summary["weights_sha256"] == train("--steps 200k").summary["weights_sha256"]
 
@@ -43,6 +38,43 @@ def test_evaluation_has_instances_of_its_own_and_changes_no_weight_in_python():
         "made",
         "closed",
     ]
+
+
+def test_eval_plays_other_episodes_than_those_that_chose_the_best_policy_and_names_it():
+    run = train("--env Pendulum-v1 --steps 5k --set eval.every=2k")
+    best = max((line for line in run.metrics if "eval_return_mean" in line), key=lambda line: line["eval_return_mean"])
+    fresh, replayed = evaluate("run/best.safetensors"), evaluate("run/best.safetensors --seed 0")
+    assert replayed["return_mean"] == best["eval_return_mean"] and not set(fresh["returns"]) & set(replayed["returns"])
+    assert (fresh["policy"], fresh["step"]) == ("run/best.safetensors", best["step"])
+    assert f"run/policy.safetensors (step {run.summary['steps']})" in Process("eval run").ends().out
+
+
+def test_a_checkpoint_is_played_exported_and_started_from_like_its_policy(cartpole):
+    checkpoint = cartpole.checkpoints[-1]
+    assert evaluate(checkpoint) == {**evaluate(cartpole.path), "policy": str(checkpoint)}
+    for name, source in [("a.onnx", checkpoint), ("b.onnx", cartpole.path)]:
+        Process(f"export {source} --onnx {name}").ends()
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    started = train(f"--init-from {checkpoint} --steps 1 --set train.lr=0")
+    assert started.summary["weights_sha256"] == cartpole.summary["weights_sha256"]
+
+
+def test_an_export_can_keep_int64_for_its_choices():
+    train("--env tasks:Recorded --env-arg observation=narrow --steps 1 --actors 1")
+    for flag, dtype in [("", "tensor(int32)"), ("--int64", "tensor(int64)")]:
+        Process(f"export run --onnx policy.onnx {flag}").ends()
+        assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].type == dtype
+
+
+def test_an_exported_action_at_its_bound_is_inside_a_float64_box():
+    train("--env quirks:Throttle --steps 1 --actors 1")
+    for bias in (-9, 9):
+        rewrite(
+            "run/policy.safetensors", "p", lambda t, m, b=bias: (t["policy.head.bias"].fill(b), m.pop("weights_sha256"))
+        )
+        Process("export p --onnx policy.onnx").ends()
+        (action,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": np.float32([[1]])})
+        assert action.dtype == np.float64 and action.item() == np.sign(bias) * 0.1
 
 
 def test_eval_is_greedy_unless_told_and_follows_its_seed():
@@ -73,15 +105,19 @@ def test_an_mp4_holds_each_step_of_the_first_episode(cartpole):
 def test_a_policy_that_cannot_be_used_is_refused_with_the_cause(cartpole):
     good = cartpole.path / "policy.safetensors"
     Path("cut").write_bytes(good.read_bytes()[:-10])
+    Path("notes.txt").write_text("These are no weights.")
+    shutil.make_archive("sb3", "zip", cartpole.path)
     save_file({"weight": np.zeros(3)}, "foreign")
     with safe_open(good, "numpy") as policy:
         tensors = {name: policy.get_tensor(name) for name in policy.keys()}
-        save_file(tensors, "newer", {**policy.metadata(), "troupe_policy_format": "2"})
+        save_file(tensors, "newer", {**policy.metadata(), "troupe_policy_format": "99"})
     for name, cause in [
         ("missing", "No such file"),
         ("cut", "cut off"),
         ("foreign", "no policy of"),
         ("newer", "upgrade"),
+        ("sb3.zip", "zip archive"),
+        ("notes.txt", "not a safetensors file"),
     ]:
         Process(f"eval {name}").errs(2, name, cause)
         Process(f"export {name} --onnx out.onnx").errs(2, name, cause)
@@ -123,6 +159,8 @@ def leaves(space, value, path=""):
         "--env-arg observation=multidiscrete --env-arg action=multibinary --env-arg masked=true",
         "--env-arg observation=nested --env-arg action=mixed --env-arg masked=true --set network.memory=lstm",
         "--env-arg observation=float16 --env-arg action=bounded --set normalize.observations=false",
+        "--env-arg observation=narrow --env-arg action=narrow",
+        "--env-arg observation=depths --env-arg action=unbounded --set network.channels=first",
         "--env-arg observation=bool --set 'network.hidden=[]'",
     ],
 )
@@ -150,6 +188,7 @@ def test_onnxruntime_takes_troupes_greedy_action_on_raw_observations(options):
             assert found.keys() == expected.keys()
             for name, leaf in expected.items():
                 assert (found[name].dtype, found[name].shape[1:]) == (leaf.dtype, leaf.shape)
+                assert action_space.contains(found[name][row]) or name != "action"
                 # The relative bound is for the Box of 100 to 300, where a float32 has no finer steps.
                 assert found[name][row] == pytest.approx(leaf, abs=1e-5, rel=1e-5)
 
@@ -169,6 +208,7 @@ def test_an_exported_cartpole_policy_needs_only_onnxruntime_and_gymnasium(cartpo
 def test_a_policy_and_a_config_stored_in_format_1_open():
     shutil.copytree(ROOT / "tests/fixtures/format-1", "stored")
     assert evaluate("stored/policy.safetensors")["return_mean"] > 300
+    assert evaluate("stored")["step"] == Folder("stored").summary["steps"]
     Process("export stored --onnx policy.onnx").ends()
     assert train("stored/config.toml --steps 1").summary["env"] == "CartPole-v1"
 

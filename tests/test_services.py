@@ -1,9 +1,12 @@
 """A learner and actors that are started apart, and the clients that the learner turns away."""
 
+import contextlib
 import json
 import os
 import queue
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -30,7 +33,8 @@ def stop(learner, *actors):
     learner.popen.send_signal(signal.SIGTERM)
     learner.ends(128 + signal.SIGTERM)
     for actor in actors:
-        actor.ends()
+        # It stays away past timeout.learner, so whatever started the actor must learn of it.
+        actor.errs(1, "has had no learner")
 
 
 def test_actors_come_first_join_late_freeze_and_leave_with_no_effect_on_the_weights():
@@ -140,11 +144,11 @@ def test_an_actor_written_in_python_joins_and_its_steps_are_learned_from():
     assert run.summary["status"] == "solved" and run.summary["actors"][0]["steps"] == run.summary["steps"]
 
 
-def misbehave(address, hello, on_collect):
+def misbehave(address, hello, on_collect, observation=None):
     """Behaves until it is asked for a rollout, then sends what `on_collect` gives. Returns the learner's reason."""
     outbox = queue.Queue()
     outbox.put(hello)
-    spaces = {"observation": {"type": "Box", "dtype": "float32", "shape": [1], "low": [0], "high": [1]}}
+    spaces = {"observation": observation or {"type": "Box", "dtype": "float32", "shape": [1], "low": [0], "high": [1]}}
     spaces |= {"action": {"type": "Discrete", "n": 2, "start": 0}, "masked": False}
     with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as refusal:
         encode = lambda message: message if isinstance(message, bytes) else message.SerializeToString()  # noqa: E731
@@ -193,3 +197,34 @@ def test_a_free_lag_does_not_wait_for_a_slow_actor_and_counts_what_it_drops():
     learner.says("max_lag")
     stop(learner, *actors)
     assert run.summary["dropped"] > 0 and max(line["lag_mean"] for line in run.metrics) <= 2
+
+
+@pytest.mark.parametrize("port", ["grpc", "metrics"])
+def test_silent_strangers_neither_end_a_run_nor_keep_an_actor_out(port):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    metrics, options = free_address(), f"{ENDLESS} --set checkpoint.every=50ms"
+    learner, run, address = serve(f"{options} --metrics-listen {metrics}", before=["prlimit", "--nofile=256"])
+    first = Process(f"actor --learner {address}")
+    run.advances()
+    host, number = (address if port == "grpc" else metrics).split(":")
+    with contextlib.ExitStack() as stack:
+        strangers = [stack.enter_context(socket.create_connection((host, number), DEADLINE)) for _ in range(280)]
+        second, newest = Process(f"actor --learner {address}"), run.checkpoints[-1:]
+        learner.says("has joined")
+        until(lambda: run.checkpoints[-1:] > newest)
+        # The last has had no one to make way for, and goes at its deadline.
+        while strangers[-1 if port == "grpc" else 0].recv(1000):
+            pass
+    assert "warning" not in learner.err
+    stop(learner, first, second)
+
+
+@pytest.mark.parametrize(
+    ("options", "ability"),
+    [("--env-arg 'span=(1, 9)'", "python-values"), ("--set network.channels=last", "any-images")],
+)
+def test_an_actor_that_would_misread_the_run_is_turned_away_with_the_reason(options, ability):
+    learner, _, address = serve(f"--env any {options} {ENDLESS}")
+    picture = {"type": "Box", "dtype": "float32", "shape": [8, 8, 3], "low": [0], "high": [1]}
+    assert ability in misbehave(address, pb.FromActor(hello=pb.Hello(protocol=1)), None, picture)
+    stop(learner.says(ability))

@@ -29,7 +29,7 @@ def test_four_ranks_solve_cartpole_and_every_actor_contributes(env):
 def test_each_algorithm_and_backend_solves_cartpole(options):
     run = train(f"{options} --stop-at-return 400 --steps 1M")
     assert run.summary["status"] == "solved"
-    assert (run.metrics[-1]["lag_mean"] > 0) == ("--algo" in options) or "free" in options
+    assert any(line["lag_mean"] > 0 for line in run.metrics) == ("--algo" in options)
 
 
 def test_continuous_actions_learn_pendulum():

@@ -85,7 +85,7 @@ impl Evaluation<'_> {
                 state.fill(0.0);
             } else if steps == self.max_steps {
                 say::warning(format_args!(
-                    "an evaluation episode has not ended after {steps} steps (eval.max_steps), and counts as far as it came"
+                    "an evaluation episode was cut off after {steps} steps (eval.max_steps), and counts with its return so far"
                 ));
                 scores.push(score);
                 break;

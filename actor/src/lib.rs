@@ -55,11 +55,12 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
     job.member.pid = Some(std::process::id());
     let (name, is_launched) = (job.member.name(), job.member.rank.is_some());
     let (mut since, mut told, mut pause) = (Instant::now(), None::<Instant>, Duration::from_millis(20));
-    let (mut has_joined, mut was_finished) = (false, false);
+    let mut has_joined = false;
     while equipment.stop.get().is_none() {
         let ending = match Link::open(&job, equipment.stop.clone())? {
             Ok((link, welcome)) => {
-                let config = Config::from_toml(&welcome.config, "the learner's config")?;
+                let config = Config::from_learner(&welcome.config)?;
+                let origin = (!welcome.origin.is_empty()).then(|| serde_json::from_str(&welcome.origin)).transpose()?;
                 if !is_launched {
                     say::note(format_args!(
                         "{name} joined run {} at {}, on {}",
@@ -67,9 +68,9 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
                     ));
                 }
                 (job.addresses, job.patience) = (vec![link.address.clone()], config.timeout.learner);
-                let ending = Shift::work(&link, &config, &job, equipment)?;
+                let ending = Shift::work(&link, &config, origin.as_ref(), &job, equipment)?;
                 (since, told, pause) = (Instant::now(), None, Duration::from_millis(20));
-                (has_joined, was_finished) = (true, false);
+                has_joined = true;
                 ending
             }
             Err(ending) => ending,
@@ -77,10 +78,7 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
         let addresses = job.addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(" or ");
         let cause = match ending {
             Ending::Stopped | Ending::Finished { may_return: false } => break,
-            Ending::Finished { may_return: true } => {
-                was_finished = true;
-                "it was stopped by a signal".into()
-            }
+            Ending::Finished { may_return: true } => "it was stopped by a signal".into(),
             // A launched learner's supervisor holds the port until the run is over.
             Ending::Closed if is_launched => {
                 if !has_joined {
@@ -95,9 +93,6 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
             Ending::Lost(cause) => cause,
         };
         if since.elapsed() > job.patience.0 {
-            if was_finished {
-                break;
-            }
             bail!(
                 "{name} has had no learner at {addresses} for {}: {cause}\n  fix: start it, or check the address, the firewall and --tls-ca",
                 job.patience

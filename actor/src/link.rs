@@ -85,7 +85,7 @@ impl Link {
                 return Ok(Err(ending));
             }
         };
-        let silence = Config::from_toml(&welcome.config, "the learner's config")?.timeout.learner;
+        let silence = Config::from_learner(&welcome.config)?.timeout.learner;
         let every = Duration::try_from_secs_f64(welcome.heartbeat_seconds.max(0.05))?;
         let (is_over, ending, (deliver, inbox)) =
             (Arc::<AtomicBool>::default(), Arc::<OnceLock<_>>::default(), mpsc::channel());
@@ -206,8 +206,16 @@ async fn greet(
 ) -> Result<(Streaming<ToActor>, Welcome), Ending> {
     let member = job.member.clone();
     let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank as u32));
-    let hello =
-        Hello { protocol: PROTOCOL, host: member.host, pid, device: member.device, gpu_uuid: member.gpu_uuid, rank };
+    let abilities = troupe_proto::ability::ALL.map(String::from).into();
+    let hello = Hello {
+        protocol: PROTOCOL,
+        host: member.host,
+        pid,
+        device: member.device,
+        gpu_uuid: member.gpu_uuid,
+        rank,
+        abilities,
+    };
     let _ = outbox.try_send(Sent::Hello(hello).into());
     let request =
         job.credentials.request(ReceiverStream::new(queue)).map_err(|error| Ending::Refused(error.to_string()))?;

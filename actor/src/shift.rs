@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use troupe_common::config::Config;
-use troupe_common::{limits, refuse};
-use troupe_envs::{Environments, Fault, FaultKind, Group};
+use troupe_common::origin::{self, Details, Origin, Rules};
+use troupe_common::space::Spaces;
+use troupe_common::{limits, refuse, say};
+use troupe_envs::{Environments, Fault, FaultKind, Group, Setup};
 use troupe_policy::{Acting, Network, Scaling};
 use troupe_proto::v1::from_actor::Message as Sent;
 use troupe_proto::v1::to_actor::Message as Received;
@@ -19,6 +21,8 @@ use crate::{Equipment, Evaluation, Job};
 pub(crate) struct Shift<'a> {
     link: &'a Link,
     config: &'a Config,
+    /// `None` under a learner of the first release.
+    origin: Option<&'a Origin>,
     equipment: &'a Equipment<'a>,
     environments: Environments,
     held: Vec<Held>,
@@ -30,11 +34,21 @@ pub(crate) struct Shift<'a> {
     unusable: Option<Fault>,
 }
 
+fn network(config: &Config, origin: Option<&Origin>, equipment: &Equipment, spaces: &Spaces) -> Result<Network> {
+    Network::new(spaces, &config.network, origin.map_or(Rules::FIRST, |origin| origin.rules), equipment.blueprints)
+}
+
 impl<'a> Shift<'a> {
-    pub fn work(link: &'a Link, config: &'a Config, job: &Job, equipment: &'a Equipment) -> Result<Ending> {
+    pub fn work(
+        link: &'a Link,
+        config: &'a Config,
+        origin: Option<&'a Origin>,
+        job: &Job,
+        equipment: &'a Equipment,
+    ) -> Result<Ending> {
         let (kind, what, detail) = match &job.resignation {
             Some(why) => (Kind::Resigned, why.clone(), String::new()),
-            None => match Self::serve(link, config, equipment) {
+            None => match Self::serve(link, config, origin, job, equipment) {
                 Ok(ending) => return Ok(ending),
                 Err(fault) => (Kind::Unusable, fault.what, fault.detail),
             },
@@ -53,11 +67,38 @@ impl<'a> Shift<'a> {
         }
     }
 
-    fn serve(link: &'a Link, config: &'a Config, equipment: &'a Equipment) -> Result<Ending, Fault> {
-        let environments = Environments::load(config, &equipment.supplies, link.is_over.clone())?;
+    fn serve(
+        link: &'a Link,
+        config: &'a Config,
+        origin: Option<&'a Origin>,
+        job: &Job,
+        equipment: &'a Equipment,
+    ) -> Result<Ending, Fault> {
+        let is_service = job.member.rank.is_none();
+        let setup = Setup {
+            rules: origin.map_or(Rules::FIRST, |origin| origin.details.read_by),
+            // Whoever starts a service picks its directory.
+            directory: origin.and_then(|origin| origin.workplace(is_service)),
+            most_row_bytes: Some(limits::TRAJECTORY_BYTES / ((config.rollout.length + 1) * config.groups().size)),
+            ..Setup::default()
+        };
+        if let Some(directory) = setup.directory.as_deref().filter(|_| is_service) {
+            origin::announce_workplace(directory);
+        }
+        let environments = Environments::load(config, &equipment.supplies, setup, link.is_over.clone())?;
         let (held, assembly) = Default::default();
-        let mut shift =
-            Self { link, config, equipment, environments, held, partial: None, assembly, policy: None, unusable: None };
+        let mut shift = Self {
+            link,
+            config,
+            origin,
+            equipment,
+            environments,
+            held,
+            partial: None,
+            assembly,
+            policy: None,
+            unusable: None,
+        };
         link.send(Sent::Ready(v1::Ready { evaluates: true }));
         loop {
             match link.receive() {
@@ -102,7 +143,7 @@ impl<'a> Shift<'a> {
                 self.held.push(Held::new(lease.id, Group::new(lease.first_env as usize, seeds, snapshot), states));
             }
         }
-        self.environments.open(&mut self.held[known..].iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
+        self.make(known)?;
         let spaces = serde_json::to_string(&self.environments.spaces())?;
         if spaces.len() > 3 * troupe_proto::CHUNK_BYTES {
             bail!(
@@ -110,11 +151,47 @@ impl<'a> Shift<'a> {
                 spaces.len()
             );
         }
+        let read_by = self.origin.map_or(Rules::FIRST, |origin| origin.details.read_by);
+        let found = self.environments.details().cloned().unwrap_or(Details { is_in_rust: true, ..Details::default() });
+        let mut details = serde_json::to_string(&Details { read_by, ..found })?;
+        self.pass_on_notices();
         for held in self.held[known..].iter().filter(|held| held.group.fault.is_none()) {
-            self.link.send(Sent::Opened(v1::Opened { lease: held.lease, spaces: spaces.clone() }));
+            let details = std::mem::take(&mut details);
+            self.link.send(Sent::Opened(v1::Opened { lease: held.lease, spaces: spaces.clone(), details }));
         }
         self.report_faults();
         Ok(())
+    }
+
+    /// Makes the environments of the groups from position `first` on. The very first group goes alone, unless
+    /// that would cost time, so that spaces which no network can take are refused before the others are made.
+    fn make(&mut self, first: usize) -> Result<()> {
+        let mut groups: Vec<&mut Group> = self.held[first..].iter_mut().map(|held| &mut held.group).collect();
+        let goes_alone = self.environments.spaces().is_none() && !self.config.rollout.isolate && groups.len() > 1;
+        let (alone, rest) = groups.split_at_mut(goes_alone.into());
+        if goes_alone {
+            self.environments.open(alone);
+            match (self.environments.spaces(), &alone[0].fault) {
+                (Some(spaces), _) => drop(network(self.config, self.origin, self.equipment, spaces)?),
+                (None, fault) => {
+                    let lost = Fault::new(FaultKind::Bystander, "an earlier group could not be made");
+                    let shared = fault.clone().filter(|fault| fault.kind == FaultKind::Unusable).unwrap_or(lost);
+                    rest.iter_mut().for_each(|group| group.fault = Some(shared.clone()));
+                    return Ok(());
+                }
+            }
+        }
+        self.environments.open(rest);
+        Ok(())
+    }
+
+    fn pass_on_notices(&mut self) {
+        for text in self.environments.take_notices() {
+            match self.origin {
+                Some(_) => self.link.send(Sent::Notice(v1::Notice { text })),
+                None => say::warning(text),
+            }
+        }
     }
 
     fn load(&mut self, weights: Weights) -> Result<()> {
@@ -122,7 +199,7 @@ impl<'a> Shift<'a> {
             Some(policy) => policy,
             None => {
                 let spaces = self.environments.spaces().context("weights came before any lease")?;
-                let network = Arc::new(Network::new(spaces, &self.config.network, self.equipment.blueprints)?);
+                let network = Arc::new(network(self.config, self.origin, self.equipment, spaces)?);
                 let acting = Acting::new(network, &|network, _| (self.equipment.backend)(self.config, network))?;
                 self.policy.insert((acting, 0))
             }
@@ -133,14 +210,16 @@ impl<'a> Shift<'a> {
 
     fn collect(&mut self, collect: &v1::Collect) -> Result<()> {
         let (acting, version) = self.policy.as_mut().context("a rollout was asked for before any weights came")?;
+        let version = *version;
         let wanted: std::collections::HashSet<&u64> = collect.leases.iter().collect();
         let mut held: Vec<&mut Held> = self.held.iter_mut().filter(|held| wanted.contains(&held.lease)).collect();
         let first_step = collect.rollout * self.config.rollout.length as u64;
         let steps = first_step..first_step + self.config.rollout.length as u64;
         rollout::collect(&mut held, &mut self.environments, acting, self.config.seed, steps, &self.link.is_over)?;
-        for held in held {
+        self.pass_on_notices();
+        for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease)) {
             if let (Some(trajectory), Ok(())) = (held.finish(&self.environments), self.link.check()) {
-                let encoded = troupe_proto::encode_trajectory(trajectory, *version);
+                let encoded = troupe_proto::encode_trajectory(trajectory, version);
                 troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
                 (self.equipment.progress)();
             }

@@ -40,9 +40,27 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
     if error.is::<Refusal>() { 2 } else { 1 }
 }
 
-/// The candidate that `typed` most resembles.
+/// The fix for an error that comes from this process's limits, and not from what it was trying to do.
+pub fn shortage(error: &std::io::Error) -> Option<&'static str> {
+    match error.raw_os_error()? {
+        libc::EMFILE | libc::ENFILE => Some(
+            "no file descriptors are left: raise `ulimit -n`, or with rollout.isolate spread --envs over more actors",
+        ),
+        libc::EAGAIN => Some("no more processes may be started: raise `ulimit -u`, or lower --envs"),
+        libc::ENOMEM => Some("there is no memory left: free some, or lower --envs"),
+        _ => None,
+    }
+}
+
+/// The message for a temporary file or folder that could not be made.
+pub fn no_temporary_file(error: &std::io::Error) -> String {
+    let fix = shortage(error).unwrap_or("set TMPDIR to a folder that you may write to, and that has room");
+    format!("cannot make a temporary file in {}: {error}\n  fix: {fix}", std::env::temp_dir().display())
+}
+
+/// The candidate that `typed` most resembles, if any is close.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let likeness = |known: &str| strsim::normalized_damerau_levenshtein(&typed, &known.to_lowercase());
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|best| likeness(best) >= 0.6)
 }

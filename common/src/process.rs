@@ -41,10 +41,17 @@ impl Stat {
     }
 }
 
+/// Whether the process still runs. One that `/proc` hides from us does, until the kernel says otherwise.
+pub fn is_alive(pid: u32) -> bool {
+    let exists = nix::sys::signal::kill(Pid::from_raw(pid as i32), None) != Err(nix::errno::Errno::ESRCH);
+    exists && !Stat::of(pid).is_some_and(|stat| stat.is_zombie)
+}
+
 /// Starts `command` as the leader of its own session or group.
 ///
 /// It gets `handed` as descriptors 3, 4, … and no other beyond the standard three, and `on_death`
 /// when the calling *thread* ends. So call this from a thread that lives as long as the child should.
+/// It starts with SIGUSR1 ignored, since Slurm sends that to every process of a step, however young.
 pub fn spawn(command: &mut Command, apart: Apart, handed: &[BorrowedFd], on_death: Signal) -> io::Result<Child> {
     let first_free = FIRST_HANDED + handed.len() as RawFd;
     // Copies above the targets, so that placing one cannot close another.
@@ -65,6 +72,8 @@ pub fn spawn(command: &mut Command, apart: Apart, handed: &[BorrowedFd], on_deat
             Apart::Group => unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?,
         }
         nix::sys::prctl::set_pdeathsig(on_death)?;
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { nix::sys::signal::signal(Signal::SIGUSR1, nix::sys::signal::SigHandler::SigIgn) }?;
         if unistd::getppid() != parent {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
@@ -80,6 +89,11 @@ pub fn spawn(command: &mut Command, apart: Apart, handed: &[BorrowedFd], on_deat
     };
     // SAFETY: between fork and exec, `prepare` makes only system calls: it neither allocates nor locks.
     unsafe { command.pre_exec(prepare) }.spawn()
+}
+
+/// A file for a child's output, which needs no folder and no disk.
+pub fn memory_file() -> io::Result<std::fs::File> {
+    Ok(nix::sys::memfd::memfd_create(c"troupe", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
 }
 
 /// A copy of the descriptor that [`spawn`] handed to this process at `position`.

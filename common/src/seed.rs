@@ -9,6 +9,8 @@ pub enum Purpose {
     Weights = 4,
     Check = 5,
     Evaluation = 6,
+    /// The seed of `troupe eval`, whose episodes must not be those that picked the best policy.
+    FreshEpisodes = 7,
 }
 
 /// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.

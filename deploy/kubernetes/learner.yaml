@@ -32,8 +32,8 @@ spec:
             - --stop-at-return=475
             - --device=cuda
             - --out=/runs/cartpole
-            - --listen=0.0.0.0:50051
-            - --metrics-listen=0.0.0.0:9090
+            - "--listen=[::]:50051"
+            - "--metrics-listen=[::]:9090"
             - --token-file=/secrets/token
           ports:
             - { name: grpc, containerPort: 50051 }

@@ -13,7 +13,7 @@ fn steps(criterion: &mut Criterion) {
     benchmarks.throughput(Throughput::Elements(ENVS.into()));
     for env in ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1"] {
         let config = Config { env: env.into(), ..Config::default() };
-        let mut environments = Environments::load(&config, &supplies, Default::default()).unwrap();
+        let mut environments = Environments::load(&config, &supplies, Default::default(), Default::default()).unwrap();
         let mut group = Group::new(0, (0..ENVS).collect(), Vec::new());
         environments.open(&mut [&mut group]);
         benchmarks.bench_function(env, |run| {

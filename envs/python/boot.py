@@ -1,13 +1,10 @@
 """The command that the interpreter is started with. It gets the rest of troupe's source from its parent."""
 
 import json
-import signal
 import socket
 import sys
 import types
 
-# Slurm sends its warning to every process of a step, and only the learner acts on it.
-signal.signal(signal.SIGUSR1, lambda *_: None)
 requests, replies = socket.socket(fileno=3), socket.socket(fileno=5)
 requests.set_inheritable(False)
 replies.set_inheritable(False)

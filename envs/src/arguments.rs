@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
+use troupe_common::config::literal;
 
 /// Which of a run's environments is being made.
 pub struct Instance {
@@ -20,9 +21,9 @@ impl Instance {
         self.index
     }
 
-    /// The value of `--env-arg KEY=…`, if it was given.
+    /// The value of `--env-arg KEY=…`, if it was given and is not `None`.
     pub fn argument<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let value = self.arguments.get(key).cloned();
+        let value = self.arguments.get(key).and_then(literal::plain);
         value.map(Value::try_into).transpose().with_context(|| format!("`env_args.{key}` has the wrong type"))
     }
 }
@@ -67,6 +68,7 @@ pub(crate) fn to_json(value: &Value) -> String {
     let quoted = |text: &str| serde_json::Value::from(text).to_string();
     match value {
         Value::Float(x) if x.is_infinite() => format!("{}Infinity", if *x < 0.0 { "-" } else { "" }),
+        Value::Float(x) if x.is_nan() => "NaN".into(),
         Value::Float(x) => format!("{x:?}"),
         Value::String(text) => quoted(text),
         Value::Datetime(time) => quoted(&time.to_string()),

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use troupe_common::config::Config;
+use troupe_common::origin::{Details, Rules};
 use troupe_common::space::Spaces;
 
 pub use self::arguments::Instance;
@@ -34,6 +35,10 @@ trait Host {
 
     /// Of the group's first instance.
     fn render(&mut self, group: &Group) -> Result<Picture, Fault>;
+
+    fn findings(&mut self) -> Option<&mut Findings> {
+        None
+    }
 
     /// Appends all that `open` needs to carry the group on, or returns false.
     fn save(&self, _group: &Group, _snapshot: &mut Vec<u8>) -> bool {
@@ -58,6 +63,26 @@ impl Supplies {
     }
 }
 
+/// How a Python environment is to be made, beyond what its config says.
+#[derive(Clone, Default)]
+pub struct Setup {
+    pub rules: Rules,
+    /// Its working directory, if that is not ours.
+    pub directory: Option<PathBuf>,
+    /// Whether a policy file from elsewhere names it, so that it may not be just any code.
+    pub distrusts_env: bool,
+    pub distrusts_wrappers: bool,
+    /// A larger observation is refused before a second instance is made.
+    pub most_row_bytes: Option<usize>,
+}
+
+/// What a host has learnt of the environment as a whole.
+#[derive(Default)]
+struct Findings {
+    notices: Vec<String>,
+    details: Details,
+}
+
 /// One run's environment, held to its contract at every step.
 pub struct Environments {
     name: String,
@@ -67,17 +92,17 @@ pub struct Environments {
 
 impl Environments {
     /// Finds the environment, and makes no instance yet. Setting `interrupt` ends any wait for Python.
-    pub fn load(config: &Config, supplies: &Supplies, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
+    pub fn load(config: &Config, supplies: &Supplies, setup: Setup, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
         let host = match supplies.native(&config.env) {
             Some(registered) => registered.host(config),
-            None => python::Python::load(config, &supplies.python, interrupt).map(|host| Box::new(host) as _),
+            None => python::Python::load(config, &supplies.python, setup, interrupt).map(|host| Box::new(host) as _),
         };
         let host = host.map_err(|fault| {
             let like = classic::all()
                 .into_iter()
                 .find(|known| known.name != config.env && known.name.eq_ignore_ascii_case(&config.env));
             let what = like.map_or(fault.what, |like| format!("it is unknown\n  fix: did you mean `{}`?", like.name));
-            let what = format!("cannot use the environment {}: {what}", config.env);
+            let what = format!("cannot use the environment {}: {what}", config.env.replace(char::is_control, "?"));
             Fault { kind: FaultKind::Unusable, what, ..fault }
         })?;
         Ok(Self { name: config.env.clone(), host, contract: None })
@@ -86,6 +111,16 @@ impl Environments {
     /// Known once an instance has been made.
     pub fn spaces(&self) -> Option<&Spaces> {
         self.contract.as_ref().map(|contract| &contract.spaces)
+    }
+
+    /// Known once an instance has been made. `None` for an environment in Rust.
+    pub fn details(&mut self) -> Option<&Details> {
+        self.host.findings().map(|findings| &findings.details)
+    }
+
+    /// Warnings for the user that have not been taken yet.
+    pub fn take_notices(&mut self) -> Vec<String> {
+        self.host.findings().map(|findings| std::mem::take(&mut findings.notices)).unwrap_or_default()
     }
 
     pub fn open(&mut self, groups: &mut [&mut Group]) {

@@ -3,13 +3,15 @@
 use serde::Serialize;
 use troupe_common::roles::Rank;
 
-use crate::Sight;
+use crate::{Library, Misfit, Sight};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Problem {
     pub rank: Rank,
     pub what: String,
     pub fix: String,
+    #[serde(skip)]
+    pub is_about_gpu: bool,
 }
 
 const STUB_LIBRARY: u32 = 34;
@@ -21,9 +23,14 @@ const VERSION_MISMATCH: u32 = 803;
 pub fn problems(rank: Rank, sight: &Sight) -> Vec<Problem> {
     let pinned = sight.bound_within.filter(|_| sight.cores == 1).map(|cores| {
         let fix = "use mpiexec --bind-to none, or srun --cpus-per-task=N";
-        (format!("it is pinned to one of {cores} cores, which starves a threaded learner"), fix.into())
+        let what = format!("it is pinned to one of {cores} cores, so a learner's threads would share that one");
+        Problem { rank, what, fix: fix.into(), is_about_gpu: false }
     });
-    gpu_problem(sight).into_iter().chain(pinned).map(|(what, fix)| Problem { rank, what, fix }).collect()
+    gpu_problem(sight)
+        .map(|(what, fix)| Problem { rank, what, fix, is_about_gpu: true })
+        .into_iter()
+        .chain(pinned)
+        .collect()
 }
 
 /// The cause and the fix.
@@ -40,7 +47,7 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
     let Some(driver) = &cuda.driver else {
         if sight.has_kernel_driver || sight.has_device_nodes {
             return said(
-                "the NVIDIA driver is installed, but libcuda.so.1 is not on this rank's loader path",
+                "the NVIDIA driver is installed, but libcuda.so.1 is not on the loader path (LD_LIBRARY_PATH)",
                 "pass the path on, as in mpiexec -x LD_LIBRARY_PATH (remote shells do not inherit it); start a container with --gpus all or --nv",
             );
         }
@@ -69,7 +76,7 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
             &format!("the CUDA driver does not start (error {code})"),
             "see whether nvidia-smi works, and what dmesg says; a reboot often cures it",
         ),
-        _ if !cuda.gpus.is_empty() => missing_library(sight).or_else(|| mask_problem(sight)),
+        _ if !cuda.gpus.is_empty() => library_problem(sight).or_else(|| mask_problem(sight)),
         _ if sight.is_slurm_without_gpu => no_step_gpu(),
         _ if sight.mask.is_some() => mask_problem(sight),
         Some(INVALID_DEVICE) => said(
@@ -87,19 +94,47 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
     }
 }
 
-fn missing_library(sight: &Sight) -> Option<(String, String)> {
+/// The first architecture that CUDA 13 supports.
+const TURING: i32 = 75;
+
+fn library_problem(sight: &Sight) -> Option<(String, String)> {
     let cuda = &sight.cuda;
-    let is_old = cuda.driver.as_ref()?.version.as_ref().is_some_and(|version| version.starts_with("12"));
+    let (index, gpu) = cuda.gpus.iter().enumerate().find(|(_, gpu)| !gpu.usable)?;
+    let driver = cuda.driver.as_ref()?.version.as_deref().unwrap_or("13");
+    let major: u32 = driver.split('.').next()?.parse().ok()?;
+    if major < 12 {
+        return Some((
+            format!("the driver supports only CUDA {driver}, and troupe needs 12"),
+            "upgrade the driver to 525 or later".into(),
+        ));
+    }
+    let suffix = if major == 12 || gpu.architecture < TURING { "-cu12" } else { "" };
     let all = [("cuBLAS", "nvidia-cublas", &cuda.cublas), ("NVRTC", "nvidia-cuda-nvrtc", &cuda.nvrtc)];
-    let (names, wheels): (Vec<&str>, Vec<String>) = (all.into_iter().filter(|(_, _, found)| found.is_none()))
-        .map(|(name, wheel, _)| (name, format!("{wheel}{}", if is_old { "-cu12" } else { "" })))
-        .unzip();
-    let what = format!(
-        "it sees a GPU, but {} cannot be found on the loader's path, under CUDA_HOME or in Python's nvidia wheels",
-        names.join(" and ")
-    );
-    (!names.is_empty())
-        .then(|| (what, format!("python3 -m pip install {}, or set CUDA_HOME to a CUDA toolkit", wheels.join(" "))))
+    let cause = |(name, _, found): &(&str, &str, &Option<Library>)| {
+        let Some(Library { path, version, misfit }) = found else { return Some(format!("{name} cannot be found")) };
+        let library =
+            format!("{name} {}({path})", version.as_ref().map_or(String::new(), |version| format!("{version} ")));
+        Some(match misfit.as_ref()? {
+            Misfit::NewerThanDriver => {
+                format!("{library} needs driver 580 or later, and this one supports only CUDA {driver}")
+            }
+            Misfit::NewerThanCard => format!("{library} no longer supports the {} (sm_{})", gpu.name, gpu.architecture),
+            Misfit::Fails(why) => format!("{library} does not work for sm_{}: {why}", gpu.architecture),
+        })
+    };
+    let causes: Vec<String> = all.iter().filter_map(cause).collect();
+    let wanted = all.iter().filter(|library| causes.is_empty() || cause(library).is_some());
+    let wheels = wanted.map(|(_, wheel, _)| format!("{wheel}{suffix}")).collect::<Vec<_>>().join(" ");
+    let what = match (&cuda.cublas, &cuda.nvrtc) {
+        _ if causes.is_empty() => format!("no cuBLAS or NVRTC that is installed supports cuda:{index}, the {} (sm_{})", gpu.name, gpu.architecture),
+        (None, None) => "it sees a GPU, but cuBLAS and NVRTC cannot be found on the loader's path, under CUDA_HOME or in Python's nvidia wheels".into(),
+        _ => format!("it sees a GPU, but {}", causes.join(", and ")),
+    };
+    let is_broken =
+        all.iter().any(|(_, _, found)| matches!(found, Some(Library { misfit: Some(Misfit::Fails(_)), .. })));
+    let (again, toolkit) =
+        (if is_broken { "--upgrade --force-reinstall " } else { "" }, if suffix.is_empty() { "" } else { " 12" });
+    Some((what, format!("python3 -m pip install {again}{wheels}, or set CUDA_HOME to a CUDA{toolkit} toolkit")))
 }
 
 /// The driver stops reading a mask at its first invalid entry.
@@ -164,7 +199,11 @@ mod tests {
                 "loader path",
                 "-x LD_LIBRARY_PATH",
             ),
-            (changed(&[0], |sight| sight.cuda.nvrtc = None), "NVRTC cannot", "install nvidia-cuda-nvrtc,"),
+            (
+                changed(&[0], |sight| (sight.cuda.nvrtc, sight.cuda.gpus[0].usable) = (None, false)),
+                "NVRTC cannot",
+                "install nvidia-cuda-nvrtc,",
+            ),
             (changed(&[0], |sight| (sight.cores, sight.bound_within) = (1, Some(8))), "pinned", "--bind-to none"),
         ] {
             let found = problems(0, &sight);

@@ -6,7 +6,8 @@ use troupe_common::process::Stat;
 use troupe_common::roles::Rank;
 
 /// Variables that tie a process to its launcher. A role's process must have none.
-pub(crate) const PREFIXES: [&str; 8] = ["OMPI_", "PMIX_", "PMI_", "HYDRA_", "HYDI_", "ORTE_", "PRTE_", "MPI_LOCAL"];
+pub(crate) const PREFIXES: [&str; 10] =
+    ["OMPI_", "PMIX_", "PMI_", "HYDRA_", "HYDI_", "ORTE_", "PRTE_", "MPI_LOCAL", "PALS_RANKID", "ALPS_APP_PE"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -15,6 +16,8 @@ enum Kind {
     Hydra,
     /// With the step's process-management interface, if it has one.
     Srun(Option<Interface>),
+    /// One that gives a rank and no size, such as HPE's PALS. With the interface that it can be reached by.
+    Sizeless(Option<Interface>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,15 +29,30 @@ enum Interface {
 #[derive(Clone, Debug)]
 pub struct Launcher {
     kind: Kind,
-    pub size: usize,
+    pub size: Option<usize>,
     pub rank: Rank,
-    /// The variable that gave `size`.
+    /// The ranks on this host, if it says.
+    local_size: Option<usize>,
+    /// The variable that gave `size` or, with none, `rank`.
     variable: &'static str,
 }
 
 impl Launcher {
     pub fn detect() -> Option<Self> {
-        Self::from(|name| std::env::var(name).ok())
+        Self::from(|name| std::env::var(name).ok()).filter(|launcher| !launcher.is_terminal_shell())
+    }
+
+    /// Whether we were typed into the shell of `srun --pty bash`, which has a step's variables and is no launch.
+    ///
+    /// A step started from that shell inherits its variables. Such a step's tasks have no terminal.
+    fn is_terminal_shell(&self) -> bool {
+        if !matches!(self.kind, Kind::Srun(_)) || self.rank > 0 || std::env::var_os("SLURM_PTY_PORT").is_none() {
+            return false;
+        }
+        let is_slurms =
+            |pid: &u32| std::fs::read(format!("/proc/{pid}/comm")).map_or(true, |name| name.starts_with(b"slurmstepd"));
+        let Some(daemon) = self.process().filter(is_slurms) else { return true };
+        daemon != std::os::unix::process::parent_id() && std::fs::File::open("/dev/tty").is_ok()
     }
 
     /// `SLURM_NTASKS` and `SLURM_PROCID` prove nothing: a plain batch script has them too.
@@ -48,10 +66,38 @@ impl Launcher {
             ("PMI_SIZE", "PMI_RANK", pmi),
             ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", srun),
         ];
-        candidates.into_iter().find_map(|(size, rank, kind)| {
-            let rank = variable(rank).and_then(|rank| rank.parse().ok()).unwrap_or(0);
-            Some(Self { kind, size: variable(size)?.parse().ok()?, rank, variable: size })
+        let number = |name| variable(name)?.parse().ok();
+        let local_size =
+            ["MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "JSM_NAMESPACE_LOCAL_SIZE"]
+                .into_iter()
+                .find_map(number);
+        let sized = candidates.into_iter().find_map(|(size, rank, kind)| {
+            Some(Self { kind, size: Some(number(size)?), rank: number(rank).unwrap_or(0), local_size, variable: size })
+        });
+        let pmi = (has("PMI_PORT") || has("PMI_FD")).then_some(Interface::Pmi);
+        let has_pmix_server =
+            ["PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_URI3", "PMIX_SERVER_URI4"].into_iter().any(has);
+        let kind = Kind::Sizeless(has_pmix_server.then_some(Interface::Pmix).or(pmi));
+        let sizeless = |name| Some(Self { kind, size: None, rank: number(name)?, local_size, variable: name });
+        sized.or_else(|| {
+            ["PMIX_RANK", "PMI_ID", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"].into_iter().find_map(sizeless)
         })
+    }
+
+    /// Whether it is sure to have started more than this process.
+    pub fn has_others(&self) -> bool {
+        self.rank > 0 || self.size.or(self.local_size).is_some_and(|size| size > 1)
+    }
+
+    /// Whether this process may take itself for the whole job, where MPI cannot be asked.
+    pub(crate) fn seems_alone(&self) -> bool {
+        self.rank == 0 && self.size.or(self.local_size) == Some(1)
+    }
+
+    /// Whether this rank is the one to say that the ranks cannot meet. Rank 0 may not know that there are others.
+    pub fn reports_mismatch(&self) -> bool {
+        let was_asked = crate::mpi_library().is_some_and(|library| !self.is_foreign_to(&library));
+        self.rank == 0 || self.rank == 1 && self.size.is_none() && self.local_size.map_or(was_asked, |size| size == 1)
     }
 
     pub fn name(&self) -> &'static str {
@@ -59,17 +105,18 @@ impl Launcher {
             Kind::OpenMpi => "openmpi",
             Kind::Hydra => "mpich",
             Kind::Srun(_) => "srun",
+            Kind::Sizeless(_) => "pmi",
         }
     }
 
     /// Whether starting `library` here is sure to give singletons, or an abort with a message of its own.
     pub(crate) fn is_foreign_to(&self, library: &str) -> bool {
         match self.kind {
-            Kind::OpenMpi | Kind::Srun(Some(Interface::Pmix)) => {
+            Kind::OpenMpi | Kind::Srun(Some(Interface::Pmix)) | Kind::Sizeless(Some(Interface::Pmix)) => {
                 library.starts_with("MPICH") && !library.ends_with("PMIx")
             }
-            Kind::Hydra => library.starts_with("Open MPI"),
-            Kind::Srun(interface) => interface.is_none(),
+            Kind::Hydra | Kind::Sizeless(Some(Interface::Pmi)) => library.starts_with("Open MPI"),
+            Kind::Srun(interface) | Kind::Sizeless(interface) => interface.is_none(),
         }
     }
 
@@ -79,8 +126,12 @@ impl Launcher {
             Kind::OpenMpi => "Open MPI's mpiexec",
             Kind::Hydra => "the mpiexec of MPICH or a relative",
             Kind::Srun(_) => "srun",
+            Kind::Sizeless(_) => "a launcher",
         };
-        let started = format!("{launcher} started {} ranks ({}={})", self.size, self.variable, self.size);
+        let started = match self.size {
+            Some(size) => format!("{launcher} started {size} ranks ({}={size})", self.variable),
+            None => format!("{launcher} started this process as one of its ranks ({}={})", self.variable, self.rank),
+        };
         let rebuild =
             "rebuild for this launcher: cargo clean --release -p mpi-sys && MPICC=/its/bin/mpicc cargo build --release";
         let Some(library) = library else {
@@ -94,6 +145,12 @@ impl Launcher {
             Kind::Srun(_) => {
                 let plugin = if library.starts_with("Open MPI") { "pmix" } else { "pmi2" };
                 format!("use srun --mpi={plugin}, or mpiexec inside the allocation")
+            }
+            Kind::Sizeless(_) => {
+                format!(
+                    "launch with the mpiexec of {library}; or, for a single process, unset {}; or {rebuild}",
+                    self.variable
+                )
             }
             _ => format!("launch with the mpiexec of {library}, or {rebuild}"),
         };
@@ -138,12 +195,13 @@ mod tests {
         let variable = |name: &str| {
             environment.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
-        Launcher::from(variable).map(|launcher| (launcher.kind, launcher.size, launcher.rank))
+        Launcher::from(variable).map(|launcher| (launcher.kind, launcher.size.unwrap_or(0), launcher.rank))
     }
 
     #[test]
     fn the_innermost_launcher_counts_and_a_batch_script_is_none() {
         assert_eq!(detect("SLURM_NTASKS=4 SLURM_PROCID=0"), None);
+        assert_eq!(detect("PMI_ID=2 PMI_PORT=node:1"), Some((Kind::Sizeless(Some(Interface::Pmi)), 0, 2)));
         assert_eq!(detect("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=2"), Some((Kind::Srun(None), 4, 2)));
         assert_eq!(
             detect("SLURM_STEP_NUM_TASKS=4 PMI_SIZE=4 PMI_RANK=1"),

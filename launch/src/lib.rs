@@ -16,6 +16,6 @@ mod world;
 
 pub use self::diagnosis::{Problem, problems};
 pub use self::launcher::{Launcher, is_on_terminal};
-pub use self::placement::{Wishes, place, table};
-pub use self::sight::{Cuda, Gpu, Library, Sight};
+pub use self::placement::{Wishes, place, spares, table};
+pub use self::sight::{Cuda, Gpu, Library, Misfit, Sight};
 pub use self::world::{World, mpi_library};

@@ -1,15 +1,41 @@
 //! The learner's socket, and the addresses under which others may reach it.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener};
+use std::os::fd::AsRawFd;
 
+use nix::errno::Errno;
 use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::{Backlog, listen};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn6, listen, sockopt};
 use troupe_common::error::Refusal;
+
+/// Every interface, by IPv6 and IPv4 alike, or by the one of them that this kernel has.
+fn bind_everywhere(port: u16) -> std::io::Result<TcpListener> {
+    let socket = match socket::socket(AddressFamily::Inet6, SockType::Stream, SockFlag::SOCK_CLOEXEC, None) {
+        Err(Errno::EAFNOSUPPORT) => return TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
+        made => made?,
+    };
+    socket::setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+    socket::setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+    socket::bind(socket.as_raw_fd(), &SockaddrIn6::from(SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0)))?;
+    listen(&socket, Backlog::MAXCONN)?;
+    Ok(socket.into())
+}
+
+/// 127.0.0.1, unless this host has only IPv6.
+pub fn loopback() -> IpAddr {
+    let has = |ip: IpAddr| TcpListener::bind((ip, 0)).is_ok();
+    if has(Ipv4Addr::LOCALHOST.into()) || !has(Ipv6Addr::LOCALHOST.into()) {
+        Ipv4Addr::LOCALHOST.into()
+    } else {
+        Ipv6Addr::LOCALHOST.into()
+    }
+}
 
 /// `option` is the flag that gave the address.
 pub fn bind(address: &str, option: &str) -> Result<TcpListener, Refusal> {
-    let listener = TcpListener::bind(address).map_err(|error| {
+    let port = address.strip_prefix("[::]:").and_then(|port| port.parse().ok());
+    let listener = port.map_or_else(|| TcpListener::bind(address), bind_everywhere).map_err(|error| {
         let fix = match error.kind() {
             ErrorKind::AddrInUse => "stop what has that port, or pick another (0 is any free one)",
             _ => "use an address of this host, and a port of 1024 or more",
@@ -23,7 +49,7 @@ pub fn bind(address: &str, option: &str) -> Result<TcpListener, Refusal> {
 
 /// For clients on this host.
 pub fn nearby(bound: SocketAddr) -> SocketAddr {
-    if bound.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, bound.port()).into() } else { bound }
+    if bound.ip().is_unspecified() { (loopback(), bound.port()).into() } else { bound }
 }
 
 /// For clients elsewhere: each interface's own address, since a host's name may resolve to loopback.

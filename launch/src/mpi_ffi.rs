@@ -16,20 +16,14 @@ pub fn library() -> String {
     if version.contains("--with-pmix") || version.contains("--with-pmi=pmix") { name + " with PMIx" } else { name }
 }
 
-/// Keeps a GPU-aware MPI from starting CUDA. Call it while the process has one thread.
+/// Keeps a GPU-aware MPI from starting CUDA, and leaves its transports to the site. Call it while the process has one thread.
 pub fn prepare() {
-    let mut settings = vec![
+    let settings = [
         ("MPIR_CVAR_ENABLE_GPU", "0"),
         ("OMPI_MCA_opal_cuda_support", "0"),
         ("OMPI_MCA_accelerator", "null"),
         ("I_MPI_OFFLOAD", "0"),
     ];
-    if std::env::var_os("OMPI_COMM_WORLD_LOCAL_SIZE") == std::env::var_os("OMPI_COMM_WORLD_SIZE")
-        && std::env::var_os("OMPI_COMM_WORLD_SIZE").is_some()
-    {
-        // On one host there is no fabric to look for, and looking is most of the start-up.
-        settings.push(("OMPI_MCA_pml", "ob1"));
-    }
     for (name, value) in settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()) {
         // SAFETY: no other thread exists yet to read the environment.
         unsafe { std::env::set_var(name, value) };

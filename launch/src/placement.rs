@@ -14,6 +14,8 @@ pub struct Wishes<'a> {
     pub place: &'a [String],
     /// Why this run's network cannot use any GPU, with the fix.
     pub cpu_only: Option<&'a str>,
+    /// Whether there is no launcher, so that all roles see what this process does.
+    pub is_alone: bool,
 }
 
 /// A role and device for each rank. By default the lowest rank that sees a usable GPU learns on it.
@@ -31,11 +33,14 @@ pub fn place(sights: &[Sight], wishes: &Wishes) -> Result<Vec<Member>, Refusal> 
         let index = choose(rank, sights, device, wishes, &taken)?;
         let gpu = index.map(|index| &sight.cuda.gpus[index]);
         let why = match (gpu, device) {
+            (Some(_), DeviceSpec::Auto | DeviceSpec::Cuda) if wishes.place.is_empty() && wishes.is_alone => {
+                "the first usable GPU".into()
+            }
             (Some(_), DeviceSpec::Auto | DeviceSpec::Cuda) if wishes.place.is_empty() => {
                 "the lowest rank that sees a usable GPU".into()
             }
             (None, DeviceSpec::Auto) => {
-                match (wishes.cpu_only, gpu_problem(sight).filter(|_| sight.usable().is_empty())) {
+                match (wishes.cpu_only, gpu_problem(sight).filter(|_| sight.usable().next().is_none())) {
                     (Some(reason), _) => reason.lines().next().unwrap_or_default().into(),
                     (_, Some((what, _))) => format!("no usable GPU: {what}"),
                     _ => "each GPU that it sees is in use by another rank".into(),
@@ -61,6 +66,24 @@ pub fn place(sights: &[Sight], wishes: &Wishes) -> Result<Vec<Member>, Refusal> 
     Ok(members)
 }
 
+/// What a role that asked for any GPU is to try, in turn, if the one that it was given is full or held by another job.
+pub fn spares(member: &Member, members: &[Member], sight: &Sight, wishes: &Wishes) -> Vec<Member> {
+    let written = member.rank.zip(as_written(members.len(), wishes).ok()).map(|(rank, asked)| asked[rank].1.clone());
+    if member.gpu_uuid.is_none()
+        || !matches!(written.as_ref().unwrap_or(wishes.device), DeviceSpec::Auto | DeviceSpec::Cuda)
+    {
+        return Vec::new();
+    }
+    let free = sight.usable().filter(|(_, gpu)| members.iter().all(|other| other.gpu_uuid.as_ref() != Some(&gpu.uuid)));
+    free.map(|(index, gpu)| Member {
+        device: format!("cuda:{index}"),
+        gpu_uuid: Some(gpu.uuid.clone()),
+        why: "the first usable GPU that no other job has filled or holds".into(),
+        ..member.clone()
+    })
+    .collect()
+}
+
 /// The positions among a rank's usable GPUs that `device` could mean.
 fn matches(sight: &Sight, device: &DeviceSpec) -> Vec<usize> {
     let fits = |&index: &usize| match device {
@@ -69,7 +92,7 @@ fn matches(sight: &Sight, device: &DeviceSpec) -> Vec<usize> {
         DeviceSpec::Index(wanted) => index == *wanted,
         DeviceSpec::Uuid(start) => sight.cuda.gpus[index].uuid.starts_with(start),
     };
-    (0..sight.usable().len()).filter(fits).collect()
+    sight.usable().map(|(index, _)| index).filter(fits).collect()
 }
 
 fn by_default(sights: &[Sight], wishes: &Wishes) -> Vec<(Role, DeviceSpec)> {
@@ -149,7 +172,8 @@ fn choose(
 ) -> Result<Option<usize>, Refusal> {
     let sight = &sights[rank];
     let users = |index: &usize| taken.iter().filter(|uuid| ***uuid == sight.cuda.gpus[*index].uuid).count();
-    let (candidates, who) = (matches(sight, device), format!("rank {rank} ({}) was asked for {device}", sight.host));
+    let name = if wishes.is_alone { "this process".into() } else { format!("rank {rank} ({})", sight.host) };
+    let (candidates, who) = (matches(sight, device), format!("{name} was asked for {device}"));
     match (device, wishes.cpu_only, &candidates[..]) {
         (DeviceSpec::Cpu, ..) | (DeviceSpec::Auto, Some(_), _) => Ok(None),
         (DeviceSpec::Auto, ..) => Ok(candidates.into_iter().find(|index| users(index) == 0)),
@@ -161,7 +185,7 @@ fn choose(
         (_, _, [_, ..]) => Ok(candidates.into_iter().min_by_key(users)),
         (_, _, []) => {
             let seen: Vec<String> =
-                sight.usable().iter().enumerate().map(|(index, gpu)| format!("cuda:{index} is {}", gpu.uuid)).collect();
+                sight.usable().map(|(index, gpu)| format!("cuda:{index} is {}", gpu.uuid)).collect();
             let sees = if seen.is_empty() {
                 "no usable GPU".into()
             } else {
@@ -206,9 +230,17 @@ pub(crate) mod tests {
     use crate::{Cuda, Gpu, Library};
 
     pub fn sight(gpus: &[usize]) -> Sight {
-        let library = Some(Library { path: "lib".into(), version: Some("13.0".into()) });
-        let gpus =
-            gpus.iter().map(|card| Gpu { uuid: format!("GPU-{card}a"), name: "card".into(), memory: 1 }).collect();
+        let library = Some(Library { path: "lib".into(), version: Some("13.0".into()), misfit: None });
+        let gpus = gpus
+            .iter()
+            .map(|card| Gpu {
+                uuid: format!("GPU-{card}a"),
+                name: "card".into(),
+                memory: 1,
+                architecture: 90,
+                usable: true,
+            })
+            .collect();
         Sight {
             cuda: Cuda { gpus, driver: library.clone(), cublas: library.clone(), nvrtc: library, ..Cuda::default() },
             ..Sight::default()
@@ -216,7 +248,7 @@ pub(crate) mod tests {
     }
 
     fn attempt(sights: &[Sight], device: &str, specs: &[String]) -> Result<Vec<Member>, Refusal> {
-        place(sights, &Wishes { device: &device.parse().unwrap(), place: specs, cpu_only: None })
+        place(sights, &Wishes { device: &device.parse().unwrap(), place: specs, cpu_only: None, is_alone: false })
     }
 
     #[test]

@@ -9,12 +9,27 @@ pub struct Gpu {
     pub uuid: String,
     pub name: String,
     pub memory: usize,
+    /// 90 for compute capability 9.0.
+    pub architecture: i32,
+    /// Whether a cuBLAS and an NVRTC were found that fit it.
+    pub usable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Library {
     pub path: String,
     pub version: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub misfit: Option<Misfit>,
+}
+
+/// Why a library that loads cannot be used.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Misfit {
+    NewerThanDriver,
+    NewerThanCard,
+    Fails(String),
 }
 
 /// What the driver said in a process with this rank's mask.
@@ -26,9 +41,10 @@ pub struct Cuda {
     /// How the process that asked ended, if it did not answer.
     pub crash: Option<String>,
     pub driver: Option<Library>,
+    /// These two are for the first usable GPU or, with none, for the first.
     pub cublas: Option<Library>,
     pub nvrtc: Option<Library>,
-    /// Folders that must be added to the loader's path for those two.
+    /// Where those two were looked for, after the loader's path.
     pub extra_folders: Vec<PathBuf>,
 }
 
@@ -78,8 +94,8 @@ impl Sight {
         }
     }
 
-    /// The GPUs that a role could compute on: all that it inherited, if the libraries are there.
-    pub fn usable(&self) -> &[Gpu] {
-        if self.cuda.cublas.is_some() && self.cuda.nvrtc.is_some() { &self.cuda.gpus } else { &[] }
+    /// The GPUs that a role could compute on, each with its position among those that the rank inherited.
+    pub fn usable(&self) -> impl Iterator<Item = (usize, &Gpu)> {
+        self.cuda.gpus.iter().enumerate().filter(|(_, gpu)| gpu.usable)
     }
 }

@@ -13,8 +13,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::signal::SigSet;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use troupe_common::process::{self, Apart, Signal, Stat};
+use troupe_common::process::{self, Apart, Signal};
 use troupe_common::roles::{Member, Role, StopSignal};
 use troupe_common::say;
 
@@ -27,6 +28,11 @@ const TICK: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(8);
 /// Before its first heartbeat, a role may be loading from a slow file system.
 const LOADING: Duration = Duration::from_secs(60);
+
+/// Keeps a SIGUSR1 waiting until there is a [`Supervisor`] to act on it. Call it before any thread is started.
+pub fn hold_warning() {
+    let _ = SigSet::from(Signal::SIGUSR1).thread_block();
+}
 
 /// This program again, free of its launcher and of secrets, with `argument` as its command.
 pub fn own_command(argument: &str) -> Command {
@@ -46,6 +52,8 @@ pub fn own_command(argument: &str) -> Command {
 
 pub struct Charge<'a> {
     pub member: &'a Member,
+    /// What messages call it.
+    pub name: String,
     pub environment: Vec<(&'static str, OsString)>,
     /// The child finds them through [`process::handed`], from position 1 on.
     pub handed: Vec<BorrowedFd<'a>>,
@@ -93,13 +101,13 @@ impl Supervisor {
                 caught.store(signal as usize, Ordering::Relaxed);
             }
         })?;
+        SigSet::from(Signal::SIGUSR1).thread_unblock()?;
         Ok(Self { stop, launcher: launcher.and_then(Launcher::process), is_over: Arc::default() })
     }
 
     /// Call it from a thread that outlives the child: the child is told when that thread ends.
     pub fn run(&self, charge: &Charge, job: &impl serde::Serialize) -> Result<End> {
-        let (job, name) = (serde_json::to_string(job)? + "\n", charge.member.name());
-        let name = if charge.member.rank.is_some() { name } else { charge.member.host.clone() };
+        let (job, name) = (serde_json::to_string(job)? + "\n", &charge.name);
         let mut restarts = 0;
         loop {
             let (mut socket, theirs) = UnixStream::pair()?;
@@ -114,7 +122,7 @@ impl Supervisor {
                 &[&[theirs.as_fd()], &charge.handed[..]].concat(),
                 Signal::SIGCONT,
             );
-            let mut child = started.with_context(|| format!("{name} cannot start its {}", charge.member.role))?;
+            let mut child = started.with_context(|| format!("cannot start the process of {name}"))?;
             drop(theirs);
             socket.set_read_timeout(Some(TICK))?;
             socket.set_write_timeout(Some(LOADING))?;
@@ -139,18 +147,13 @@ impl Supervisor {
                 return Ok(End::GaveUp(format!("its process {how}, after {MOST_RESTARTS} restarts with no progress")));
             }
             restarts += 1;
-            say::warning(format_args!(
-                "{name}: the {}'s process {} {how}; restarting it",
-                charge.member.role,
-                child.id()
-            ));
+            say::warning(format_args!("{name}: its process {} {how}; restarting it", child.id()));
             std::thread::sleep(TICK * restarts);
         }
     }
 
     fn is_abandoned(&self) -> bool {
-        self.is_over.load(Ordering::Relaxed)
-            || self.launcher.is_some_and(|pid| Stat::of(pid).is_none_or(|stat| stat.is_zombie))
+        self.is_over.load(Ordering::Relaxed) || self.launcher.is_some_and(|pid| !process::is_alive(pid))
     }
 
     /// Whether the child said that it was done before it closed the socket, or else why it is to be killed.

@@ -41,7 +41,7 @@ struct Mpi {
 impl World {
     /// Readies the environment for [`World::join`]. Call it before any thread is started.
     pub fn prepare(launcher: Option<&Launcher>) {
-        if launcher.is_some_and(|launcher| launcher.size > 1) {
+        if launcher.is_some_and(|launcher| launcher.size != Some(1)) {
             #[cfg(feature = "mpi")]
             crate::mpi_ffi::prepare();
         }
@@ -49,11 +49,10 @@ impl World {
 
     /// `None` if the launcher's ranks cannot meet, as [`Launcher::mismatch`] explains.
     pub fn join(launcher: Option<&Launcher>, patience: Duration) -> Result<Option<Self>> {
-        let Some(launcher) = launcher.filter(|launcher| launcher.size > 1) else {
-            return Ok(Some(Self { rank: 0, size: 1, patience, mpi: None }));
-        };
+        let alone = Self { rank: 0, size: 1, patience, mpi: None };
+        let Some(launcher) = launcher.filter(|launcher| launcher.size != Some(1)) else { return Ok(Some(alone)) };
         if mpi_library().is_none_or(|library| launcher.is_foreign_to(&library)) {
-            return Ok(None);
+            return Ok(launcher.seems_alone().then_some(alone));
         }
         let ((requests, _asked), (_answer, answers)) = (channel(), channel());
         #[cfg(feature = "mpi")]
@@ -61,11 +60,17 @@ impl World {
             .name("mpi".into())
             .stack_size(8 << 20)
             .spawn(move || crate::mpi_ffi::serve(_asked, _answer))?;
-        let mut world =
-            Self { rank: launcher.rank, size: launcher.size, patience, mpi: Some(Mpi { requests, answers }) };
+        let mut world = Self {
+            rank: launcher.rank,
+            size: launcher.size.unwrap_or(1),
+            patience,
+            mpi: Some(Mpi { requests, answers }),
+        };
         let found: Vec<usize> = world.answer("start MPI")?;
-        world.rank = found[0];
-        Ok((found[1] == launcher.size).then_some(world))
+        (world.rank, world.size) = (found[0], found[1]);
+        // An MPI that cannot reach the launcher makes each process rank 0 of 1.
+        let has_met = launcher.size.map_or(world.size > 1 || !launcher.has_others(), |size| size == world.size);
+        Ok(has_met.then_some(world))
     }
 
     /// Every rank's value, in rank order. `what` completes "waiting for all ranks to".
@@ -97,17 +102,15 @@ impl World {
                 Err(RecvTimeoutError::Timeout) if began.elapsed() < self.patience => {
                     if self.rank == 0 {
                         say::note(format_args!(
-                            "waiting for all {} ranks to {what} ({} s so far)",
-                            self.size,
+                            "waiting for all ranks to {what} ({} s so far)",
                             began.elapsed().as_secs()
                         ));
                     }
                 }
                 Err(_) => bail!(
-                    "rank {} waited {} s (timeout.start) for all {} ranks to {what}\n  fix: check that each runs troupe, and that MPI connects the hosts",
+                    "rank {} waited {} s (timeout.start) for all ranks to {what}\n  fix: check that each runs troupe, and that MPI connects the hosts",
                     self.rank,
-                    began.elapsed().as_secs(),
-                    self.size
+                    began.elapsed().as_secs()
                 ),
             }
         }

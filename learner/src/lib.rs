@@ -11,6 +11,7 @@ mod run;
 mod state;
 mod store;
 mod timing;
+mod unseen;
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -23,7 +24,8 @@ use troupe_policy::autograd::Blueprint;
 pub use self::dispatch::{Identity, Listeners};
 pub use self::recorder::progress_line;
 pub use self::run::run;
-pub use self::store::{Claim, claim, has_work};
+pub use self::store::checkpoint::open_policy;
+pub use self::store::{Claim, claim, has_work, is_run_folder, run_folder_of};
 
 /// What the supervisor settles once, and gives to each learner that it starts.
 #[derive(Clone, Serialize, Deserialize)]

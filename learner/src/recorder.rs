@@ -14,7 +14,7 @@ use troupe_common::say;
 use crate::algorithm::Stats;
 use crate::report::{Contribution, Outcome, Status, Summary};
 use crate::state::Progress;
-use crate::store::{Series, replace, write_json};
+use crate::store::{Series, replace, retry, write_json};
 use crate::timing::Times;
 
 const LINE_EVERY: Duration = Duration::from_millis(100);
@@ -38,6 +38,9 @@ struct Line {
     /// Means of the numbers in episodes' last `info`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     info: BTreeMap<String, f64>,
+    /// The share of those episodes that have the key, where not all do.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    info_share: BTreeMap<String, f64>,
 }
 
 pub struct Recorder<'a> {
@@ -86,9 +89,9 @@ impl<'a> Recorder<'a> {
     }
 
     /// Cuts the metrics back to the update that the run goes on from, and starts the clocks of speed.
-    pub fn begin(&mut self) -> Result<()> {
-        let series = Series::open(&self.folder, self.start.2, self.seconds());
-        self.series = Some(series.with_context(|| format!("cannot write the metrics in {}", self.folder.display()))?);
+    pub fn begin(&mut self, progress: &Progress) -> Result<()> {
+        let failure = || format!("cannot write the metrics in {}", self.folder.display());
+        self.series = Some(retry(|| Series::open(&self.folder, progress, self.seconds()).with_context(failure))?);
         (self.mark.0, self.line.0) = (Instant::now(), Instant::now());
         Ok(())
     }
@@ -152,10 +155,15 @@ impl<'a> Recorder<'a> {
             learner_wait: time.learner_wait(),
             actors: self.actors,
             time,
+            info_share: info
+                .iter()
+                .map(|(name, (_, count))| (name.to_string(), count / progress.window.len() as f64))
+                .filter(|(_, share)| *share < 1.0)
+                .collect(),
             info: info.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect(),
         };
         let line = serde_json::to_value(line).expect("a line is plain data");
-        let written = self.series.as_ref().expect("updates come after `begin`").append(&line);
+        let written = self.series.as_mut().expect("updates come after `begin`").append(&line);
         self.tolerate(written.context("cannot write the metrics"));
         if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
             self.shown = Instant::now();
@@ -179,12 +187,12 @@ impl<'a> Recorder<'a> {
         if let Err(error) = written
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            say::warning(format_args!("{error:#}; metrics are lost for as long as that lasts"));
+            say::warning(format_args!("{error:#}; the metrics are kept, and written once that passes"));
         }
     }
 
     pub fn finish(
-        &self,
+        &mut self,
         status: Outcome,
         error: Option<String>,
         weights_sha256: Option<String>,
@@ -194,7 +202,15 @@ impl<'a> Recorder<'a> {
         self.status.lock().expect("no holder panics").summary = summary.clone();
         let path = self.folder.join("summary.json");
         // On a full disk, only the old file's own blocks have room for the new one.
-        let written = write_json(&path, &summary).or_else(|_| Ok(fs::write(&path, serde_json::to_vec(&summary)?)?));
+        let write_summary = || {
+            write_json(&path, &summary)
+                .or_else(|error| fs::write(&path, serde_json::to_vec(&summary)?).map_err(|_| error))
+        };
+        let mut write = || {
+            self.series.as_mut().map_or(Ok(()), Series::flush).context("cannot write the metrics").and(write_summary())
+        };
+        // A run that has failed to write has had its retries.
+        let written = if status == Outcome::Failed { write() } else { retry(write) };
         (summary, written)
     }
 }
@@ -212,7 +228,7 @@ pub fn progress_line(summary: &Summary, actors: usize) -> String {
     let (steps, planned) = (summary.steps as f64, summary.planned_steps as f64);
     let mut line =
         format!("{:3.0}%  {} of {} steps", (100.0 * steps / planned).min(100.0), short(steps), short(planned));
-    line += &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {mean:.2}"));
+    line += &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {}", say::number(mean)));
     line += &format!("  {} steps/s  {}", short(summary.steps_per_s), say::count(actors, "actor"));
     if summary.status == Outcome::Running && summary.steps_per_s > 0.0 {
         let left = ((planned - steps).max(0.0) / summary.steps_per_s) as u64;

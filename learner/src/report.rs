@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use troupe_common::roles::{Member, Role};
 
-use crate::store::{is_locked, read_json, write_json};
+use crate::store::{read_json, was_killed, write_json};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,6 +85,15 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// How messages name the learner. Only under a launcher is its rank worth naming.
+    pub fn learner_name(&self) -> String {
+        match self.learner() {
+            Some(learner) if self.launcher != "none" => learner.name(),
+            Some(Member { rank: Some(rank), .. }) if self.ranks.len() > 1 => format!("the learner (rank {rank})"),
+            _ => "the learner".into(),
+        }
+    }
+
     pub fn learner(&self) -> Option<&Member> {
         self.ranks.iter().find(|member| member.role == Role::Learner)
     }
@@ -100,13 +109,15 @@ pub struct Status {
 
 impl Status {
     pub fn of_folder(folder: &Path) -> Result<Self> {
-        let is_dead = is_locked(folder) == Some(false);
+        // A run that ends between the two looks must not seem killed, so the summary is read last.
+        let placement = read_json(&folder.join("placement.json"));
+        let is_dead = placement.as_ref().is_ok_and(|placement| was_killed(folder, placement));
         let mut summary: Summary = read_json(&folder.join("summary.json"))?;
         if summary.status == Outcome::Running && is_dead {
             (summary.status, summary.error) =
                 (Outcome::Failed, Some("it was killed; the same command resumes it".into()));
         }
-        Ok(Self { summary, placement: read_json(&folder.join("placement.json"))? })
+        Ok(Self { summary, placement: placement? })
     }
 
     pub fn prometheus(&self) -> String {
@@ -130,8 +141,14 @@ impl Status {
     }
 }
 
-/// The deviation is that of the values themselves, not an estimate of a larger population's.
+/// The standard deviation is that of the values themselves, not an estimate of a larger population's.
 pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
+    // Equal values must show no spread, which rounding in their sum would give them.
+    if let [first, rest @ ..] = values
+        && rest.iter().all(|value| value == first)
+    {
+        return (*first, 0.0);
+    }
     let mean = values.iter().sum::<f64>() / values.len() as f64;
     (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt())
 }

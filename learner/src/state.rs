@@ -83,6 +83,7 @@ impl State {
             self.snapshots[part.group.0] = part.trajectory.snapshot.clone();
         }
         progress.updates += 1;
+        self.policy.step = Some(progress.steps);
         progress.episodes += episodes.len() as u64;
         let surplus = episodes.len().saturating_sub(WINDOW);
         progress.window.extend(episodes.into_iter().skip(surplus));

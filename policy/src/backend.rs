@@ -124,7 +124,7 @@ pub type MakeBackend<'a> = &'a dyn Fn(&Arc<Network>, Use) -> Result<Box<dyn Back
 pub trait Backend {
     fn load(&mut self, parameters: &[f32]) -> Result<()>;
 
-    /// Whether, on a CPU, a row's outputs have the same bits whichever rows come with it.
+    /// Whether a row's outputs have the same bits whichever rows come with it.
     fn keeps_rows_apart(&self) -> bool {
         false
     }

@@ -1,7 +1,7 @@
 //! The distribution over actions: a categorical for each choice and a Gaussian for each real number.
 //!
 //! A row of the network's outputs holds each component's logits or mean in turn, then each real's
-//! log deviation, then the value. A mask is empty, or has a byte for each logit.
+//! log standard deviation, then the value. A mask is empty, or has a byte for each logit.
 
 use troupe_common::actions::{ActionLayout, Component};
 use troupe_common::seed::Rng;
@@ -19,7 +19,7 @@ pub struct Distribution {
     pub(crate) parts: Vec<Part>,
     /// Logits and means.
     pub head_width: usize,
-    /// Those and the log deviations: the column of the value.
+    /// Those and the log standard deviations: the column of the value.
     pub width: usize,
 }
 

@@ -2,78 +2,11 @@
 
 use std::ops::Range;
 
-use troupe_common::config::Channels;
+use troupe_common::config::{self, Channels};
+use troupe_common::origin::Rules;
 use troupe_common::space::{Dtype, Leaf, Space};
 
-use crate::Moments;
-
-/// A side shorter than this is a table's, not a picture's.
-const SHORTEST_SIDE: usize = 4;
-
-/// An image, which the network sees as `[height][width][channel]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Image {
-    pub height: usize,
-    pub width: usize,
-    /// The observation is `[planes][height][width][depth]`. Its channels are each plane's depth in turn.
-    pub planes: usize,
-    pub depth: usize,
-    /// Where it starts in a row of frames.
-    pub offset: usize,
-    /// One over its largest value.
-    pub scale: f32,
-}
-
-impl Image {
-    fn of(leaf: &Leaf, channels: Channels, offset: usize) -> Option<Self> {
-        let Space::Box { dtype: Dtype::Uint8, high, .. } = &leaf.space else { return None };
-        let [planes, height, width, depth] = match (channels, &leaf.shape[..]) {
-            (Channels::None, _) => return None,
-            (_, &[height, width]) => [1, height, width, 1],
-            (Channels::First, &[a, b, c]) => [a, b, c, 1],
-            (Channels::Auto, &[a, b, c]) if a < c => [a, b, c, 1],
-            (_, &[a, b, c]) => [1, a, b, c],
-            (_, &[a, b, c, d]) if channels == Channels::First || channels == Channels::Auto && b < d => {
-                [a * b, c, d, 1]
-            }
-            (_, &[a, b, c, d]) => [a, b, c, d],
-            _ => return None,
-        };
-        let largest = high.iter().map(|bound| bound.unwrap_or(255.0)).fold(1.0, f64::max);
-        let image = Self { height, width, planes, depth, offset, scale: largest.recip() as f32 };
-        (height.min(width) >= SHORTEST_SIDE && !leaf.bytes.is_empty()).then_some(image)
-    }
-
-    pub fn channels(self) -> usize {
-        self.planes * self.depth
-    }
-
-    pub fn bytes(self) -> Range<usize> {
-        self.offset..self.offset + self.height * self.width * self.channels()
-    }
-
-    fn interleave(self, raw: &[u8], frame: &mut [u8]) {
-        let plane = |i: usize| &raw[i * raw.len() / self.planes..(i + 1) * raw.len() / self.planes];
-        match (self.planes, self.depth) {
-            (1, _) => frame.copy_from_slice(raw),
-            // The usual stack of four grey frames, in a form that the compiler vectorises.
-            (4, 1) => {
-                let planes = plane(0).iter().zip(plane(1)).zip(plane(2).iter().zip(plane(3)));
-                for (pixel, ((&a, &b), (&c, &d))) in frame.as_chunks_mut().0.iter_mut().zip(planes) {
-                    *pixel = (u32::from(a) | u32::from(b) << 8 | u32::from(c) << 16 | u32::from(d) << 24).to_le_bytes();
-                }
-            }
-            _ => {
-                for i in 0..self.planes {
-                    for (pixel, part) in frame.chunks_exact_mut(self.channels()).zip(plane(i).chunks_exact(self.depth))
-                    {
-                        pixel[i * self.depth..][..self.depth].copy_from_slice(part);
-                    }
-                }
-            }
-        }
-    }
-}
+use crate::{Image, Moments, Pixels};
 
 /// What becomes of one leaf of an observation. A range says which features it fills.
 #[derive(Clone, Debug)]
@@ -89,30 +22,53 @@ pub enum Encoding {
 pub struct InputLayout {
     pub parts: Vec<(Leaf, Encoding)>,
     pub row_bytes: usize,
+    /// All floats of a row: first those that the dense layers read, and then the images that are not bytes.
     pub features: usize,
+    pub dense_features: usize,
     pub frame_bytes: usize,
+    pub rules: Rules,
 }
 
 impl InputLayout {
-    pub fn new(space: &Space, channels: Channels) -> Self {
-        let mut layout = Self { parts: Vec::new(), row_bytes: space.row_bytes(), features: 0, frame_bytes: 0 };
-        for leaf in space.leaves() {
-            let mut take = |count| {
-                layout.features += count;
-                layout.features - count..layout.features
-            };
-            let encoding = match (Image::of(&leaf, channels, layout.frame_bytes), &leaf.space) {
+    /// A `uint8` leaf is an image if its shape allows. Any other is one only if the settings speak of images.
+    pub fn new(space: &Space, settings: &config::Network, rules: Rules) -> Self {
+        let leaves = space.leaves();
+        let usual = |leaf: &Leaf| Image::of(leaf, settings.channels).filter(|_| leaf.dtype == Dtype::Uint8);
+        let is_asked = rules > Rules::FIRST && (settings.channels != Channels::Auto || settings.convolutions.is_some());
+        // Beside a usual image, which the settings may be meant for, a table of two axes stays a table.
+        let fewest_axes = if leaves.iter().any(|leaf| usual(leaf).is_some()) { 3 } else { 2 };
+        let asked =
+            |leaf: &Leaf| Image::of(leaf, settings.channels).filter(|_| is_asked && leaf.shape.len() >= fewest_axes);
+        let (mut features, mut frame_bytes) = (0, 0);
+        let take = |end: &mut usize, count: usize| std::mem::replace(end, *end + count)..*end;
+        let mut parts = Vec::new();
+        for leaf in &leaves {
+            let encoding = match (usual(leaf).or_else(|| asked(leaf)), &leaf.space) {
                 (Some(image), _) => Encoding::Image(image),
-                (_, Space::Box { .. }) => Encoding::Numbers(take(leaf.elements())),
-                (_, Space::MultiBinary { .. }) => Encoding::Bits(take(leaf.elements())),
-                _ => Encoding::OneHot(take(leaf.choices().1.iter().sum())),
+                (_, Space::Box { .. }) => Encoding::Numbers(take(&mut features, leaf.elements())),
+                (_, Space::MultiBinary { .. }) => Encoding::Bits(take(&mut features, leaf.elements())),
+                _ => Encoding::OneHot(take(&mut features, leaf.choices().1.iter().sum())),
             };
-            if let Encoding::Image(image) = encoding {
-                layout.frame_bytes = image.bytes().end;
-            }
-            layout.parts.push((leaf, encoding));
+            parts.push((leaf.clone(), encoding));
         }
-        layout
+        let dense_features = features;
+        for (leaf, encoding) in &mut parts {
+            if let Encoding::Image(image) = encoding {
+                let end = if image.pixels == Pixels::Bytes { &mut frame_bytes } else { &mut features };
+                image.offset = take(end, leaf.elements()).start;
+            }
+        }
+        Self { parts, row_bytes: space.row_bytes(), features, dense_features, frame_bytes, rules }
+    }
+
+    /// The features that are images.
+    pub fn pictures(&self) -> Range<usize> {
+        self.dense_features..self.features
+    }
+
+    /// Whether some image is one that the first rules would read as plain numbers.
+    pub fn has_unusual_images(&self) -> bool {
+        self.images().any(|(leaf, _)| leaf.dtype != Dtype::Uint8)
     }
 
     pub fn images(&self) -> impl Iterator<Item = (&Leaf, Image)> {
@@ -145,20 +101,29 @@ impl InputLayout {
                         first += count;
                     }
                 }
-                Encoding::Image(image) => image.interleave(raw, &mut frames[image.bytes()]),
+                Encoding::Image(image) if image.pixels == Pixels::Bytes => {
+                    image.interleave(raw, &mut frames[image.span()])
+                }
+                Encoding::Image(image) => image.convert(leaf.dtype, raw, &mut features[image.span()]),
             }
         }
     }
 
-    /// The scaling that gives each `Box`'s features a mean of 0 and a deviation of 1. With no moments, none.
+    /// The scaling that gives each `Box`'s features a mean of 0 and a standard deviation of 1. With no moments, none.
     pub fn scaling(&self, moments: Option<&Moments>) -> Scaling {
         let Some(moments) = moments else { return Scaling::default() };
         let mut scaling = Scaling { mean: vec![0.0; self.features], scale: vec![1.0; self.features] };
         for (_, encoding) in &self.parts {
-            if let Encoding::Numbers(at) = encoding {
-                at.clone().for_each(|i| {
-                    (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.inverse_deviation(i))
-                });
+            match encoding {
+                Encoding::Numbers(at) => at.clone().for_each(|i| {
+                    (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.scale(i, self.rules))
+                }),
+                Encoding::Image(image) if image.pixels == Pixels::Unbounded => {
+                    let pooled = moments.pooled(image.span());
+                    scaling.mean[image.span()].fill(pooled.mean[0] as f32);
+                    scaling.scale[image.span()].fill(pooled.scale(0, self.rules));
+                }
+                _ => {}
             }
         }
         scaling
@@ -173,7 +138,7 @@ pub struct Scaling {
 }
 
 impl Scaling {
-    /// Normalised features are clipped to this many deviations.
+    /// Normalised features are clipped to this many standard deviations.
     pub const CLIP: f32 = 10.0;
 
     #[inline]
@@ -194,11 +159,25 @@ mod tests {
         Space::Box { dtype: Dtype::Uint8, shape: shape.into(), low: vec![Some(0.0)], high: vec![Some(255.0)] }
     }
 
+    fn layout(space: &Space, channels: Channels) -> InputLayout {
+        InputLayout::new(space, &config::Network { channels, ..config::Config::default().network }, Rules::NEWEST)
+    }
+
+    #[test]
+    fn floats_are_an_image_only_when_asked_and_then_follow_the_other_features() {
+        let picture =
+            Space::Box { dtype: Dtype::Float32, shape: vec![2, 4, 4], low: vec![Some(-4.0)], high: vec![Some(2.0)] };
+        let space = Space::Tuple { items: vec![picture, Space::vector(&[0.0], &[1.0])] };
+        assert_eq!(layout(&space, Channels::Auto).images().count(), 0);
+        let (raw, mut features) = ((0..33).map(|i| i as f32).collect::<Vec<_>>(), [0.0; 33]);
+        layout(&space, Channels::First).encode(bytemuck::cast_slice(&raw), &mut features, &mut []);
+        assert_eq!(features[..5], [32.0, 0.0, 4.0, 0.25, 4.25]);
+    }
+
     #[test]
     fn every_order_of_axes_gives_the_same_frame() {
         let frame = |shape: &[usize], place: &dyn Fn(usize, usize) -> usize| {
-            let (layout, mut raw, mut frame) =
-                (InputLayout::new(&pixels(shape), Channels::Auto), [0; 120], vec![0; 120]);
+            let (layout, mut raw, mut frame) = (layout(&pixels(shape), Channels::Auto), [0; 120], vec![0; 120]);
             (0..120).for_each(|i| raw[place(i / 4, i % 4)] = i as u8);
             layout.encode(&raw, &mut [], &mut frame);
             frame
@@ -213,7 +192,7 @@ mod tests {
     #[test]
     fn choices_become_one_hot_and_only_boxes_are_normalised() {
         let space = Space::Tuple { items: vec![Space::Discrete { n: 3, start: -1 }, pixels(&[2])] };
-        let (layout, mut features) = (InputLayout::new(&space, Channels::Auto), [9.0; 5]);
+        let (layout, mut features) = (layout(&space, Channels::Auto), [9.0; 5]);
         layout.encode(&[&1i64.to_le_bytes()[..], &[4, 200]].concat(), &mut features, &mut []);
         layout.scaling(Some(&Moments { count: 1.0, mean: vec![2.0; 5], variance: vec![4.0; 5] })).apply(&mut features);
         assert_eq!(features, [0.0, 0.0, 1.0, 1.0, Scaling::CLIP]);

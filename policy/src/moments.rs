@@ -1,6 +1,7 @@
 //! Running means and variances.
 
 use serde::{Deserialize, Serialize};
+use troupe_common::origin::Rules;
 
 /// The mean and variance of each column of all rows seen. Before any, they are 0 and 1.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,9 +40,21 @@ impl Moments {
         }
     }
 
-    /// One over the deviation of a column.
-    pub fn inverse_deviation(&self, column: usize) -> f32 {
-        (self.variance[column] + 1e-8).sqrt().recip() as f32
+    /// One over a column's standard deviation.
+    ///
+    /// The usual 1e-8 under the root would hide a feature in tiny units, so it is at most a hundredth of the variance.
+    pub fn scale(&self, column: usize, rules: Rules) -> f32 {
+        let variance = self.variance[column];
+        let epsilon = if rules > Rules::FIRST && variance > 1e-60 { (variance / 100.0).min(1e-8) } else { 1e-8 };
+        (variance + epsilon).sqrt().recip() as f32
+    }
+
+    /// Those columns taken as one.
+    pub(crate) fn pooled(&self, columns: std::ops::Range<usize>) -> Self {
+        let width = columns.len() as f64;
+        let mean = self.mean[columns.clone()].iter().sum::<f64>() / width;
+        let variance = columns.map(|i| self.variance[i] + (self.mean[i] - mean).powi(2)).sum::<f64>() / width;
+        Self { count: self.count, mean: vec![mean], variance: vec![variance] }
     }
 }
 

@@ -8,13 +8,14 @@ use std::ops::Range;
 use anyhow::Result;
 use troupe_common::actions::ActionLayout;
 use troupe_common::config::{self, Memory};
-use troupe_common::space::Spaces;
+use troupe_common::origin::Rules;
+use troupe_common::space::{Leaf, Spaces};
 use troupe_common::{limits, refuse};
 use troupe_kernels::{Activation, Affine, Cell, Convolution, Window};
 
 use crate::autograd::Blueprint;
 use crate::init::Init;
-use crate::{Distribution, Heads, Image, InputLayout};
+use crate::{Distribution, Encoding, Heads, Image, InputLayout};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dense {
@@ -86,13 +87,13 @@ fn convolutions_for(side: usize) -> Vec<[usize; 3]> {
 
 impl Network {
     /// `blueprints` are the custom networks that this program has.
-    pub fn new(spaces: &Spaces, settings: &config::Network, blueprints: &[Blueprint]) -> Result<Self> {
+    pub fn new(spaces: &Spaces, settings: &config::Network, rules: Rules, blueprints: &[Blueprint]) -> Result<Self> {
         spaces.check()?;
         let actions = ActionLayout::new(spaces);
         let mut network = Self {
             spaces: spaces.clone(),
             settings: settings.clone(),
-            inputs: InputLayout::new(&spaces.observation, settings.channels),
+            inputs: InputLayout::new(&spaces.observation, settings, rules),
             distribution: Distribution::new(&actions),
             actions,
             towers: Vec::new(),
@@ -155,7 +156,7 @@ impl Network {
         layer
     }
 
-    /// The log deviations, as a layer with no inputs.
+    /// The log standard deviations, as a layer with no inputs.
     fn add_log_std(&mut self) -> Option<Affine> {
         let layer = Affine { offset: self.len(), inputs: 0, outputs: self.actions.reals() };
         let init = Init::Constant(self.settings.log_std_init as f32);
@@ -221,7 +222,7 @@ impl Network {
         let settings = self.settings.clone();
         let activation =
             if settings.activation == config::Activation::Tanh { Activation::Tanh } else { Activation::Relu };
-        self.nodes.push((self.image_width() + self.inputs.features, Activation::Relu));
+        self.nodes.push((self.image_width() + self.inputs.dense_features, Activation::Relu));
         let mut trunk = 0;
         if settings.memory != Memory::None {
             let (cell, size) =
@@ -257,7 +258,7 @@ impl Network {
 
     /// What was assumed of images and bounds, for the user to check.
     pub fn notes(&self) -> Vec<String> {
-        let note = |(leaf, image): (&troupe_common::space::Leaf, Image)| {
+        let note = |(leaf, image): (&Leaf, Image)| {
             let order = if image.depth == 1 && image.planes > 1 { "first" } else { "last" };
             format!(
                 "{} {:?} is read as a {} × {} image with {}, channels {order} (network.channels changes that)",
@@ -268,8 +269,19 @@ impl Network {
                 troupe_common::say::count(image.channels(), "channel"),
             )
         };
-        let wide =
-            "an action's bound beyond ±1e8 is taken to mean none, so that number is explored in steps of about 1";
-        self.inputs.images().map(note).chain(self.actions.has_placeholders().then(|| wide.into())).collect()
+        let flattened = |(leaf, encoding): &(Leaf, Encoding)| {
+            let image = Image::of(leaf, self.settings.channels).filter(|_| !matches!(encoding, Encoding::Image(_)))?;
+            let how = if self.inputs.rules == Rules::FIRST { "in a new run, " } else { "" };
+            (leaf.shape.len() > 2 || image.height.min(image.width) >= 8).then(|| {
+                format!(
+                    "{} is {}, and is flattened because it is not uint8. If it is an image, {how}set network.channels to first or last",
+                    leaf.name("observation"),
+                    leaf.space
+                )
+            })
+        };
+        let wide = "an action has a bound beyond ±1e8, which is treated as unbounded: the policy explores it in steps of about 1";
+        let notes = self.inputs.images().map(note).chain(self.inputs.parts.iter().filter_map(flattened));
+        notes.chain(self.actions.has_placeholders().then(|| wide.into())).collect()
     }
 }

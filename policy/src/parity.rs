@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use troupe_common::config::{Activation, Config, Memory};
+use troupe_common::origin::Rules;
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::space::{Dtype, Space, Spaces};
 
@@ -86,7 +87,7 @@ pub fn self_check(tested: MakeBackend, reference: MakeBackend) -> Result<()> {
             hidden: vec![17],
             ..Config::default().network
         };
-        let network = Arc::new(Network::new(&spaces, &settings, &[])?);
+        let network = Arc::new(Network::new(&spaces, &settings, Rules::NEWEST, &[])?);
         let trial = Trial::new(&network, 3, 4, 0);
         let expected = trial.run(&mut *reference(&network, Use::Learning)?)?;
         trial.run(&mut *tested(&network, Use::Learning)?)?.agree_with(&expected, 1e-3)?;

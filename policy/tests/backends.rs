@@ -4,11 +4,12 @@ use std::process::Command;
 use std::sync::Arc;
 
 use troupe_common::config::{self, Activation, Config, Memory};
+use troupe_common::origin::Rules;
 use troupe_common::seed::Rng;
 use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_kernels::Kernels;
 use troupe_kernels::cpu::{Cpu, Isa};
-use troupe_kernels::cuda::Cuda;
+use troupe_kernels::cuda::{Context, Cuda};
 use troupe_policy::autograd::Autograd;
 use troupe_policy::parity::{Findings, Trial};
 use troupe_policy::{Backend, Heads, Inputs, Native, Network, Sequence, Sequences, Use};
@@ -26,6 +27,15 @@ fn random(seed: u64) -> (Arc<Network>, Trial) {
     parts.extend(
         (0..seed % 4 / 2 * (1 + seed % 2)).map(|_| image([7 + rng.below(6), 7 + rng.below(6), 1 + rng.below(4)])),
     );
+    if seed % 5 == 3 {
+        let floats = |shape: [usize; 3]| Space::Box {
+            dtype: Dtype::Float32,
+            shape: shape.into(),
+            low: vec![None],
+            high: vec![None],
+        };
+        parts.extend([floats([7, 9, 2]), vector(2), floats([8, 7, 3])]);
+    }
     if seed % 8 == 2 {
         parts.remove(0);
     }
@@ -43,7 +53,9 @@ fn random(seed: u64) -> (Arc<Network>, Trial) {
         ]),
         ..Config::default().network
     };
-    let network = Arc::new(Network::new(&Spaces::new(Space::Tuple { items: parts }, action), &settings, &[]).unwrap());
+    let network = Arc::new(
+        Network::new(&Spaces::new(Space::Tuple { items: parts }, action), &settings, Rules::NEWEST, &[]).unwrap(),
+    );
     let (count, length) =
         if settings.memory == Memory::None { (size(&mut rng), 1) } else { (size(&mut rng).min(33), 1 + rng.below(6)) };
     let trial = Trial::new(&network, count, length, seed);
@@ -71,7 +83,9 @@ fn every_instruction_set_matches_autograd_on_random_networks() {
 #[test]
 fn every_instruction_set_matches_autograd_on_the_nature_cnn() {
     let settings = config::Network { hidden: vec![300], shared: true, ..Config::default().network };
-    let network = Arc::new(Network::new(&Spaces::new(image([84, 84, 4]), Space::discrete(6)), &settings, &[]).unwrap());
+    let network = Arc::new(
+        Network::new(&Spaces::new(image([84, 84, 4]), Space::discrete(6)), &settings, Rules::NEWEST, &[]).unwrap(),
+    );
     let case = (network.clone(), Trial::new(&network, 13, 1, 0));
     let expected = case.1.run(&mut Autograd::new(network, candle_core::Device::Cpu).unwrap()).unwrap();
     for isa in Isa::available() {
@@ -127,7 +141,7 @@ fn threads_change_no_bit() {
 /// again and this returns `None`.
 fn gpu(test: &str) -> Option<Cuda> {
     if std::env::var_os("TROUPE_TEST_LOADED_CUDA").is_some() {
-        return Some(Cuda::open().unwrap());
+        return Some(Cuda::open(Context::open().unwrap(), &[]).unwrap());
     }
     let double = tempfile::tempdir().unwrap();
     assert!(
@@ -162,8 +176,9 @@ fn cuda_with_too_little_memory_for_the_minibatch_gives_the_same_gradient() {
     let Some(cuda) = gpu("cuda_with_too_little_memory_for_the_minibatch_gives_the_same_gradient") else { return };
     for (memory, count, length) in [(Memory::None, 2000, 1), (Memory::Lstm, 250, 8)] {
         let settings = config::Network { memory, memory_size: 8, ..Config::default().network };
-        let network =
-            Arc::new(Network::new(&Spaces::new(Space::discrete(5), Space::discrete(3)), &settings, &[]).unwrap());
+        let network = Arc::new(
+            Network::new(&Spaces::new(Space::discrete(5), Space::discrete(3)), &settings, Rules::NEWEST, &[]).unwrap(),
+        );
         let case = (network.clone(), Trial::new(&network, count, length, 0));
         cuda.limit(|total| total);
         let whole = run(cuda.try_clone().unwrap(), &case);

@@ -16,6 +16,14 @@ pub mod v1 {
 
 /// Raised only for a change that an older peer would misread.
 pub const PROTOCOL: u32 = 1;
+/// The names in `Hello.abilities`.
+pub mod ability {
+    /// It reads the tables that stand for a tuple, `None` and the like in `env_args` and `wrappers`.
+    pub const PYTHON_VALUES: &str = "python-values";
+    /// It runs convolutions on images that are not `uint8`.
+    pub const ANY_IMAGES: &str = "any-images";
+    pub const ALL: [&str; 2] = [PYTHON_VALUES, ANY_IMAGES];
+}
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// HTTP/2's flow-control window. The default of 64 kB would idle a fast link between round trips.

@@ -1,4 +1,4 @@
-//! Curves as SVG: each series is the mean of its runs, in a band of one deviation.
+//! Curves as SVG: each series is the mean of its runs, with a band of one standard deviation.
 
 use maud::{Markup, html};
 use troupe_learner::report::mean_and_deviation;
@@ -26,7 +26,7 @@ fn at(curve: &Curve, x: f64) -> Option<f64> {
     Some(y0 + (y1 - y0) * (x - x0) / (x1 - x0))
 }
 
-/// Each x with the mean and deviation of the curves that reach it.
+/// Each x with the mean and standard deviation of the curves that reach it.
 fn summarise(curves: &[Curve]) -> Vec<[f64; 3]> {
     let mut all: Vec<f64> = curves.iter().flatten().map(|point| point.0).collect();
     all.sort_by(f64::total_cmp);
@@ -41,7 +41,7 @@ fn summarise(curves: &[Curve]) -> Vec<[f64; 3]> {
 
 /// Round numbers that cover `low..=high`.
 fn ticks(low: f64, high: f64) -> Vec<f64> {
-    let span = (high - low).max(1e-3 * high.abs()).max(1e-6);
+    let span = Some((high - low).max(1e-3 * high.abs())).filter(|span| *span > 0.0).unwrap_or(1.0);
     let power = 10f64.powf((span / 6.0).log10().floor());
     let step = [1.0, 2.0, 5.0, 10.0]
         .into_iter()
@@ -58,7 +58,8 @@ fn label(value: f64) -> String {
         1e4.. => (value / 1e3, "k"),
         _ => (value, ""),
     };
-    format!("{}{unit}", (value * 1e6).round() / 1e6)
+    let rounded: f64 = format!("{value:.6e}").parse().expect("a float's own text");
+    if rounded != 0.0 && rounded.abs() < 1e-4 { format!("{rounded:e}") } else { format!("{rounded}{unit}") }
 }
 
 /// Nothing, where no series has a point.
@@ -114,7 +115,7 @@ mod tests {
 
     #[test]
     fn ticks_cover_any_range_even_an_empty_one() {
-        for (low, high) in [(0.0, 0.0), (500.0, 500.0), (-1633.0, -150.2), (0.001, 0.96), (-3e30, 1e30)] {
+        for (low, high) in [(0.0, 0.0), (500.0, 500.0), (-1633.0, -150.2), (0.001, 0.96), (1e-9, 8e-9), (-3e30, 1e30)] {
             let ticks = ticks(low, high);
             assert!((2..=9).contains(&ticks.len()) && ticks[0] <= low && high <= ticks[ticks.len() - 1], "{ticks:?}");
         }

@@ -3,7 +3,7 @@
 mod chart;
 mod page;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -105,33 +105,38 @@ impl Group {
     }
 }
 
-fn differing(a: &Config, b: &Config) -> impl Iterator<Item = String> + use<> {
-    a.differences(b).into_iter().map(|(key, _)| key).filter(|key| !INCIDENTAL.contains(&key.as_str()))
+/// The settings that set a run apart, as text.
+fn telling(config: &Config) -> BTreeMap<String, String> {
+    let all = config.settings();
+    all.keys().filter(|key| !INCIDENTAL.contains(key)).map(|key| (key.into(), all.show(key))).collect()
 }
 
 fn group(runs: Vec<Run>) -> Vec<Group> {
-    let mut alike: Vec<Vec<Run>> = Vec::new();
+    let (mut positions, mut groups) = (HashMap::new(), Vec::<Group>::new());
     for run in runs {
-        match alike.iter_mut().find(|known| differing(&known[0].config, &run.config).next().is_none()) {
-            Some(known) => known.push(run),
-            None => alike.push(vec![run]),
-        }
+        let position = *positions.entry(telling(&run.config)).or_insert_with_key(|settings| {
+            groups.push(Group { name: String::new(), settings: settings.clone(), runs: Vec::new() });
+            groups.len() - 1
+        });
+        groups[position].runs.push(run);
     }
-    let keys: BTreeSet<String> =
-        alike.iter().flat_map(|runs| differing(&alike[0][0].config, &runs[0].config)).collect();
-    let named = |(number, runs): (usize, Vec<Run>)| {
-        let (config, all) = (&runs[0].config, runs[0].config.settings());
-        let settings: BTreeMap<_, _> = keys.iter().map(|key| (key.clone(), all.show(key))).collect();
-        let telling: Vec<String> =
-            settings.iter().filter(|(key, _)| *key != "env").map(|(key, value)| format!(", {key} = {value}")).collect();
-        let name = if telling.len() <= 2 {
-            config.env.clone() + &telling.concat()
+    let mut counts = HashMap::<_, usize>::new();
+    groups.iter().flat_map(|group| &group.settings).for_each(|setting| *counts.entry(setting).or_default() += 1);
+    let differing = counts.into_iter().filter(|(_, count)| *count < groups.len());
+    let keys: BTreeSet<String> = differing.map(|((key, _), _)| key.clone()).collect();
+    for (number, group) in groups.iter_mut().enumerate() {
+        group.settings =
+            keys.iter().map(|key| (key.clone(), group.settings.remove(key).unwrap_or("unset".into()))).collect();
+        let shown = group.settings.iter().filter(|(key, _)| *key != "env");
+        let shown: Vec<String> = shown.take(3).map(|(key, value)| format!(", {key} = {value}")).collect();
+        let env = &group.runs[0].config.env;
+        group.name = if shown.len() <= 2 {
+            env.clone() + &shown.concat()
         } else {
-            format!("{}{}, … (group {})", config.env, telling[0], number + 1)
+            format!("{env}{}, … (group {})", shown[0], number + 1)
         };
-        Group { name, settings, runs }
-    };
-    alike.into_iter().enumerate().map(named).collect()
+    }
+    groups
 }
 
 pub fn main(options: &cli::Report) -> Result<u8> {
@@ -140,7 +145,7 @@ pub fn main(options: &cli::Report) -> Result<u8> {
     let open = |folder: &std::path::PathBuf| {
         Run::open(folder).map_err(|error| {
             Refusal(format!(
-                "{} is no run's folder: {error:#}\n  fix: name only folders that `troupe train` wrote",
+                "{} is not a run's folder: {error:#}\n  fix: name only folders that `troupe train` wrote",
                 folder.display()
             ))
         })
@@ -150,17 +155,17 @@ pub fn main(options: &cli::Report) -> Result<u8> {
         crate::output::write(path, page::render(&groups).into_string().as_bytes())?;
     }
     if options.json {
-        say::result(format_args!("{:#}", json!({ "groups": groups.iter().map(Group::to_json).collect::<Vec<_>>() })));
+        say::result(format_args!("{:#}", json!({ "groups": groups.iter().map(Group::to_json).collect::<Vec<_>>() })))?;
         return Ok(0);
     }
     for group in &groups {
         let unfinished = group.runs.iter().filter(|run| run.is_unfinished()).count();
         say::result(format_args!(
-            "{}: {} over {} ({unfinished} unfinished)",
+            "{}: mean return {} over {} ({unfinished} unfinished)",
             group.name,
             page::score(group),
             say::count(group.runs.len(), "run")
-        ));
+        ))?;
     }
     Ok(0)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use troupe_common::say;
 
 use super::chart::{Series, chart};
 use super::{Group, Point, Run};
@@ -11,9 +12,9 @@ use super::{Group, Point, Run};
 const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"];
 
 pub fn score(group: &Group) -> String {
-    group
-        .mean_and_deviation()
-        .map_or("no finished episode".into(), |(mean, deviation)| format!("{mean:.2} ± {deviation:.2}"))
+    group.mean_and_deviation().map_or("unknown (no episode has ended)".into(), |(mean, deviation)| {
+        format!("{} ± {}", say::number(mean), say::number(deviation))
+    })
 }
 
 fn colour(position: usize) -> &'static str {
@@ -52,7 +53,7 @@ fn details(run: &Run) -> Markup {
         td { (run.name) }
         td { (run.config.seed) }
         td.unfinished[run.is_unfinished()] { (summary.status) @if run.is_unfinished() { " (unfinished)" } }
-        td { @if let Some(mean) = summary.return_mean { (format!("{mean:.2}")) } }
+        td { @if let Some(mean) = summary.return_mean { (say::number(mean)) } }
         td { (summary.steps) }
         td { (format!("{:.0}", summary.steps_per_s)) }
         td {
@@ -80,7 +81,7 @@ pub fn render(groups: &[Group]) -> Markup {
             }
             body {
                 h1 { "troupe report" }
-                p { "A return is the mean of the last 100 training episodes. Runs that differ only in seed are a group, drawn as their mean in a band of one deviation." }
+                p { "A return is the mean of the last 100 training episodes. Runs that differ only in seed are a group, drawn as their mean, with a band of one standard deviation on each side." }
                 table {
                     tr { th { "group" } th { "runs" } th { "final return" } th { "best run" } }
                     @for (position, group) in groups.iter().enumerate() {

@@ -1,14 +1,19 @@
 //! A run's settings. `defaults.toml` has every key, and `presets.toml` the tuned values.
 
 mod check;
+pub mod literal;
+mod notices;
+mod presets;
 mod resolve;
+mod unknown;
 mod values;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::resolve::{Settings, parse_value};
+pub use self::notices::Circumstances;
+pub use self::resolve::Settings;
 pub use self::values::{GpuMemory, Lag, Span};
 use self::values::{automatic, optional};
 use crate::roles::DeviceSpec;

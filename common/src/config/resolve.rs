@@ -5,11 +5,14 @@ use std::sync::LazyLock;
 
 use toml::{Table, Value};
 
-use super::{Config, values};
-use crate::error::{Refusal, nearest};
+use super::presets::{self, PRESETS};
+use super::{Config, literal, unknown, values};
+use crate::error::Refusal;
 use crate::refuse;
 
 const ENV_ARGS: &str = "env_args";
+/// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
+const INSIDE: &str = "env_args..";
 /// Keys whose values are words from a list, which users may type in any case.
 const WORDS: [&str; 8] = [
     "algo",
@@ -24,12 +27,6 @@ const WORDS: [&str; 8] = [
 
 static DEFAULTS: LazyLock<Settings> =
     LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
-static PRESETS: LazyLock<Table> = LazyLock::new(|| include_str!("presets.toml").parse().expect("valid TOML"));
-
-/// The value of a `--set` or `--env-arg`: TOML, or else a string.
-pub fn parse_value(text: &str) -> Value {
-    text.trim().parse().unwrap_or_else(|_| text.into())
-}
 
 /// Settings by their dotted keys, such as `train.lr`, not yet checked.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,6 +59,43 @@ impl Settings {
         }
     }
 
+    /// Sets a key as it was typed on a command line. `env_args.config.size` is an entry of the argument `config`.
+    pub fn set_typed(&mut self, key: &str, text: &str) {
+        match key.split_once('.') {
+            Some((ENV_ARGS, path)) if path.contains('.') => {
+                self.set(&format!("{INSIDE}{path}"), literal::argument(text))
+            }
+            Some((ENV_ARGS, _)) => self.set(key, literal::argument(text)),
+            None if matches!(key, ENV_ARGS | "wrappers") => self.set(key, literal::argument(text)),
+            _ => self.set(key, literal::setting(text)),
+        }
+    }
+
+    /// Under the first rules, Python's literals were text and a dotted name was one argument. The command
+    /// that began such a run must still resume it, so this gives what was typed the meaning that is `stored`.
+    pub fn by_first_rules(mut self, stored: &Config) -> Self {
+        for (name, old) in &stored.env_args {
+            let key = format!("{ENV_ARGS}.{name}");
+            if let Some(new) = self.0.remove(&format!("{INSIDE}{name}")).or_else(|| self.0.remove(&key)) {
+                let was_text = old.as_str().is_some_and(|text| literal::argument(text) == new);
+                self.0.insert(key, if was_text { old.clone() } else { new });
+            }
+        }
+        self
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key)
+    }
+
+    pub fn remove(&mut self, key: &str) -> Option<Value> {
+        self.0.remove(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.keys().map(String::as_str)
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
@@ -90,7 +124,7 @@ impl Settings {
     pub fn resolve(&self) -> Result<Config, Refusal> {
         let user = self.tidied()?;
         let chosen = |key| user.text(key).or(DEFAULTS.text(key)).unwrap_or_default();
-        let (name, algorithm) = (preset_name(chosen("preset"), chosen("env"))?, chosen("algo"));
+        let (name, algorithm) = (presets::name(chosen("preset"), chosen("env"))?, chosen("algo"));
         let mut all = DEFAULTS.clone();
         let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
         for preset in presets {
@@ -117,9 +151,12 @@ impl Settings {
         let mut tidy = Self::default();
         for (key, value) in &self.0 {
             let value = match DEFAULTS.0.get(key) {
+                Some(Value::Integer(_)) if values::is_too_large(value) => {
+                    refuse!("`{key}` is too large\n  fix: type a whole number of at most {}, in digits", i64::MAX)
+                }
                 Some(default) => tidy_value(key, value, default),
                 None if key.split_once('.').is_some_and(|(table, _)| table == ENV_ARGS) => value.clone(),
-                None => return Err(unknown_key(key)),
+                None => return Err(unknown::refusal(key, DEFAULTS.keys())),
             };
             tidy.0.insert(key.clone(), value);
         }
@@ -128,12 +165,22 @@ impl Settings {
 
     fn typed(&self) -> Result<Config, Refusal> {
         let mut root = Table::from_iter([(ENV_ARGS.into(), Table::new().into())]);
-        for (key, value) in &self.0 {
+        for (key, value) in self.0.iter().filter(|(key, _)| !key.starts_with(INSIDE)) {
             let (table, key) = match key.split_once('.') {
                 Some((table, key)) => (root.entry(table).or_insert(Table::new().into()).as_table_mut(), key),
                 None => (Some(&mut root), key.as_str()),
             };
             table.expect("known keys do not name tables").insert(key.into(), value.clone());
+        }
+        for (path, value) in self.0.iter().filter_map(|(key, value)| Some((key.strip_prefix(INSIDE)?, value))) {
+            let mut place = &mut root[ENV_ARGS];
+            for name in path.split('.') {
+                let Value::Table(table) = place else {
+                    refuse!("`{ENV_ARGS}.{path}` is inside {place}, which is no dict\n  fix: give only one of the two")
+                };
+                place = table.entry(name).or_insert(Table::new().into());
+            }
+            *place = value.clone();
         }
         serde_path_to_error::deserialize(root).map_err(|error| {
             let path = error.path().to_string();
@@ -167,41 +214,23 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
     tidy.unwrap_or_else(|| value.clone())
 }
 
-fn unknown_key(key: &str) -> Refusal {
-    let known = || DEFAULTS.0.keys().map(String::as_str);
-    if let Some(inner) = known().find(|known| known.split_once('.').is_some_and(|(table, _)| table == key)) {
-        return Refusal(format!("`{key}` is a table, not a value\n  fix: set one of its keys, such as `{inner}`"));
-    }
-    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
-    let misplaced = known().find(|known| last(known) == last(key));
-    let suggestion = misplaced.or_else(|| nearest(key, known())).unwrap_or_default();
-    Refusal(format!(
-        "there is no setting `{key}`\n  fix: did you mean `{suggestion}`? docs/reference.md lists them all"
-    ))
-}
-
-/// The preset that the user named or, for `auto`, the one whose patterns match the environment.
-fn preset_name(named: &str, env: &str) -> Result<&'static str, Refusal> {
-    let id = env.rsplit(':').next().unwrap_or(env);
-    let matches = |pattern: &str| pattern.strip_suffix('*').map_or(id == pattern, |start| id.starts_with(start));
-    let fits = |(name, preset): &(&String, &Value)| match named {
-        "auto" => preset["matches"].as_array().into_iter().flatten().filter_map(Value::as_str).any(matches),
-        _ => *name == named,
-    };
-    match PRESETS.iter().find(fits) {
-        Some((name, _)) => Ok(name),
-        None if named == "auto" => Ok("none"),
-        None => {
-            let names: Vec<&str> = PRESETS.keys().map(String::as_str).collect();
-            refuse!("there is no preset `{named}`\n  fix: use one of auto, {}", names.join(", "))
-        }
-    }
-}
-
 impl Config {
     /// Reads what [`Config::to_toml`] wrote.
     pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
         Settings::parse(text, origin)?.resolve()
+    }
+
+    /// Reads a learner's config, less the keys of later releases. A learner turns away an actor that would need them.
+    pub fn from_learner(text: &str) -> Result<Self, Refusal> {
+        let mut settings = Settings::parse(text, "the learner's config")?;
+        settings.0.retain(|key, _| DEFAULTS.has(key) || key.starts_with("env_args."));
+        settings.set("preset", "none".into());
+        settings.resolve()
+    }
+
+    /// Whether some argument is a tuple, `None` or the like.
+    pub fn has_python_values(&self) -> bool {
+        self.wrappers.iter().chain([&self.env_args]).flat_map(Table::values).any(literal::has_python)
     }
 
     /// Every setting, such that resolving them gives this config again.
@@ -258,7 +287,9 @@ mod tests {
     fn the_user_wins_over_the_preset_of_the_environment() {
         let config = resolve("env = 'gymnasium:Pendulum-v1'\ntrain.lr = 0.5").unwrap();
         assert_eq!((config.preset.as_str(), config.train.lr), ("pendulum", 0.5));
-        assert_eq!(resolve("env = 'ALE/Pong-v5'").unwrap().preset, "atari");
+        for id in ["ALE/Pong-v5", "PongNoFrameskip-v4", "ale_py:Breakout-v4"] {
+            assert_eq!(resolve(&format!("env = '{id}'")).unwrap().preset, "atari");
+        }
         assert_eq!(resolve("env = 'mine.py:Maze'").unwrap().preset, "none");
     }
 
@@ -293,10 +324,29 @@ mod tests {
             ("preset = 'nope'", "cartpole"),
             ("wrappers = [{ shape = 1 }]", "has no name"),
             ("steps = 1M", "line 1"),
+            ("seed = '9223372036854775808'", "too large"),
+            ("ent_coef = 0.1", "`train.entropy`"),
+            ("train.learning_rate = 0.1", "`train.lr`"),
+            ("n_steps = 5", "`rollout.length`"),
+            ("verbose = 1", "fix: docs/reference.md"),
         ] {
             let message = resolve(text).unwrap_err().0;
             assert!(message.contains(expected), "{text}: {message}");
         }
+    }
+
+    #[test]
+    fn a_dotted_argument_sets_one_entry_and_keeps_the_others() {
+        let mut settings = Settings::parse("[env_args.config]\nsize = 1\nname = 'a'", "").unwrap();
+        settings.set_typed("env_args.config.size", "3");
+        let config = Settings::parse(&settings.to_toml(), "").unwrap().resolve().unwrap();
+        assert_eq!(config.env_args, "config = { size = 3, name = 'a' }".parse().unwrap());
+    }
+
+    #[test]
+    fn an_actor_passes_over_keys_and_presets_that_it_does_not_know() {
+        let text = Config::default().to_toml().replace("cartpole", "later") + "[replay]\nsize = 1";
+        assert_eq!(Config::from_learner(&text).unwrap(), Config { preset: "none".into(), ..Config::default() });
     }
 
     #[test]

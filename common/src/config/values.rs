@@ -24,6 +24,12 @@ pub(super) fn count(value: &Value) -> Option<i64> {
     (number.fract() == 0.0 && number.abs() < 9e15).then_some(number as i64)
 }
 
+/// Whether it is a number that [`count`] refuses for its size alone.
+pub(super) fn is_too_large(value: &Value) -> bool {
+    let number = value.as_float().or_else(|| value.as_str()?.trim().replace('_', "").parse().ok());
+    number.is_some_and(|number| number >= 9e15)
+}
+
 /// How many updates the actors' weights trail the learner's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
@@ -81,7 +87,7 @@ impl TryFrom<Value> for Span {
         duration
             .filter(|duration| (Duration::from_millis(1)..=YEAR).contains(duration))
             .map(Self)
-            .ok_or("expected a duration between 1 ms and a year, such as `90s`, `10m` or `1h 30m`")
+            .ok_or("expected a duration (not steps) between 1 ms and a year, such as `90s`, `10m` or `1h 30m`")
     }
 }
 

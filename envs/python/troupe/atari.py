@@ -1,4 +1,4 @@
-"""Atari's standard preprocessing (Mnih et al., 2015), straight on the emulator and with no OpenCV."""
+"""Atari's standard preprocessing (Mnih et al., 2015), as in Gymnasium's `AtariPreprocessing` but with no OpenCV."""
 
 from __future__ import annotations
 
@@ -9,9 +9,20 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from troupe.channel import Unusable
+from troupe.channel import Unusable, notice
+from troupe.masks import layers
 
 Frames = NDArray[np.uint8]
+# Wrappers that `gymnasium.make` adds, and that change no step.
+INERT = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
+
+
+def notice_raw(env: Any) -> None:
+    is_game = type(getattr(env, "unwrapped", None)).__name__ == "AtariEnv"
+    if is_game and env.observation_space is env.unwrapped.observation_space and len(env.observation_space.shape) > 1:
+        notice(
+            "the policy sees Atari's raw screens, one at a time\n  fix: --set preset=atari has the usual preprocessing"
+        )
 
 
 def area_weights(new: int, old: int) -> NDArray[np.float32]:
@@ -43,7 +54,22 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
     ):
         super().__init__(env)
         game: Any = env.unwrapped
-        self.ale, self.moves, self.skip, self.noops = game.ale, game._action_set, skip, noops
+        if not hasattr(game, "ale"):
+            raise Unusable('troupe:Atari wraps only ALE\'s games\n  fix: set preset = "none", or wrappers = []')
+        if min(size, skip, stack) < 1 or noops < 0:
+            raise Unusable("troupe:Atari has a size, skip or stack below 1, or negative noops\n  fix: raise it")
+        self.game, self.ale, self.moves, self.skip, self.noops = game, game.ale, game._action_set, skip, noops
+        if skip > 1 and game._frameskip != 1:
+            notice(f"troupe:Atari skips {skip} frames, in place of the game's own frameskip of {game._frameskip}")
+            game._frameskip = 1
+        inner = list(layers(env))[:-1]
+        if game._obs_type == "ram" or any(isinstance(layer, gymnasium.ObservationWrapper) for layer in inner):
+            notice(
+                "troupe:Atari reads the screen itself, so `obs_type` and observation wrappers before it have no effect"
+            )
+        is_plain = type(game).__name__ == "AtariEnv" and game._frameskip == 1 and not getattr(game, "continuous", False)
+        # Going straight to the emulator saves a copy of each screen. Nothing in between may want to see a step.
+        self.is_direct = is_plain and all(type(layer) in INERT for layer in inner)
         height, width = self.ale.getScreenDims()
         top, bottom = crop or (0, height)
         if not 0 <= top < bottom <= height:
@@ -56,7 +82,7 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
         self.observation_space = gymnasium.spaces.Box(0, 255, self.frames.shape, np.uint8)
 
     def frame(self) -> NDArray[Any]:
-        brightest = np.maximum(self.screens[0, self.kept], self.screens[1, self.kept]).astype(np.float32)
+        brightest = np.maximum(self.screens[0], self.screens[1], out=self.screens[0])[self.kept].astype(np.float32)
         shorter = self.rows @ brightest.reshape(-1, self.rows.shape[1], brightest.shape[1])
         resized: NDArray[Any] = shorter.reshape(-1, len(self.columns)) @ self.columns
         if self.contrast:
@@ -64,23 +90,41 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
             resized = np.minimum(np.abs(resized - float(background)) * self.contrast, 255)
         return resized.reshape(self.frames.shape[1:]) + 0.5
 
+    def wait(self) -> bool:
+        """One no-op, which some games have no action for. Returns whether that ended the episode."""
+        noop = type(self.moves[0]).NOOP
+        if self.is_direct or noop not in self.moves or getattr(self.game, "continuous", False):
+            self.ale.act(noop)
+            return bool(self.ale.game_over())
+        return any(self.env.step(self.moves.index(noop))[2:4])
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Frames, dict[str, Any]]:
-        self.env.reset(seed=seed, options=options)
-        for _ in range(self.np_random.integers(self.noops + 1)):
-            self.ale.act(self.moves[0])
-            if self.ale.game_over():
-                self.env.reset()
-        for screen in self.screens:
-            self.ale.getScreenGrayscale(screen)
+        info = self.env.reset(seed=seed, options=options)[1]
+        for _ in range(self.np_random.integers(1, self.noops + 1) if self.noops else 0):
+            if self.wait():
+                info = self.env.reset(options=options)[1]
+        self.ale.getScreenGrayscale(self.screens[0])
+        self.screens[1] = 0
         self.frames[:] = self.frame()
-        return self.frames.copy(), {}
+        return self.frames.copy(), {**info, **self.game._get_info()}
 
     def step(self, action: Any) -> tuple[Frames, float, bool, bool, dict[str, Any]]:
-        reward = 0.0
+        total = 0.0
         for left in reversed(range(self.skip)):
-            reward += self.ale.act(self.moves[action])
+            if self.is_direct:
+                reward = self.ale.act(self.moves[action])
+                is_over = self.ale.game_over()
+            else:
+                _, reward, terminated, truncated, info = self.env.step(action)
+                is_over = terminated or truncated
+            total += float(reward)
+            if is_over:
+                break
             if left < 2:
                 self.ale.getScreenGrayscale(self.screens[left])
+        if self.is_direct:
+            terminated, truncated = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
+            info = self.game._get_info()
         self.frames[:-1] = self.frames[1:]
         self.frames[-1] = self.frame()
-        return self.frames.copy(), reward, self.ale.game_over(with_truncation=False), self.ale.game_truncated(), {}
+        return self.frames.copy(), total, terminated, truncated, info

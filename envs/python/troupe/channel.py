@@ -11,14 +11,24 @@ import traceback
 from typing import Any, NoReturn
 
 Fault = dict[str, Any]
+MOST_NOTICES = 100
+_noticed: set[str] = set()
+_unsent: list[str] = []
 
 
 class Breach(Exception):
-    """The environment broke Gymnasium's contract, so making it again would not help."""
+    """The environment broke the Gymnasium API, so making it again would not help."""
 
 
 class Unusable(Exception):
     """The environment cannot be made here. The text says why, and needs no traceback."""
+
+
+def notice(text: str) -> None:
+    """Warns the user once, through the next reply."""
+    if text not in _noticed and len(_noticed) < MOST_NOTICES:
+        _noticed.add(text)
+        _unsent.append(text)
 
 
 def install(package: str) -> str:
@@ -34,7 +44,8 @@ def fault(error: BaseException, during: str) -> Fault:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith("<troupe")]
     what = f"{during} raised {type(error).__name__}: {error}"[:2000]
-    return {"kind": "failed", "what": what, "detail": "".join(report.format()).rstrip()[-20000:]}
+    says_more = report.stack or report.__context__ or isinstance(error, SyntaxError)
+    return {"kind": "failed", "what": what, "detail": "".join(report.format()).rstrip()[-20000:] if says_more else ""}
 
 
 class Channel:
@@ -50,6 +61,9 @@ class Channel:
         return self.reader.read(int.from_bytes(self.reader.read(4), "little"))
 
     def reply(self, notes: dict[str, Any], arrays: list[bytes]) -> None:
+        if _unsent:
+            notes = {**notes, "notices": _unsent[:]}
+            _unsent.clear()
         text = json.dumps(notes).encode() if notes else b""
         body = b"".join([text, *arrays])
         self.replies.sendall(struct.pack("<II", 4 + len(body), len(text)) + body)

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import faulthandler
 import json
-import math
 import mmap
 import os
 import signal
 import socket
 import struct
 import traceback
-import warnings
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from troupe import loading, spaces
+from troupe import atari, infos, loading, sharing, sources, spaces
 from troupe.channel import Breach, Channel, Unusable, fault
+from troupe.instance import Instance
 
 CURSOR_FD = 4
 CURSOR_BYTES = 24
 IMPORT, MAKE, RESET, STEP, CLOSE, RENDER = range(6)
-PHASES = ["its import", "making it", "reset()", "step()", "close()", "render()"]
-MOST_INFO = 64
+PHASES = ["importing it", "creating it", "reset()", "step()", "close()", "render()"]
 # A reward, with neither flag set.
 GOING_ON = struct.Struct("<dxx").pack
 
@@ -53,71 +51,21 @@ def scalar(value: Any, name: str) -> float:
     return float(array.item())
 
 
-def info_numbers(info: Any) -> list[tuple[str, float]]:
-    items = info.items() if isinstance(info, dict) else []
-    found = [(str(key), float(x)) for key, x in items if isinstance(x, (int, float, np.integer, np.floating, np.bool_))]
-    kept = [(key, x) for key, x in found if math.isfinite(x) and len(key.encode()) <= 100][:MOST_INFO]
-    if len(kept) < len(found):
-        warnings.warn(f"troupe records only {MOST_INFO} finite numbers of `info`, with keys of 100 bytes", stacklevel=1)
-    return kept
-
-
-class Instance:
-    """One environment, which resets as soon as an episode ends."""
-
-    def __init__(self, env: Any) -> None:
-        for name in ("observation_space", "action_space"):
-            if getattr(env, name, None) is None:
-                raise Unusable(f"it has no `{name}`\n  fix: subclass gymnasium.Env, and set both spaces in __init__")
-        self.env = env
-        self.action_space = env.action_space
-        self.spaces: dict[str, Any] = {
-            "observation": spaces.describe(env.observation_space, "observation"),
-            "action": spaces.describe(env.action_space, "action"),
-        }
-        self.encode = spaces.encoder(env.observation_space, "observation")
-        self.mask_width = spaces.mask_width(env.action_space)
-        self.mask_method: Callable[[], Any] | None = None
-        layer = env
-        while layer is not None and self.mask_method is None:
-            self.mask_method = getattr(layer, "action_masks", None)
-            layer = vars(layer).get("env") if hasattr(layer, "unwrapped") else None
-
-    def reset(self, **seed: int) -> bytes:
-        result = self.env.reset(**seed)
-        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], dict)):
-            raise Breach("reset() did not return (observation, info)\n  fix: return both, as Gymnasium expects")
-        if seed:
-            has_mask = self.mask_method is not None or "action_mask" in result[1]
-            self.spaces["masked"] = has_mask and self.mask_width > 0
-        return self.view(*result)
-
-    def view(self, observation: Any, info: Any) -> bytes:
-        """The observation's row, and then its mask."""
-        row = self.encode(observation)
-        if not self.spaces["masked"]:
-            return row
-        if self.mask_method is None and not (isinstance(info, dict) and "action_mask" in info):
-            raise Breach('info has no "action_mask", though the first reset gave one')
-        mask = spaces.flatten_mask(info["action_mask"] if self.mask_method is None else self.mask_method())
-        if len(mask) != self.mask_width:
-            raise Breach(f"the action mask has {len(mask)} entries, and {self.action_space} needs {self.mask_width}")
-        return row + mask
-
-
 class Round:
     """The instances that a request to step is for. They are nearly always those of the last."""
 
-    def __init__(self, request: bytes, instances: dict[int, Instance]) -> None:
+    def __init__(self, request: bytes, instances: dict[int, Instance], watch: sharing.Watch) -> None:
         (count,) = struct.unpack_from("<I", request, 1)
         chosen = [(index, instances[index]) for index in struct.unpack_from(f"<{count}I", request, 5)]
         self.header = request[: 5 + 4 * count]
         self.shape = count, spaces.action_width(chosen[0][1].action_space)
         self.decode = spaces.decoder(chosen[0][1].action_space)
-        # One that has a mask has no short way to its view.
-        self.members: list[tuple[int, Instance, Any, Any]] = [
-            (index, one, one.env, None if one.spaces["masked"] else one.encode) for index, one in chosen
-        ]
+        self.is_watched = any(watch.is_on(one.env) for _, one in chosen)
+        self.members: list[tuple[int, Instance, Any, Any]] = []
+        for index, one in chosen:
+            step = partial(watch.call, one.env, one.env.step) if self.is_watched else one.env.step
+            # One that has a mask has no short way to its view.
+            self.members.append((index, one, step, None if one.read_mask else one.encode))
 
 
 class Host:
@@ -128,10 +76,13 @@ class Host:
         self.cursor = Cursor()
         self.instances: dict[int, Instance] = {}
         self.round: Round | None = None
+        self.watch = sharing.Watch()
+        self.details: dict[str, Any] = {}
 
     def load(self, request: dict[str, Any]) -> None:
         try:
-            self.make = loading.factory(request["env"], request["wrappers"])
+            self.run = loading.Request(**request)
+            self.make = loading.factory(self.run)
             self.channel.reply({}, [])
         except (Exception, SystemExit) as error:
             self.channel.reply({"failure": fault(error, PHASES[IMPORT])}, [])
@@ -141,32 +92,48 @@ class Host:
         records, self.round = [], None
         for request in requests:
             index = request["index"]
+            # The others would be no different, and each may take long to make.
+            if notes["faults"] and notes["faults"][-1][1]["kind"] == "unusable":
+                notes["faults"].append((index, notes["faults"][-1][1]))
+                continue
             try:
-                self.cursor.enter(index, MAKE)
-                instance = self.instances[index] = Instance(self.make(request["arguments"], request["wrappers"]))
-                self.cursor.enter(index, RESET)
-                records.append(instance.reset(seed=request["seed"]))
-                notes["spaces"].append(instance.spaces)
+                records.append(self.start(index, request))
+                notes["spaces"].append(self.instances[index].spaces)
             except (Exception, SystemExit) as error:
                 notes["faults"].append((index, fault(error, PHASES[self.cursor.words[1]])))
-        self.channel.reply(notes, records)
+        self.channel.reply({**notes, "details": self.details or None}, records)
+
+    def start(self, index: int, request: dict[str, Any]) -> bytes:
+        self.cursor.enter(index, MAKE)
+        env = self.make(request["arguments"], request["wrappers"])
+        instance = self.instances[index] = Instance(env, self.run.rules, self.run.most_row_bytes)
+        sources.named_modules.add(type(getattr(env, "unwrapped", env)).__module__)
+        self.watch.add(env)
+        self.cursor.enter(index, RESET)
+        view: bytes = self.watch.call(env, instance.start, request["seed"])
+        if not self.details:
+            self.details = {"code": sources.checksums(), "dtypes": instance.dtypes()}
+            atari.notice_raw(env)
+        return view
 
     def step(self, request: bytes) -> None:
         """A step may take only microseconds, so the usual one goes through as little Python as it can."""
-        if self.round is None or not request.startswith(self.round.header):
-            self.round = Round(request, self.instances)
+        if self.round is None or self.round.is_watched or not request.startswith(self.round.header):
+            self.round = Round(request, self.instances, self.watch)
         round_, words = self.round, self.cursor.words
         notes: dict[str, Any] = {}
         records: list[bytes] = []
         actions = round_.decode(np.ndarray(round_.shape, "f", bytearray(request[len(round_.header) :])))
         self.cursor.enter(round_.members[0][0], STEP)
-        for (index, instance, env, encode), action in zip(round_.members, actions):
+        for (index, instance, step, encode), action in zip(round_.members, actions):
             words[0] = index
             try:
-                result = env.step(action)
+                result = step(action)
                 is_usual = encode and type(result) is tuple and len(result) == 5 and result[2] is result[3] is False
                 if is_usual and isinstance(result[1], (float, int)):
                     records += GOING_ON(result[1]), encode(result[0])
+                    if type(info := result[4]) is dict and ("action_mask" in info or "action_masks" in info):
+                        instance.notice_mask(info)
                     continue
                 records += self.conclude(index, instance, result, notes)
             except (Exception, SystemExit) as error:
@@ -189,10 +156,12 @@ class Host:
             terminated, truncated = bool(scalar(terminated, "terminated")), bool(scalar(truncated, "truncated"))
         head = struct.pack("<d??", reward, terminated, truncated)
         if not (terminated or truncated):
+            if instance.read_mask is None:
+                instance.notice_mask(info)
             return head, instance.view(observation, info)
-        last, numbers = instance.encode(observation), info_numbers(info)
+        last, numbers = instance.encode(observation), infos.numbers(info)
         self.cursor.enter(index, RESET)
-        view = instance.reset()
+        view = self.watch.call(instance.env, instance.reset)
         notes.setdefault("infos", []).append(numbers)
         return (head, view) if terminated else (head, last, view)
 
@@ -217,6 +186,7 @@ class Host:
         self.round = None
         for index in indices:
             instance = self.instances.pop(index, None)
+            self.watch.remove(instance and instance.env)
             if instance is not None and hasattr(instance.env, "close"):
                 self.cursor.enter(index, CLOSE)
                 try:

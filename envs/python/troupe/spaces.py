@@ -16,6 +16,8 @@ Encoder = Callable[[Any], bytes]
 # The learner needs only the range of a large observation's bounds.
 MOST_BOUNDS = 4096
 DEEPEST = 32
+MOST_NUMBERS = 1 << 24
+CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 def parts(space: Any) -> list[tuple[Any, Any]]:
@@ -55,10 +57,10 @@ def describe(space: Any, path: str, depth: int = 0) -> dict[str, Any]:
 
 
 def bounds(array: NDArray[Any], extreme: Callable[[Any], Any], path: str) -> list[float | None]:
-    flat = array.ravel().astype(np.float64)
-    if flat.size and ((flat == flat[0]).all() or (flat.size > MOST_BOUNDS and path.startswith("observation"))):
+    flat = array.ravel()
+    if flat.size and ((flat.size > MOST_BOUNDS and path.startswith("observation")) or (flat == flat[0]).all()):
         flat = np.array([extreme(flat)])
-    return [float(bound) if np.isfinite(bound) else None for bound in flat]
+    return [float(bound) if np.isfinite(bound) else None for bound in flat.astype(np.float64)]
 
 
 def encoder(space: Any, path: str) -> Encoder:
@@ -156,26 +158,26 @@ def decode(space: Any, columns: NDArray[np.float32]) -> list[Any]:
     return [batch[row, ...] for row in range(len(batch))]
 
 
-def mask_width(space: Any) -> int:
-    if is_nested(space):
-        return sum(mask_width(part) for _, part in parts(space))
-    if isinstance(space, spaces.Discrete):
-        return int(space.n)
-    if isinstance(space, spaces.MultiDiscrete):
-        return int(space.nvec.sum())
-    return 2 * action_width(space) if isinstance(space, spaces.MultiBinary) else 0
+def leaves(space: Any, path: str) -> list[tuple[str, Any]]:
+    if not is_nested(space):
+        return [(path, space)]
+    return [leaf for key, part in parts(space) for leaf in leaves(part, f"{path}.{key}")]
 
 
-def flatten_mask(mask: Any) -> bytes:
-    """A byte for each value of each choice, from one flat array or from one for each part of the action."""
-    if isinstance(mask, Mapping):
-        return b"".join(flatten_mask(mask[key]) for key in sorted(mask, key=str))
-    if mask is None:
-        return b""
-    if isinstance(mask, (tuple, list)) and not all(isinstance(item, (int, np.generic)) for item in mask):
-        return b"".join(map(flatten_mask, mask))
-    array = numbers(mask, "the action mask")
-    legal = array.astype(np.bool_)
-    if array.dtype != np.bool_ and (legal != array).any():
-        raise Breach("the action mask holds a number other than 0 (illegal) and 1 (legal)")
-    return legal.tobytes()
+def check_size(space: Any, most_bytes: int | None) -> None:
+    """Refuses an observation space that is too large, with no look at its bounds."""
+    boxes = [leaf for _, leaf in leaves(space, "") if isinstance(leaf, spaces.Box)]
+    count, size = sum(box.low.size for box in boxes), sum(box.low.nbytes for box in boxes)
+    if count > MOST_NUMBERS:
+        raise Unusable(f"its observation has {count} numbers, and the limit is {MOST_NUMBERS}\n  fix: shrink it")
+    if most_bytes is not None and size > most_bytes:
+        raise Unusable(
+            f"its observation takes {size / 1e6:.1f} MB, so one group's rollout would pass the limit of 2 GB\n"
+            "  fix: shrink the observation, or lower rollout.group, --envs or rollout.length"
+        )
+
+
+def unusual_dtypes(space: Any, path: str) -> dict[str, str]:
+    """Choices travel as int64. An exported model takes and gives them as their spaces say."""
+    choices = [(name, leaf) for name, leaf in leaves(space, path) if isinstance(leaf, CHOICES)]
+    return {name: np.dtype(leaf.dtype).name for name, leaf in choices if leaf.dtype != np.int64}

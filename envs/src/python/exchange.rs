@@ -5,15 +5,19 @@
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
+use troupe_common::origin::Details;
 use troupe_common::space::Spaces;
 
 use crate::group::Contract;
-use crate::{Fault, Group, Picture};
+use crate::{Fault, Findings, Group, Picture};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Notes {
     failure: Option<Fault>,
+    notices: Vec<String>,
+    /// With an opening.
+    details: Option<Details>,
     faults: Vec<(usize, Fault)>,
     /// The width, height and rate of a picture, whose pixels are the only record.
     picture: (usize, usize, f64),
@@ -29,11 +33,16 @@ pub(super) struct Reply<'a> {
 }
 
 impl<'a> Reply<'a> {
-    pub fn parse(frame: &'a [u8]) -> Result<Self> {
+    /// What it says of the environment as a whole goes to `findings`.
+    pub fn parse(frame: &'a [u8], findings: &mut Findings) -> Result<Self> {
         let mut reply = Self { notes: Notes::default(), records: frame };
         let length = u32::from_le_bytes(reply.take(4)?.try_into()?);
         if length > 0 {
             reply.notes = serde_json::from_slice(reply.take(length as usize)?)?;
+            findings.notices.append(&mut reply.notes.notices);
+            if let Some(details) = reply.notes.details.take() {
+                findings.details = details;
+            }
         }
         Ok(reply)
     }
@@ -116,7 +125,8 @@ mod tests {
     }
 
     fn read(frame: &[u8]) -> Result<Group> {
-        let (mut reply, mut group, mut contract) = (Reply::parse(frame)?, Group::new(0, vec![0], Vec::new()), None);
+        let (mut reply, mut group, mut contract) =
+            (Reply::parse(frame, &mut Findings::default())?, Group::new(0, vec![0], Vec::new()), None);
         reply.opened(0, &mut group)?;
         if group.fault.is_none() && group.admit(&mut contract).is_ok() {
             let contract = contract.unwrap();

@@ -15,7 +15,7 @@ use self::exchange::Reply;
 use self::worker::Worker;
 use crate::arguments::{fill_table, to_json};
 use crate::group::Contract;
-use crate::{Fault, FaultKind, Group, Host, Picture};
+use crate::{Fault, FaultKind, Findings, Group, Host, Picture, Setup};
 
 /// The instances that one process is asked about, each as its group's position and its own index.
 type Share = Vec<(usize, usize)>;
@@ -23,20 +23,35 @@ type Share = Vec<(usize, usize)>;
 pub(crate) struct Python {
     config: Config,
     interpreter: PathBuf,
+    setup: Setup,
+    findings: Findings,
+    /// Whether the process that instances share has made one.
+    has_made: bool,
     interrupt: Arc<AtomicBool>,
     workers: BTreeMap<usize, Worker>,
     /// The indices that are alive in `workers`.
     open: std::collections::BTreeSet<usize>,
 }
 
+const ONE_IN_A_PROCESS: &str = "\n  fix: an earlier instance in the same process was made with no fault. If only one can \
+    be, use --set rollout.isolate=true; if each needs its own port or file, put {index} in that argument";
+
 fn garbled(cause: anyhow::Error) -> Fault {
     Fault::new(FaultKind::Failed, format_args!("Python's reply cannot be read: {cause}"))
 }
 
 impl Python {
-    pub fn load(config: &Config, interpreter: &Path, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
-        let (workers, open) = Default::default();
-        let mut python = Self { config: config.clone(), interpreter: interpreter.into(), interrupt, workers, open };
+    pub fn load(config: &Config, interpreter: &Path, setup: Setup, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
+        let mut python = Self {
+            config: config.clone(),
+            interpreter: interpreter.into(),
+            setup,
+            findings: Findings::default(),
+            has_made: false,
+            interrupt,
+            workers: BTreeMap::new(),
+            open: Default::default(),
+        };
         python.start([0])?;
         if config.rollout.isolate {
             python.workers.clear();
@@ -51,20 +66,29 @@ impl Python {
     /// Starts those of the processes that are not running, all at once, and has them import the environment.
     fn start(&mut self, keys: impl IntoIterator<Item = usize>) -> Result<(), Fault> {
         let wrappers: Vec<_> = self.config.wrappers.iter().map(|wrapper| wrapper["name"].as_str()).collect();
-        let request = serde_json::json!({ "env": self.config.env, "wrappers": wrappers }).to_string();
+        let (config, setup) = (&self.config, &self.setup);
+        let untrusted = [
+            setup.distrusts_env.then(|| Value::from(config.env_args.clone()).to_string()),
+            setup.distrusts_wrappers.then(|| Value::from(config.wrappers.clone()).to_string()),
+        ];
+        let request = serde_json::json!({
+            "env": config.env,
+            "wrappers": wrappers,
+            "rules": setup.rules,
+            "untrusted": untrusted,
+            "most_row_bytes": setup.most_row_bytes,
+        })
+        .to_string();
         let mut started = Vec::new();
         for key in keys.into_iter().filter(|key| !self.workers.contains_key(key)) {
             let mut worker =
-                Worker::start(&self.interpreter, self.config.timeout, self.interrupt.clone()).map_err(|error| {
-                    let python = self.interpreter.display();
-                    let fix = "name a Python that has Gymnasium with --python PATH";
-                    Fault::new(FaultKind::Unusable, format_args!("cannot run `{python}`: {error}\n  fix: {fix}"))
-                })?;
+                Worker::start(&self.interpreter, setup.directory.as_deref(), config.timeout, self.interrupt.clone())
+                    .map_err(|what| Fault::new(FaultKind::Unusable, what))?;
             worker.send(&[b"L", request.as_bytes()]);
             started.push((key, worker));
         }
         for (key, mut worker) in started {
-            Reply::parse(worker.receive()?).map_err(garbled)?.failure().map_or(Ok(()), Err)?;
+            Reply::parse(worker.receive()?, &mut self.findings).map_err(garbled)?.failure().map_or(Ok(()), Err)?;
             self.workers.insert(key, worker);
         }
         Ok(())
@@ -95,7 +119,7 @@ impl Python {
         }
         for (key, share) in &shares {
             let outcome = self.workers.get_mut(key).expect("as above").receive().and_then(|frame| {
-                let mut reply = Reply::parse(frame).map_err(garbled)?;
+                let mut reply = Reply::parse(frame, &mut self.findings).map_err(garbled)?;
                 share
                     .iter()
                     .try_for_each(|&(position, index)| read(&mut reply, index, groups[position]))
@@ -112,6 +136,7 @@ impl Python {
 
     fn lose(&mut self, key: usize) {
         self.workers.remove(&key);
+        self.has_made = false;
         let isolate = self.config.rollout.isolate;
         self.open.retain(|&index| isolate && index != key);
     }
@@ -141,7 +166,17 @@ impl Host for Python {
             };
             format!("O{}", to_json(&Value::Array(share.iter().map(instance).collect()))).into_bytes()
         };
+        let first = groups.first().map(|group| group.indices.start).filter(|_| !self.has_made);
         self.exchange(groups, request, |reply, index, group| reply.opened(index, group));
+        let is_first_faulty = groups
+            .iter()
+            .flat_map(|group| &group.fault)
+            .any(|fault| fault.instance == first && fault.kind != FaultKind::Bystander);
+        if !self.config.rollout.isolate && !is_first_faulty {
+            self.has_made = self.workers.contains_key(&0);
+            let faults = groups.iter_mut().flat_map(|group| &mut group.fault);
+            faults.filter(|fault| fault.kind == FaultKind::Failed).for_each(|fault| fault.what += ONE_IN_A_PROCESS);
+        }
     }
 
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract) {
@@ -166,7 +201,11 @@ impl Host for Python {
     fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
         let worker = self.workers.get_mut(&self.key(group.indices.start)).ok_or_else(bystander)?;
         worker.send(&[format!("R{}", group.indices.start).as_bytes()]);
-        Reply::parse(worker.receive()?).map_err(garbled)?.picture()
+        Reply::parse(worker.receive()?, &mut self.findings).map_err(garbled)?.picture()
+    }
+
+    fn findings(&mut self) -> Option<&mut Findings> {
+        Some(&mut self.findings)
     }
 
     fn close(&mut self, group: &Group) {

@@ -13,21 +13,37 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use troupe_common::config::Timeout;
+use troupe_common::error;
 use troupe_common::process::{self, Apart, Signal};
 
 use crate::{Fault, FaultKind};
 
+macro_rules! modules {
+    ($($name:literal),+) => {
+        [
+            ("troupe", include_str!("../../python/troupe/__init__.py")),
+            $((concat!("troupe.", $name), include_str!(concat!("../../python/troupe/", $name, ".py")))),+
+        ]
+    };
+}
+
 /// In the order of their imports.
-const MODULES: [(&str, &str); 6] = [
-    ("troupe", include_str!("../../python/troupe/__init__.py")),
-    ("troupe.channel", include_str!("../../python/troupe/channel.py")),
-    ("troupe.spaces", include_str!("../../python/troupe/spaces.py")),
-    ("troupe.loading", include_str!("../../python/troupe/loading.py")),
-    ("troupe.atari", include_str!("../../python/troupe/atari.py")),
-    ("troupe.host", include_str!("../../python/troupe/host.py")),
+const MODULES: &[(&str, &str)] = &modules![
+    "channel",
+    "spaces",
+    "masks",
+    "infos",
+    "instance",
+    "sources",
+    "sharing",
+    "trust",
+    "arguments",
+    "loading",
+    "atari",
+    "host"
 ];
 /// As `host.py` numbers them.
-const PHASES: [&str; 6] = ["its import", "making it", "reset()", "step()", "close()", "render()"];
+const PHASES: [&str; 6] = ["importing it", "creating it", "reset()", "step()", "close()", "render()"];
 const CURSOR_BYTES: usize = 24;
 const TICK: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 2000;
@@ -50,13 +66,35 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn start(python: &Path, timeout: Timeout, interrupt: Arc<AtomicBool>) -> std::io::Result<Self> {
+    /// An error names what was lacking, and the fix.
+    pub fn start(
+        python: &Path,
+        directory: Option<&Path>,
+        timeout: Timeout,
+        interrupt: Arc<AtomicBool>,
+    ) -> Result<Self, String> {
+        // Real bytes, since writing to a hole in a mapped file on a full disk is a crash.
+        let cursor = tempfile::tempfile().and_then(|mut file| file.write_all(&[0; CURSOR_BYTES]).map(|()| file));
+        let cursor = cursor.map_err(|error| error::no_temporary_file(&error))?;
+        Self::spawn(python, directory, cursor, timeout, interrupt).map_err(|error| {
+            let fix = error::shortage(&error).unwrap_or("name a Python that has Gymnasium with --python PATH");
+            format!("cannot run `{}`: {error}\n  fix: {fix}", python.display())
+        })
+    }
+
+    fn spawn(
+        python: &Path,
+        directory: Option<&Path>,
+        cursor: File,
+        timeout: Timeout,
+        interrupt: Arc<AtomicBool>,
+    ) -> std::io::Result<Self> {
         let ((requests, asked), (replies, answered)) = (UnixStream::pair()?, UnixStream::pair()?);
-        let ((output, printing), cursor) = (std::io::pipe()?, tempfile::tempfile()?);
-        cursor.set_len(CURSOR_BYTES as u64)?;
+        let (output, printing) = std::io::pipe()?;
         replies.set_read_timeout(Some(TICK))?;
         requests.set_write_timeout(Some(timeout.start.0))?;
         let mut command = Command::new(python);
+        directory.map(|directory| command.current_dir(directory));
         command.args(["-u", "-c", "import os; exec(os.environ.pop('TROUPE_BOOT'), {})"]);
         command.env("TROUPE_BOOT", include_str!("../../python/boot.py"));
         command.stdin(Stdio::null()).stdout(printing.try_clone()?).stderr(printing);
@@ -70,7 +108,7 @@ impl Worker {
         std::thread::Builder::new().spawn(move || forward(output, &kept))?;
         let mut worker =
             Self { child, requests, replies, cursor, tail, timeout, interrupt, buffer: vec![0; 1 << 16], filled: 0 };
-        worker.send(&[&serde_json::to_vec(&MODULES)?]);
+        worker.send(&[&serde_json::to_vec(MODULES)?]);
         Ok(worker)
     }
 
@@ -128,7 +166,7 @@ impl Worker {
     fn death(&mut self) -> Fault {
         let how = process::wait(&mut self.child, Duration::from_secs(2))
             .map_or("closed its channel".into(), process::describe);
-        self.last_words(&format!("ended Python, which {how}"))
+        self.last_words(&format!("crashed its Python process, which {how}"))
     }
 
     fn last_words(&mut self, what: &str) -> Fault {

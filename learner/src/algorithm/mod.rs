@@ -17,7 +17,7 @@ use self::returns::{Discount, Steps, gae, vtrace};
 use crate::dispatch::Delivered;
 use crate::state::State;
 
-/// Scaled rewards are clipped to this many deviations of the return.
+/// Scaled rewards are clipped to this many standard deviations of the return.
 const REWARD_CLIP: f32 = 10.0;
 
 /// What an update reports. Losses are means over its minibatches.
@@ -91,7 +91,7 @@ impl<'a> Trainer<'a> {
         Ok(stats)
     }
 
-    /// Rewards are divided by the deviation of discounted returns, and never centred.
+    /// Rewards are divided by the standard deviation of discounted returns, and never centred.
     fn scale_rewards(&mut self, state: &mut State) {
         let (batch, train) = (&mut self.batch, &self.config.train);
         if let Some(clip) = train.reward_clip {
@@ -112,7 +112,7 @@ impl<'a> Trainer<'a> {
             }
         }
         state.policy.returns.update(&self.outputs);
-        let scale = state.policy.returns.inverse_deviation(0);
+        let scale = state.policy.returns.scale(0, state.policy.origin.rules);
         batch.rewards.iter_mut().for_each(|reward| *reward = (*reward * scale).clamp(-REWARD_CLIP, REWARD_CLIP));
     }
 
@@ -232,7 +232,7 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    /// The mean of a minibatch's advantages, and one over their deviation.
+    /// The mean of a minibatch's advantages, and one over their standard deviation.
     fn advantage_scaling(&self, minibatch: Sequences) -> (f32, f32) {
         if !self.config.normalize.advantages || minibatch.rows() < 2 {
             return (0.0, 1.0);

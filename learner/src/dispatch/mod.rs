@@ -2,6 +2,7 @@
 
 mod dispatcher;
 mod evaluation;
+mod gate;
 mod leases;
 mod roster;
 mod server;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use troupe_common::config::Config;
+use troupe_common::origin::{Details, Origin};
 use troupe_common::roles::Member;
 use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
@@ -50,7 +52,7 @@ pub struct Handover {
 
 pub enum News {
     /// The first actor has made its environments.
-    Spaces(Spaces),
+    Spaces(Spaces, Details),
     Batch(Handover),
     /// Each episode's return, or none if no actor can evaluate.
     Evaluated(Vec<f64>),
@@ -63,8 +65,12 @@ pub struct Dispatch {
     thread: JoinHandle<()>,
 }
 
-/// What the run is known to need of its environment, and where that is from.
-pub type Expected = Option<(Spaces, String)>;
+/// What is known of the run's environment before any actor has made it.
+pub struct Expected {
+    /// With the file or the actor that they are from.
+    pub spaces: Option<(Spaces, String)>,
+    pub origin: Origin,
+}
 
 impl Dispatch {
     pub fn start(

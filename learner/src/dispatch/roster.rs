@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 use troupe_common::roles::{Member, Rank};
-use troupe_common::say;
 use troupe_proto::v1::to_actor::Message;
 use troupe_proto::{Assembly, CHUNK_BYTES, v1};
 
@@ -19,6 +18,7 @@ pub struct Peer {
     pub assembly: Assembly,
     pub is_ready: bool,
     pub evaluates: bool,
+    pub abilities: Vec<String>,
     /// It never holds more than the actor was asked for.
     pub outbox: mpsc::UnboundedSender<Result<v1::ToActor, tonic::Status>>,
     /// Dropping it ends the task that reads the stream.
@@ -77,6 +77,10 @@ impl Roster {
         Self { peers: BTreeMap::new(), planned, resigned: BTreeSet::new(), is_new: true }
     }
 
+    pub fn has_launcher(&self) -> bool {
+        self.planned.launcher != "none"
+    }
+
     pub fn launched(&self) -> impl Iterator<Item = &Member> {
         self.planned.ranks.iter().filter(|member| super::is_launched(member))
     }
@@ -108,15 +112,5 @@ impl Roster {
             None => Some(format!("{} to connect", member.name())),
         };
         self.launched().filter_map(state).collect()
-    }
-}
-
-/// The first few, and a count of the rest.
-pub fn some_of(items: &[String]) -> String {
-    match items.split_at_checked(4) {
-        Some((first, rest)) if !rest.is_empty() => {
-            format!("{} and {}", first.join(", "), say::count(rest.len(), "other"))
-        }
-        _ => items.join(", "),
     }
 }

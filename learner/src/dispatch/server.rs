@@ -11,7 +11,6 @@ use subtle::ConstantTimeEq;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 use troupe_common::config::{Config, Span};
@@ -22,6 +21,7 @@ use troupe_proto::v1::learner_server::{Learner, LearnerServer};
 use troupe_proto::{DESCRIPTORS, PROTOCOL, WINDOW_BYTES, v1};
 
 use super::Event;
+use super::gate::{self, Gate};
 use super::roster::Peer;
 use crate::{Job, report};
 
@@ -60,6 +60,7 @@ struct Service {
     /// The `authorization` that clients must show.
     bearer: Option<String>,
     silence: Span,
+    gate: Gate,
     events: mpsc::Sender<Event>,
     status: Arc<Mutex<report::Status>>,
     streams: AtomicU64,
@@ -80,7 +81,8 @@ pub(super) fn spawn(
         let status = status.clone();
         let page =
             axum::routing::get(move || std::future::ready(status.lock().expect("no holder panics").prometheus()));
-        tokio::spawn(axum::serve(asynchronous(listener)?, axum::Router::new().route("/metrics", page)).into_future());
+        let (_, arrivals) = Gate::open(asynchronous(listener)?, gate::METRICS_PLACES);
+        tokio::spawn(axum::serve(arrivals, axum::Router::new().route("/metrics", page)).into_future());
     }
     let mut server = Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
@@ -93,8 +95,9 @@ pub(super) fn spawn(
     }
     let (bearer, (reporter, health)) =
         (job.token.as_ref().map(|token| format!("Bearer {token}")), tonic_health::server::health_reporter());
+    let (gate, incoming) = Gate::open(asynchronous(listeners.grpc)?, gate::places().0);
     let service =
-        Service { bearer, silence: config.timeout.actor, events, status, streams: 0.into(), refusals: 0.into() };
+        Service { bearer, silence: config.timeout.actor, gate, events, status, streams: 0.into(), refusals: 0.into() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -102,7 +105,6 @@ pub(super) fn spawn(
     };
     let router = server.add_service(LearnerServer::new(service)).add_service(health);
     let router = router.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
-    let incoming = TcpIncoming::from(asynchronous(listeners.grpc)?).with_nodelay(Some(true));
     tokio::spawn(async move {
         reporter.set_serving::<LearnerServer<Service>>().await;
         if let Err(error) = router.serve_with_incoming(incoming).await {
@@ -139,7 +141,8 @@ impl Service {
         Err(self.refuse(request.remote_addr(), status))
     }
 
-    async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<Member, Status> {
+    /// Who the actor is, and its abilities.
+    async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<(Member, Vec<String>), Status> {
         let first =
             timeout(self.silence.0, incoming.message()).await.map_err(|_| Status::aborted("it said nothing"))?;
         let Some(Message::Hello(hello)) = first.map_err(unreadable)?.and_then(|first| first.message) else {
@@ -150,7 +153,7 @@ impl Service {
             return Err(Status::failed_precondition(format!("{why}\n  fix: run the same release of troupe on both")));
         }
         let label = |text: String| text.chars().filter(|c| !c.is_control()).take(255).collect::<String>();
-        Ok(Member {
+        let member = Member {
             rank: hello.rank.map(|rank| rank as usize),
             host: label(hello.host),
             pid: Some(hello.pid),
@@ -158,7 +161,8 @@ impl Service {
             device: label(hello.device),
             gpu_uuid: hello.gpu_uuid.map(label),
             why: "it joined as a service".into(),
-        })
+        };
+        Ok((member, hello.abilities))
     }
 }
 
@@ -180,10 +184,11 @@ impl Learner for Service {
     async fn act(&self, request: Request<Streaming<v1::FromActor>>) -> Result<Response<Self::ActStream>, Status> {
         self.authenticate(&request)?;
         let (from, mut incoming) = (request.remote_addr(), request.into_inner());
-        let member = self
+        let (member, abilities) = self
             .greeting(&mut incoming)
             .await
             .map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
+        self.gate.admit(from);
         let (id, events, silence) = (self.streams.fetch_add(1, Ordering::Relaxed), self.events.clone(), self.silence);
         let ((outbox, outgoing), (reader, mut dismissed)) = (mpsc::unbounded_channel(), oneshot::channel());
         let peer = Peer {
@@ -192,6 +197,7 @@ impl Learner for Service {
             assembly: Default::default(),
             is_ready: false,
             evaluates: false,
+            abilities,
             outbox,
             _reader: reader,
         };
@@ -207,7 +213,7 @@ impl Learner for Service {
                     Ok(Ok(Some(v1::FromActor { message: Some(message) }))) => {
                         drop(events.send(Event::Message(id, message)).await)
                     }
-                    Ok(Ok(Some(_))) => break Some(Status::invalid_argument("a message is of no known kind")),
+                    Ok(Ok(Some(_))) => break Some(Status::invalid_argument("it sent a message of an unknown kind")),
                     Ok(Ok(None)) => break None,
                     Ok(Err(status)) => break Some(unreadable(status)),
                     Err(_) => break Some(Status::aborted(format!("it was silent for {silence} (timeout.actor)"))),

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use troupe_common::error::Refusal;
-use troupe_common::{refuse, say};
+use troupe_common::{refuse, say, sha256};
 use troupe_policy::autograd::Blueprint;
-use troupe_policy::{Policy, Scaling, sha256};
+use troupe_policy::{Policy, Scaling};
 
 use crate::state::{Progress, State, Version};
 
@@ -53,7 +53,7 @@ impl Checkpoint {
         let (line, body) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
         let line = String::from_utf8_lossy(line);
         let [MAGIC, format, sum] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-            anyhow::bail!("it does not start as a checkpoint does")
+            anyhow::bail!("it does not start with a checkpoint's header")
         };
         ensure!(sum == sha256(body), "it does not match its checksum");
         if format.parse::<u32>()? != FORMAT {
@@ -62,10 +62,10 @@ impl Checkpoint {
         let tensors = SafeTensors::deserialize(body)?;
         let bytes = |name: &str| anyhow::Ok(tensors.tensor(name)?.data());
         let floats = |name: &str| bytes(name).map(bytemuck::pod_collect_to_vec::<u8, f32>);
-        let (policy, progress) = (
-            Policy::from_bytes(bytes("policy")?, blueprints)?,
-            serde_json::from_slice::<Progress>(bytes("progress")?)?,
-        );
+        let progress: Progress = serde_json::from_slice(bytes("progress")?)?;
+        // The checksum holds, so a policy that cannot be opened is whole, and must not be set aside.
+        let policy = Policy::from_bytes(bytes("policy")?, blueprints).map_err(Refusal::of)?;
+        let policy = Policy { step: Some(progress.steps), ..policy };
         let mut versions = std::collections::VecDeque::new();
         for age in 0..=progress.updates {
             let Ok(encoded) = bytes(&format!("version.{age}.weights")) else { break };
@@ -96,27 +96,23 @@ impl Checkpoint {
         let (policy, directory) = (self.state.policy.to_bytes()?, folder.join("checkpoints"));
         let (line, body) = self.encode(&policy)?;
         fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
-        super::replace(
-            &directory.join(format!("update-{:09}.ckpt", self.state.progress.updates)),
-            &[line.as_bytes(), &body],
-            true,
-        )?;
+        let updates = self.state.progress.updates;
+        super::replace(&directory.join(name(updates)), &[line.as_bytes(), &body], true)?;
         super::replace(&folder.join("policy.safetensors"), &[&policy], true)?;
-        let leftovers = files(folder, "partial");
-        files(folder, "ckpt")
-            .iter()
-            .skip(keep)
-            .chain(&leftovers)
-            .try_for_each(fs::remove_file)
+        let old = files(folder, "").into_iter().filter(|(number, _)| *number <= updates).skip(keep);
+        old.chain(files(folder, ".partial"))
+            .try_for_each(|(_, path)| fs::remove_file(path))
             .context("cannot remove an old checkpoint")
     }
 
     /// The newest that is whole, and the damaged ones that are newer.
     pub fn newest(folder: &Path, blueprints: &[Blueprint]) -> Result<(Option<Self>, Vec<Damaged>), Refusal> {
         let mut damaged = Vec::new();
-        for path in files(folder, "ckpt") {
+        for (number, path) in files(folder, "") {
             let bytes = fs::read(&path).map_err(|error| Refusal(format!("cannot read {}: {error}", path.display())))?;
             match Self::decode(&bytes, blueprints) {
+                // A user's copy of another.
+                Ok(checkpoint) if checkpoint.state.progress.updates != number => {}
                 Ok(checkpoint) => return Ok((Some(checkpoint), damaged)),
                 Err(error) if error.is::<Refusal>() => refuse!("cannot resume from {}: {error}", path.display()),
                 Err(error) => damaged.push((path, format!("{error:#}"))),
@@ -146,14 +142,40 @@ impl Checkpoint {
     }
 }
 
-/// Newest first.
-fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder.join("checkpoints")).into_iter().flatten().flatten();
-    let ours =
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("update-")).map(|entry| entry.path());
-    let mut paths: Vec<_> = ours.filter(|path| path.extension().is_some_and(|own| own == extension)).collect();
-    paths.sort_by(|a, b| b.cmp(a));
-    paths
+fn name(updates: u64) -> String {
+    format!("update-{updates:09}.ckpt")
+}
+
+/// Those that troupe named, with this added, and their updates. Newest first.
+fn files(folder: &Path, ending: &str) -> Vec<(u64, PathBuf)> {
+    let ours = |entry: fs::DirEntry| {
+        let found = entry.file_name().into_string().ok()?;
+        let updates = found.strip_prefix("update-")?.split('.').next()?.parse().ok()?;
+        (found == name(updates) + ending && entry.path().is_file()).then(|| (updates, entry.path()))
+    };
+    let mut found: Vec<_> =
+        fs::read_dir(folder.join("checkpoints")).into_iter().flatten().flatten().filter_map(ours).collect();
+    found.sort_by(|a, b| b.cmp(a));
+    found
+}
+
+/// Opens a policy file, a checkpoint or the policy in a run's folder, and says which file that was.
+pub fn open_policy(path: &Path, blueprints: &[Blueprint]) -> Result<(Policy, PathBuf), Refusal> {
+    let file = if path.is_dir() { path.join("policy.safetensors") } else { path.into() };
+    let read = || match fs::read(&file) {
+        Ok(bytes) if bytes.starts_with(MAGIC.as_bytes()) => Ok(Checkpoint::decode(&bytes, blueprints)?.state.policy),
+        Ok(bytes) => Policy::from_bytes(&bytes, blueprints),
+        Err(error) => {
+            let fix = match files(path, "").first() {
+                Some((_, newest)) => format!("name the checkpoint {}", newest.display()),
+                None if super::is_run_folder(path) => "wait for the run's first checkpoint".into(),
+                None => "name a run's folder, a policy file or a checkpoint".into(),
+            };
+            anyhow::bail!("{error}\n  fix: {fix}")
+        }
+    };
+    let policy = read().with_context(|| format!("cannot use the policy {}", file.display())).map_err(Refusal::of)?;
+    Ok((policy, file))
 }
 
 #[cfg(test)]
@@ -167,8 +189,15 @@ mod tests {
 
     fn encoded() -> (String, Vec<u8>) {
         let config = Config::from_toml("network.hidden = [2]\nenvs = 2", "").unwrap();
-        let network =
-            Arc::new(Network::new(&Spaces::new(Space::discrete(2), Space::discrete(2)), &config.network, &[]).unwrap());
+        let network = Arc::new(
+            Network::new(
+                &Spaces::new(Space::discrete(2), Space::discrete(2)),
+                &config.network,
+                Default::default(),
+                &[],
+            )
+            .unwrap(),
+        );
         let parameters = network.initial_parameters(0);
         let moments = [parameters.clone(), parameters.clone()];
         let policy = Policy {
@@ -178,6 +207,8 @@ mod tests {
             returns: Moments::new(1),
             config: String::new(),
             score: None,
+            origin: Default::default(),
+            step: None,
         };
         Checkpoint { state: State::new(policy.clone(), &config), moments }.encode(&policy.to_bytes().unwrap()).unwrap()
     }

@@ -1,5 +1,7 @@
 //! TensorBoard's event file, made from the lines of `metrics.jsonl`.
 
+use std::io::Read;
+
 use prost::Message;
 use serde_json::Value;
 
@@ -31,6 +33,15 @@ struct Event {
     file_version: String,
     #[prost(message, optional, tag = "5")]
     summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    /// 1 is a start.
+    #[prost(int32, tag = "1")]
+    status: i32,
 }
 
 #[derive(Message)]
@@ -56,8 +67,32 @@ fn record(event: &Event) -> Vec<u8> {
 }
 
 /// `origin` is the Unix time at which the run would have begun, had it never stopped.
-pub fn header(origin: f64) -> Vec<u8> {
-    record(&Event { wall_time: origin, file_version: "brain.Event:2".into(), ..Event::default() })
+/// A TensorBoard that has already read events from `first_step` on drops them when it meets this.
+pub fn header(origin: f64, first_step: u64) -> Vec<u8> {
+    let version = record(&Event { wall_time: origin, file_version: "brain.Event:2".into(), ..Event::default() });
+    let start =
+        Event { wall_time: origin, step: first_step, session_log: Some(SessionLog { status: 1 }), ..Event::default() };
+    // It passes over the first start that it ever meets.
+    [version, record(&start), record(&start)].concat()
+}
+
+/// The bytes at a file's start that are whole records up to `step`, and the last step among them that has values.
+pub fn kept(mut file: impl Read, step: u64) -> (u64, u64) {
+    let mut next = || {
+        let mut head = [0; 12];
+        file.read_exact(&mut head).ok()?;
+        let length = u64::from_le_bytes(*head.first_chunk()?);
+        let mut rest = Vec::new();
+        file.by_ref().take(length.checked_add(4)?).read_to_end(&mut rest).ok()?;
+        let event = Event::decode(rest.get(..length as usize)?).ok()?;
+        (record(&event)[12..] == rest).then_some((16 + length, event))
+    };
+    let (mut bytes, mut last) = (0, 0);
+    while let Some((length, event)) = next().filter(|(_, event)| event.step <= step) {
+        bytes += length;
+        last = if event.summary.is_some() { event.step } else { last };
+    }
+    (bytes, last)
 }
 
 pub fn from_line(line: &Value, origin: f64) -> Vec<u8> {

@@ -1,21 +1,21 @@
 //! Which folder a run gets, and with which config: a new one, or that of the run which it resumes.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use troupe_common::config::{Config, Settings};
 use troupe_common::error::Refusal;
+use troupe_common::origin::Rules;
 use troupe_common::{refuse, say};
 use troupe_policy::Policy;
 use troupe_policy::autograd::Blueprint;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, open_policy};
+use super::lock::{self, LOCK};
 use crate::report::{Outcome, Summary};
 
-/// Also marks the folder as a run's.
-const LOCK: &str = "troupe.lock";
 /// Keys and tables that a resume may change.
 const CHANGEABLE: [&str; 10] =
     ["steps", "train", "eval", "checkpoint", "timeout", "device", "place", "stop_after", "stop_at_return", "out"];
@@ -29,7 +29,7 @@ pub struct Claim {
     pub done: Option<Summary>,
 }
 
-fn unwritable(folder: &Path, error: std::io::Error) -> Refusal {
+pub(super) fn unwritable(folder: &Path, error: std::io::Error) -> Refusal {
     Refusal(format!(
         "cannot write to the folder {}: {error}\n  fix: name one that you may write to with --out",
         folder.display()
@@ -42,15 +42,33 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
     let mut lock = None;
     if let Some(folder) = config.out.clone().filter(|folder| folder.is_dir()) {
         check_owner(&folder)?;
-        let held = take_lock(&folder)?;
+        let held = lock::take(&folder)?;
         if let Some(checkpoint) = Checkpoint::newest(&folder, blueprints)?.0 {
-            let config = resumed_config(&folder, settings, &config, &checkpoint)?;
+            let asked = config;
+            let config = resumed_config(&folder, settings, &asked, &checkpoint)?;
+            if let Some(source) = &asked.init_from {
+                say::note(format_args!(
+                    "--init-from {} is not used: {} holds a run, which goes on from its own checkpoint",
+                    source.display(),
+                    folder.display()
+                ));
+            }
             let done =
                 super::read_json::<Summary>(&folder.join("summary.json")).ok().filter(|summary| match summary.status {
                     Outcome::Finished => summary.steps >= config.steps,
                     Outcome::Solved => config.stop_at_return.is_some_and(|target| summary.return_mean >= Some(target)),
                     _ => false,
                 });
+            let policy = folder.join("policy.safetensors");
+            if done.is_some() && !policy.exists() {
+                checkpoint
+                    .state
+                    .policy
+                    .to_bytes()
+                    .and_then(|bytes| super::replace(&policy, &[&bytes], true))
+                    .map_err(Refusal::of)?;
+                say::note(format_args!("{} was missing, and is restored from the last checkpoint", policy.display()));
+            }
             return Ok(Claim { folder, config, lock: held, done });
         }
         if folder.join("policy.safetensors").exists() {
@@ -61,7 +79,8 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
         }
         if has_work(&folder) {
             let stored = stored_config(&folder)?;
-            config = merged(&folder, &stored, settings, &config)?;
+            let init_from = config.init_from.clone().or(stored.init_from.clone());
+            config = Config { init_from, ..merged(&folder, &stored, settings, &config)? };
             say::note(format_args!(
                 "the run in {} ended before its first checkpoint, so it starts again",
                 folder.display()
@@ -80,7 +99,7 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
         lock = Some(held);
     }
     if let Some(source) = &config.init_from {
-        adopt_network(&Policy::open(source, blueprints)?, settings, &mut config)?;
+        adopt_network(&open_policy(source, blueprints)?.0, settings, &mut config)?;
     }
     let folder = match &config.out {
         Some(folder) => {
@@ -88,7 +107,7 @@ pub fn claim(settings: &Settings, blueprints: &[Blueprint]) -> Result<Claim, Ref
         }
         None => new_folder(&config.env)?,
     };
-    let lock = lock.map_or_else(|| take_lock(&folder), Ok)?;
+    let lock = lock.map_or_else(|| lock::take(&folder), Ok)?;
     Ok(Claim { folder, config, lock, done: None })
 }
 
@@ -117,53 +136,33 @@ fn new_folder(env: &str) -> Result<PathBuf, Refusal> {
     Ok(folder)
 }
 
-fn check_owner(folder: &Path) -> Result<(), Refusal> {
+pub fn is_run_folder(folder: &Path) -> bool {
     let has = |name: &str| folder.join(name).exists();
-    if has(LOCK) || has("placement.json") && has("config.toml") && has("summary.json") {
+    has(LOCK) || has("placement.json") && has("config.toml") && has("summary.json")
+}
+
+/// The folder of the run that wrote this policy file or checkpoint, if the file is still in it.
+pub fn run_folder_of(file: &Path, trained: &Config) -> Option<PathBuf> {
+    let file = file.canonicalize().ok()?;
+    let parent = file.parent()?;
+    let folder = if parent.ends_with("checkpoints") { parent.parent()? } else { parent };
+    let own = stored_config(folder).ok().filter(|_| is_run_folder(folder))?;
+    let is_environment = |key: &str| matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers"));
+    own.differences(trained).iter().all(|(key, _)| !is_environment(key)).then(|| folder.into())
+}
+
+fn check_owner(folder: &Path) -> Result<(), Refusal> {
+    if is_run_folder(folder) {
         return Ok(());
     }
     let mut entries = fs::read_dir(folder).map_err(|error| unwritable(folder, error))?.flatten();
     match entries.find(|entry| entry.file_name() != "lost+found") {
         Some(entry) => refuse!(
-            "{} holds files that are no run's, such as {}\n  fix: name a new or empty folder with --out",
+            "{} is not a run's folder, and holds other files, such as {}\n  fix: name a new or empty folder with --out",
             folder.display(),
             entry.file_name().display()
         ),
         None => Ok(()),
-    }
-}
-
-fn take_lock(folder: &Path) -> Result<File, Refusal> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(folder.join(LOCK));
-    let (file, began) = (file.map_err(|error| unwritable(folder, error))?, Instant::now());
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            // A run that was just killed takes a moment to go.
-            Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(1) => {
-                std::thread::sleep(Duration::from_millis(20))
-            }
-            Err(TryLockError::WouldBlock) => refuse!(
-                "another run is using {}: it holds the folder's lock\n  fix: stop that run, or name another folder with --out",
-                folder.display()
-            ),
-            Err(TryLockError::Error(error)) => {
-                say::warning(format_args!(
-                    "{} cannot be locked ({error}), so nothing keeps a second run out of it",
-                    folder.display()
-                ));
-                return Ok(file);
-            }
-        }
-    }
-}
-
-/// Whether a run is alive in the folder, if the file system can say.
-pub fn is_locked(folder: &Path) -> Option<bool> {
-    match File::open(folder.join(LOCK)).ok()?.try_lock_shared() {
-        Ok(()) => Some(false),
-        Err(TryLockError::WouldBlock) => Some(true),
-        Err(TryLockError::Error(_)) => None,
     }
 }
 
@@ -177,13 +176,18 @@ fn stored_config(folder: &Path) -> Result<Config, Refusal> {
 /// The stored config under the user's settings. Where and for how long to run is `asked` anew each time.
 fn merged(folder: &Path, stored: &Config, settings: &Settings, asked: &Config) -> Result<Config, Refusal> {
     let Config { device, place, stop_after, out, .. } = asked.clone();
+    let mut settings = settings.clone();
+    // A later release may pick another preset for the same environment.
+    if settings.text("preset") == Some("auto") {
+        settings.remove("preset");
+    }
     let config = Config {
         device,
         place,
         stop_after,
         out,
         init_from: stored.init_from.clone(),
-        ..stored.settings().overlay(settings).resolve()?
+        ..stored.settings().overlay(&settings).resolve()?
     };
     refuse_changes(folder, stored, &config)?;
     Ok(config)
@@ -208,7 +212,11 @@ fn resumed_config(
     asked: &Config,
     checkpoint: &Checkpoint,
 ) -> Result<Config, Refusal> {
-    let config = merged(folder, &stored_config(folder)?, settings, asked)?;
+    let (stored, mut settings) = (stored_config(folder)?, settings.clone());
+    if checkpoint.state.policy.origin.rules == Rules::FIRST {
+        settings = settings.by_first_rules(&stored);
+    }
+    let config = merged(folder, &stored, &settings, asked)?;
     // The user may have edited `config.toml` itself.
     let trained = Config::from_toml(&checkpoint.state.policy.config, "the checkpoint's config")?;
     refuse_changes(folder, &trained, &config)?;

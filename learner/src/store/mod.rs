@@ -3,18 +3,49 @@
 pub mod checkpoint;
 mod events;
 mod folder;
+mod lock;
 mod saver;
 mod series;
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use troupe_common::say;
 
-pub use self::folder::{Claim, claim, has_work, is_locked};
+pub use self::folder::{Claim, claim, has_work, is_run_folder, run_folder_of};
+pub use self::lock::{show_life, was_killed};
 pub use self::saver::Saver;
 pub use self::series::Series;
+
+/// The pauses before a failed write's second try, and its last.
+const PAUSES: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(7)];
+
+fn announce_retry(error: &anyhow::Error, pause: Duration) {
+    say::warning(format_args!("{error:#}; it is tried again in {} s", pause.as_secs()));
+}
+
+/// Outlasts a disk that is full, or a file server that is away, for a few seconds.
+pub fn retry<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
+    for pause in PAUSES {
+        match write() {
+            Err(error) => announce_retry(&error, pause),
+            written => return written,
+        }
+        std::thread::sleep(pause);
+    }
+    write()
+}
+
+/// Some file systems cannot sync a directory, and have no need to.
+fn sync_folder(folder: &Path) -> std::io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        synced => synced,
+    }
+}
 
 /// With `sync`, the new file also outlives a power cut.
 pub fn replace(path: &Path, parts: &[&[u8]], sync: bool) -> Result<()> {
@@ -26,7 +57,7 @@ pub fn replace(path: &Path, parts: &[&[u8]], sync: bool) -> Result<()> {
             file.sync_all()?;
         }
         fs::rename(&partial, path)?;
-        path.parent().filter(|_| sync).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        path.parent().filter(|_| sync).map_or(Ok(()), sync_folder)
     };
     write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", path.display()))
 }

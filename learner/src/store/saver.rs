@@ -2,15 +2,13 @@
 
 use std::path::PathBuf;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use troupe_common::{config, say};
+use troupe_common::config;
 
 use super::checkpoint::Checkpoint;
-
-const MOST_FAILURES: u32 = 3;
-const RETRY: Duration = Duration::from_secs(10);
+use super::{PAUSES, announce_retry, retry};
 
 pub struct Saver<'a> {
     folder: PathBuf,
@@ -18,7 +16,7 @@ pub struct Saver<'a> {
     on_saved: &'a dyn Fn(),
     writing: Option<JoinHandle<Result<()>>>,
     due: Instant,
-    failures: u32,
+    failures: usize,
 }
 
 impl<'a> Saver<'a> {
@@ -34,12 +32,13 @@ impl<'a> Saver<'a> {
                     self.failures = 0;
                     (self.on_saved)();
                 }
-                Err(error) if self.failures + 1 == MOST_FAILURES => {
-                    return Err(failure(error, "three checkpoints in a row have failed"));
-                }
                 Err(error) => {
-                    say::warning(format_args!("a checkpoint failed, and is tried again: {error:#}"));
-                    (self.failures, self.due) = (self.failures + 1, self.due.min(Instant::now() + RETRY));
+                    self.failures += 1;
+                    let Some(&pause) = PAUSES.get(self.failures - 1) else {
+                        return Err(failure(error, "three checkpoints in a row have failed"));
+                    };
+                    announce_retry(&error, pause);
+                    self.due = Instant::now() + pause;
                 }
             }
         }
@@ -60,7 +59,9 @@ impl<'a> Saver<'a> {
 
     pub fn save_last(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.settle();
-        checkpoint.save(&self.folder, self.settings.keep).map_err(|error| failure(error, "the last checkpoint failed"))
+        let save = || checkpoint.save(&self.folder, self.settings.keep);
+        let saved = if self.failures > PAUSES.len() { save() } else { retry(save) };
+        saved.map_err(|error| failure(error, "the last checkpoint failed"))
     }
 }
 

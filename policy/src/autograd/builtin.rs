@@ -61,7 +61,7 @@ pub(super) fn outputs(
         let map = tower.iter().try_fold(image, |x, &convolution| weights.convolve(convolution, &x))?;
         joined.push(map.permute((0, 2, 3, 1))?.flatten_from(1)?);
     }
-    joined.extend((network.inputs.features > 0).then_some(inputs.features));
+    joined.extend((network.inputs.dense_features > 0).then_some(inputs.features));
     let (mut nodes, mut heads) = (vec![Tensor::cat(&joined, 1)?], Vec::new());
     for layer in &network.layers {
         match *layer {

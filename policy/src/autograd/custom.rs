@@ -94,7 +94,7 @@ impl Blueprint {
 
     fn make(&self, network: &Network, variables: VarBuilder) -> Result<Box<dyn CustomNetwork>> {
         let images = network.inputs.images().map(|(_, image)| [image.channels(), image.height, image.width]).collect();
-        let sizes = Sizes { features: network.inputs.features, images, policy: network.distribution.head_width };
+        let sizes = Sizes { features: network.inputs.dense_features, images, policy: network.distribution.head_width };
         (self.build)(&sizes, variables).with_context(|| format!("the network `{}` cannot be built", self.name))
     }
 

@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Tensor, Var};
 use troupe_kernels::AdamStep;
 
 pub use self::custom::{Blueprint, CustomNetwork, Sizes};
-use crate::{Backend, Block, Heads, Inputs, Loss, Network, Sequences, Tally};
+use crate::{Backend, Block, Heads, Inputs, Loss, Network, Pixels, Sequences, Tally};
 
 /// Rows in one graph, which holds every intermediate result.
 const BLOCK: usize = 1024;
@@ -76,14 +76,19 @@ impl Autograd {
         let (layout, firsts) = (&self.network.inputs, block.starts.iter().map(|start| start.state).collect::<Vec<_>>());
         let mut images = Vec::new();
         for (_, image) in layout.images() {
-            let pixels =
-                rows.iter().flat_map(|&row| &self.inputs.frames[row as usize * layout.frame_bytes..][image.bytes()]);
-            let pixels = pixels.map(|&pixel| f32::from(pixel) * image.scale).collect();
+            let frame = |&row: &u32| &self.inputs.frames[row as usize * layout.frame_bytes..][image.span()];
+            let picture = |&row: &u32| &self.inputs.features[row as usize * layout.features..][image.span()];
+            let pixels = match image.pixels {
+                Pixels::Bytes => rows.iter().flat_map(frame).map(|&pixel| f32::from(pixel) * image.scale).collect(),
+                _ => rows.iter().flat_map(picture).copied().collect(),
+            };
             let shape = (rows.len(), image.height, image.width, image.channels());
             images.push(Tensor::from_vec(pixels, shape, &self.device)?.permute((0, 3, 1, 2))?.contiguous()?);
         }
         Ok(Gathered {
-            features: pick(&self.inputs.features, layout.features, rows)?,
+            features: pick(&self.inputs.features, layout.features, rows)?
+                .narrow(1, 0, layout.dense_features)?
+                .contiguous()?,
             images,
             keep: pick(&self.inputs.keep, 1, rows)?,
             states: pick(&self.inputs.states, self.network.state_width(), &firsts)?,

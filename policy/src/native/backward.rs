@@ -112,7 +112,7 @@ impl<K: Kernels> Model<K> {
             let dy = Region::new(rows * positions, convolution.layer.outputs)
                 .rows(run.start * positions..run.end * positions)
                 .of(&own[0].gradients);
-            let images = self.images(tower, below, &scratch.device_rows, run.clone());
+            let images = self.images(tower, below, (&scratch.device_rows, &scratch.pictures), run.clone());
             self.kernels.convolution_weight_gradient(convolution, images, spare, dy, gradient);
             if let Some(Pair { values, gradients }) = below.last_mut() {
                 let maps = Region::new(rows, convolution.window.image_len()).rows(run);

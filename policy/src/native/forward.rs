@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use troupe_kernels::{Activation, CellStep, Convolution, Images, Kernels, Region};
+use troupe_kernels::{Activation, CellStep, Convolution, Floats, Images, Kernels, Region};
 
 use super::Model;
 use super::scratch::{Pair, Scratch};
-use crate::{Heads, Layer, Recurrence, Sequences};
+use crate::{Heads, Layer, Pixels, Recurrence, Sequences};
 
 impl<K: Kernels> Model<K> {
     pub(super) fn evaluate(
@@ -33,13 +33,18 @@ impl<K: Kernels> Model<K> {
         let (kernels, network, rows) = (&self.kernels, &*self.network, block.rows());
         block.list(&mut scratch.listed);
         kernels.upload(&scratch.listed, &mut scratch.device_rows);
+        let features = Region::new(self.rows, network.inputs.features);
+        let pictures = network.inputs.pictures();
+        if !pictures.is_empty() {
+            let own = Region::new(rows, pictures.len()).of_mut(&mut scratch.pictures);
+            kernels.gather(features.cols(pictures.clone()).of(&self.features.buffer), &scratch.device_rows, own);
+        }
         let (joined, mut column) = (self.node(0, rows), 0);
         for tower in 0..network.towers.len() {
             column += self.convolve(scratch, tower, rows, joined.cols(column..joined.cols));
         }
-        let features = Region::new(self.rows, network.inputs.features).of(&self.features.buffer);
         kernels.gather(
-            features,
+            features.cols(0..pictures.start).of(&self.features.buffer),
             &scratch.device_rows,
             joined.cols(column..joined.cols).of_mut(&mut scratch.nodes[0].values),
         );
@@ -69,12 +74,12 @@ impl<K: Kernels> Model<K> {
         (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
     }
 
-    /// A run of a convolution's inputs: the last of the maps `below` it, or else the tower's frames.
+    /// A run of a convolution's inputs: the last of the maps `below` it, or else the tower's own images.
     pub(super) fn images<'a>(
         &'a self,
         tower: usize,
         below: &'a [Pair<K>],
-        rows: &'a K::Buffer<u32>,
+        (rows, pictures): (&'a K::Buffer<u32>, &'a Floats<K>),
         run: Range<usize>,
     ) -> Images<'a, K> {
         let (image, convolutions) = &self.network.towers[tower];
@@ -82,6 +87,11 @@ impl<K: Kernels> Model<K> {
             Some(maps) => Images::Maps(
                 Region::new(run.end, convolutions[below.len()].window.image_len()).rows(run).of(&maps.values),
             ),
+            None if image.pixels != Pixels::Bytes => {
+                let all = self.network.inputs.pictures();
+                let own = image.span().start - all.start..image.span().end - all.start;
+                Images::Maps(Region::new(run.end, all.len()).rows(run).cols(own).of(pictures))
+            }
             None => Images::Frames {
                 frames: &self.frames.buffer,
                 stride: self.network.inputs.frame_bytes,
@@ -102,7 +112,7 @@ impl<K: Kernels> Model<K> {
                 let y = Region::new(rows * positions, convolution.layer.outputs)
                     .rows(run.start * positions..run.end * positions)
                     .of_mut(&mut own[0].values);
-                let images = self.images(tower, below, &scratch.device_rows, run);
+                let images = self.images(tower, below, (&scratch.device_rows, &scratch.pictures), run);
                 self.kernels.convolve(convolution, &self.weights, images, &mut scratch.spare, y);
             }
         }

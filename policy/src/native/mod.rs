@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use troupe_common::say;
-use troupe_kernels::{AdamStep, Element, Floats, Kernels, Weights};
+use troupe_kernels::{AdamStep, Element, Floats, Kernels, OutOfMemory, Weights};
 
 use self::scratch::Scratch;
 use crate::{Backend, Heads, Inputs, Layer, Loss, Network, Sequences, Tally, Use};
@@ -69,7 +69,10 @@ pub struct Native<K: Kernels> {
     /// Each lane's gradient. The first becomes their sum.
     lanes: Vec<Floats<K>>,
     moments: [Floats<K>; 2],
+    /// The most rows in a block: what the device's size allows, and less once its memory has run out.
+    most_rows: usize,
     told_of_split: bool,
+    told_of_shortage: bool,
 }
 
 impl<K: Kernels> Native<K> {
@@ -80,7 +83,9 @@ impl<K: Kernels> Native<K> {
             workers: Vec::new(),
             lanes: vec![kernels.alloc(learned)?],
             moments: [kernels.alloc(learned)?, kernels.alloc(learned)?],
+            most_rows: Scratch::<K>::most_rows(&network, kernels.appetite()),
             told_of_split: false,
+            told_of_shortage: false,
             model: Model {
                 weights: Weights { flat: kernels.alloc(len)?, packed: kernels.alloc(if K::PACKS { len } else { 0 })? },
                 features: Growing::new(&kernels)?,
@@ -105,64 +110,51 @@ impl<K: Kernels> Native<K> {
         convolutions.chain(others).for_each(|layer| kernels.pack(layer, weights));
     }
 
-    /// Makes room for blocks of `wanted` sequences, and returns how many a block may have.
-    fn make_room(&mut self, wanted: usize, length: usize) -> Result<usize> {
-        let held = self.workers.first().map_or(0, |worker| worker.rows / length);
-        if held < wanted && (held == 0 || !self.workers[0].is_largest) {
-            self.workers.clear();
-            for _ in 0..self.model.kernels.appetite().threads.min(MOST_LANES) {
-                self.workers.push(Scratch::new(&self.model, wanted * length, length)?);
+    /// Runs `pass` with the number of sequences that a block may have, which is `wanted` if they fit.
+    ///
+    /// Not all of a card that seems free can be had, so a pass that runs out is run again on half the rows.
+    fn in_blocks<T>(
+        &mut self,
+        wanted: usize,
+        length: usize,
+        mut pass: impl FnMut(&mut Self, usize) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let count = wanted.min(self.most_rows / length).max(1);
+            match self.make_room(count * length).and_then(|()| pass(self, count)) {
+                Err(error) if error.is::<OutOfMemory>() && count > 1 => {
+                    self.workers.clear();
+                    self.most_rows = count * length / 2;
+                    if !std::mem::replace(&mut self.told_of_shortage, true) {
+                        say::warning(
+                            "the GPU ran out of memory, so fewer rows are taken at a time. This run will not repeat bit for bit\n  \
+                             fix: for one that does, free the card, or set train.gpu_memory to what is free",
+                        );
+                    }
+                }
+                result => return result,
             }
         }
-        Ok(wanted.min(self.workers[0].rows / length))
     }
 
-    fn on_gpu(&self) -> bool {
-        self.model.kernels.appetite().room.is_some()
-    }
-
-    fn read(&self, buffer: &Floats<K>) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.model.network.len()];
-        self.model.kernels.download(buffer, 0, &mut values).map(|()| values)
-    }
-}
-
-impl<K: Kernels> Backend for Native<K> {
-    fn load(&mut self, parameters: &[f32]) -> Result<()> {
-        self.model.kernels.upload(parameters, &mut self.model.weights.flat);
-        self.pack();
-        Ok(())
-    }
-
-    fn keeps_rows_apart(&self) -> bool {
-        true
-    }
-
-    fn parameters(&self) -> Result<Vec<f32>> {
-        self.read(&self.model.weights.flat)
-    }
-
-    fn upload(&mut self, inputs: &Inputs) -> Result<()> {
-        let (model, workers) = (&mut self.model, &mut self.workers);
-        model.rows = inputs.keep.len();
-        model.features.put(&model.kernels, &inputs.features, workers)?;
-        model.frames.put(&model.kernels, &inputs.frames, workers)?;
-        if model.network.state_width() > 0 {
-            model.keep.put(&model.kernels, &inputs.keep, workers)?;
-            model.states.put(&model.kernels, &inputs.states, workers)?;
+    fn make_room(&mut self, rows: usize) -> Result<()> {
+        if self.workers.first().is_none_or(|worker| worker.rows < rows) {
+            self.workers.clear();
+            for _ in 0..self.model.kernels.appetite().threads.min(MOST_LANES) {
+                self.workers.push(Scratch::new(&self.model, rows)?);
+            }
         }
         Ok(())
     }
 
-    fn forward(
+    fn evaluate(
         &mut self,
         sequences: Sequences,
+        count: usize,
         heads: Heads,
         outputs: &mut [f32],
         mut states: &mut [f32],
     ) -> Result<()> {
-        let rows = if self.on_gpu() { GPU_BLOCK } else { CPU_BLOCK };
-        let count = self.make_room((rows / sequences.length).min(sequences.starts.len()).max(1), sequences.length)?;
         let model = &self.model;
         if sequences.starts.len() == count {
             return model.evaluate(&mut self.workers[0], sequences, heads, outputs, states);
@@ -179,21 +171,17 @@ impl<K: Kernels> Backend for Native<K> {
         tasks.into_iter().try_for_each(|task| task.3)
     }
 
-    fn backward(&mut self, sequences: Sequences, loss: Loss) -> Result<(Tally, f64)> {
-        let (rows, len, on_gpu) = (sequences.rows(), self.model.network.len(), self.on_gpu());
-        let lanes = (rows / LANE_ROWS).max((2 * rows / LANE_ROWS).min(2)).min(LANE_FLOATS / len).clamp(1, MOST_LANES);
-        let per_lane = sequences.starts.len().div_ceil(if on_gpu { 1 } else { 1 << lanes.ilog2() });
-        let wanted = if on_gpu { per_lane } else { per_lane.min(CPU_BLOCK / sequences.length).max(1) };
-        let count = self.make_room(wanted, sequences.length)?;
-        if count < wanted && !std::mem::replace(&mut self.told_of_split, true) {
-            say::note(format_args!(
-                "a minibatch of {rows} steps does not fit in the GPU's memory, so it is split in {} and the gradients are summed",
-                wanted.div_ceil(count)
-            ));
-        }
+    /// Takes lanes of `per_lane` sequences, in blocks of `count`.
+    fn differentiate(
+        &mut self,
+        sequences: Sequences,
+        per_lane: usize,
+        count: usize,
+        loss: Loss,
+    ) -> Result<(Tally, f64)> {
         let (model, used) = (&self.model, sequences.starts.len().div_ceil(per_lane));
         while self.lanes.len() < used {
-            self.lanes.push(model.kernels.alloc(len)?);
+            self.lanes.push(model.kernels.alloc(model.network.len())?);
         }
         let mut tasks: Vec<_> = sequences
             .chunks(per_lane)
@@ -214,6 +202,66 @@ impl<K: Kernels> Backend for Native<K> {
         let (total, others) = self.lanes[..used].split_first_mut().expect("a minibatch has rows");
         model.kernels.add(&others.iter().collect::<Vec<_>>(), total);
         Ok((tally, model.kernels.sum_of_squares(total)?.sqrt()))
+    }
+
+    fn on_gpu(&self) -> bool {
+        self.model.kernels.appetite().room.is_some()
+    }
+
+    fn read(&self, buffer: &Floats<K>) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.model.network.len()];
+        self.model.kernels.download(buffer, 0, &mut values).map(|()| values)
+    }
+}
+
+impl<K: Kernels> Backend for Native<K> {
+    fn load(&mut self, parameters: &[f32]) -> Result<()> {
+        self.model.kernels.upload(parameters, &mut self.model.weights.flat);
+        self.pack();
+        Ok(())
+    }
+
+    fn keeps_rows_apart(&self) -> bool {
+        K::KEEPS_ROWS_APART
+    }
+
+    fn parameters(&self) -> Result<Vec<f32>> {
+        self.read(&self.model.weights.flat)
+    }
+
+    fn upload(&mut self, inputs: &Inputs) -> Result<()> {
+        let (model, workers) = (&mut self.model, &mut self.workers);
+        model.rows = inputs.keep.len();
+        model.features.put(&model.kernels, &inputs.features, workers)?;
+        model.frames.put(&model.kernels, &inputs.frames, workers)?;
+        if model.network.state_width() > 0 {
+            model.keep.put(&model.kernels, &inputs.keep, workers)?;
+            model.states.put(&model.kernels, &inputs.states, workers)?;
+        }
+        Ok(())
+    }
+
+    fn forward(&mut self, sequences: Sequences, heads: Heads, outputs: &mut [f32], states: &mut [f32]) -> Result<()> {
+        let rows = if self.on_gpu() { GPU_BLOCK } else { CPU_BLOCK };
+        let wanted = (rows / sequences.length).min(sequences.starts.len());
+        self.in_blocks(wanted, sequences.length, |this, count| this.evaluate(sequences, count, heads, outputs, states))
+    }
+
+    fn backward(&mut self, sequences: Sequences, loss: Loss) -> Result<(Tally, f64)> {
+        let (rows, len, on_gpu) = (sequences.rows(), self.model.network.len(), self.on_gpu());
+        let lanes = (rows / LANE_ROWS).max((2 * rows / LANE_ROWS).min(2)).min(LANE_FLOATS / len).clamp(1, MOST_LANES);
+        let per_lane = sequences.starts.len().div_ceil(if on_gpu { 1 } else { 1 << lanes.ilog2() });
+        let wanted = if on_gpu { per_lane } else { per_lane.min(CPU_BLOCK / sequences.length).max(1) };
+        self.in_blocks(wanted, sequences.length, |this, count| {
+            let result = this.differentiate(sequences, per_lane, count, loss)?;
+            if count < wanted && !std::mem::replace(&mut this.told_of_split, true) {
+                say::note(format_args!(
+                    "a minibatch of {rows} steps does not fit in the GPU's memory, so it is split in {} and the gradients are summed",
+                    wanted.div_ceil(count)
+                ));
+            }
+            Ok(result)
+        })
     }
 
     fn gradient(&self) -> Result<Vec<f32>> {

@@ -1,10 +1,10 @@
 //! The buffers that one thread needs to take a block of rows through the network and back.
 
 use anyhow::Result;
-use troupe_kernels::{Convolution, Floats, Kernels};
+use troupe_kernels::{Appetite, Convolution, Floats, Kernels};
 
 use super::Model;
-use crate::Use;
+use crate::{Network, Use};
 
 /// A matrix for each row of a block, and its gradient.
 pub(super) struct Pair<K: Kernels> {
@@ -25,12 +25,12 @@ pub(super) struct Memory<K: Kernels> {
 pub(super) struct Scratch<K: Kernels> {
     /// The most rows in a block.
     pub rows: usize,
-    /// Whether the device had no room for more.
-    pub is_largest: bool,
     pub listed: Vec<u32>,
     pub device_rows: K::Buffer<u32>,
     pub outputs: Vec<f32>,
     pub gradients: Vec<f32>,
+    /// The block's images that are among the features, side by side.
+    pub pictures: Floats<K>,
     pub maps: Vec<Vec<Pair<K>>>,
     pub spare: Floats<K>,
     pub spare_floats: usize,
@@ -38,19 +38,37 @@ pub(super) struct Scratch<K: Kernels> {
     pub memory: Memory<K>,
 }
 
+fn convolutions(network: &Network) -> impl Iterator<Item = &Convolution> {
+    network.towers.iter().flat_map(|(_, tower)| tower)
+}
+
+/// Spare floats for the convolutions of a block of `rows`.
+fn spare_floats(network: &Network, appetite: Appetite, rows: usize) -> usize {
+    let one_image = convolutions(network).map(|convolution| convolution.spare_floats()).max().unwrap_or(0);
+    appetite.spare_floats.clamp(one_image, one_image.saturating_mul(rows))
+}
+
+fn gates(network: &Network) -> usize {
+    network.recurrence().map_or(0, |core| core.layer.outputs)
+}
+
 impl<K: Kernels> Scratch<K> {
-    /// For `wanted` rows or, on a device with less room, for as many as fit but at least `least`.
-    pub fn new(model: &Model<K>, wanted: usize, least: usize) -> Result<Self> {
-        let (kernels, network, appetite) = (&model.kernels, &model.network, model.kernels.appetite());
-        let convolutions = || network.towers.iter().flat_map(|(_, tower)| tower);
-        let one_image = convolutions().map(|convolution| convolution.spare_floats()).max().unwrap_or(0);
-        let spare_floats = appetite.spare_floats.clamp(one_image, one_image * wanted);
-        let (state, gates) = (network.state_width(), network.recurrence().map_or(0, |core| core.layer.outputs));
-        let paired =
-            convolutions().map(|convolution| convolution.map_len()).chain(network.nodes.iter().map(|node| node.0));
-        let row_floats = 2 * paired.sum::<usize>() + 3 * state + gates + 3;
-        let fitting = appetite.room.map_or(wanted, |room| (room / 4).saturating_sub(spare_floats) / row_floats);
-        let rows = fitting.clamp(least, wanted);
+    /// The rows that fit in half of what the parameters and the optimiser leave. The other half is for a rollout.
+    ///
+    /// A GPU's bits depend on the size of its blocks, so this must not depend on what is free or in use.
+    pub fn most_rows(network: &Network, appetite: Appetite) -> usize {
+        let Some(room) = appetite.room else { return usize::MAX };
+        let floats = (room / 4).saturating_sub(4 * network.len()) / 2;
+        let maps = convolutions(network).map(|convolution| convolution.map_len());
+        let paired: usize = maps.chain(network.nodes.iter().map(|node| node.0)).sum();
+        let row_floats = 2 * paired + network.inputs.pictures().len() + 3 * network.state_width() + gates(network) + 3;
+        floats.saturating_sub(spare_floats(network, appetite, usize::MAX)) / row_floats
+    }
+
+    pub fn new(model: &Model<K>, rows: usize) -> Result<Self> {
+        let (kernels, network) = (&model.kernels, &model.network);
+        let spare_floats = spare_floats(network, kernels.appetite(), rows);
+        let (state, gates) = (network.state_width(), gates(network));
         let learned = usize::from(model.purpose == Use::Learning);
         let pair = |width: usize| {
             Ok(Pair { values: kernels.alloc(rows * width)?, gradients: kernels.alloc(learned * rows * width)? })
@@ -58,11 +76,11 @@ impl<K: Kernels> Scratch<K> {
         let tower = |tower: &[Convolution]| tower.iter().map(|convolution| pair(convolution.map_len())).collect();
         Ok(Self {
             rows,
-            is_largest: rows < wanted,
             listed: Vec::new(),
             device_rows: kernels.alloc(rows)?,
             outputs: Vec::new(),
             gradients: Vec::new(),
+            pictures: kernels.alloc(rows * network.inputs.pictures().len())?,
             maps: network.towers.iter().map(|(_, convolutions)| tower(convolutions)).collect::<Result<_>>()?,
             spare: kernels.alloc(spare_floats)?,
             spare_floats,

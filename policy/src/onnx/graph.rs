@@ -203,6 +203,16 @@ impl Graph {
         })
     }
 
+    /// Clips in float64, to one bound for all columns or one for each.
+    pub fn clip_exactly(&mut self, value: &str, low: &[Option<f64>], high: &[Option<f64>]) -> String {
+        let start = self.cast(value, Dtype::Float64);
+        [("Max", low, f64::MIN), ("Min", high, f64::MAX)].into_iter().fold(start, |value, (operator, bounds, none)| {
+            let bounds: Vec<f64> = bounds.iter().map(|bound| bound.unwrap_or(none)).collect();
+            let bounds = self.constant(Dtype::Float64, &[bounds.len()], bytemuck::cast_slice(&bounds));
+            self.apply(operator, &[&value, &bounds])
+        })
+    }
+
     pub fn cast(&mut self, value: &str, dtype: Dtype) -> String {
         self.with("Cast", &[value], [int("to", data_type(dtype).into())])
     }

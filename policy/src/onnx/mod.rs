@@ -2,6 +2,8 @@
 
 mod graph;
 
+use std::ops::Range;
+
 use anyhow::Result;
 use troupe_common::actions::Component;
 use troupe_common::refuse;
@@ -9,22 +11,24 @@ use troupe_common::space::{Dtype, Leaf, Space};
 use troupe_kernels::{Activation, Affine, Cell, Convolution};
 
 use self::graph::{Graph, int, ints};
-use crate::{Encoding, Heads, Image, Layer, Policy, Recurrence, Scaling};
+use crate::{Encoding, Heads, Image, Layer, Pixels, Policy, Recurrence, Scaling};
 
 struct Export<'a> {
     policy: &'a Policy,
     graph: Graph,
     state_out: Option<String>,
+    /// Whether every `Discrete` and `MultiDiscrete` is an int64, whatever its space says.
+    as_int64: bool,
 }
 
 impl Policy {
-    pub fn to_onnx(&self) -> Result<Vec<u8>> {
+    pub fn to_onnx(&self, as_int64: bool) -> Result<Vec<u8>> {
         if let Some(name) = &self.network.settings.custom {
             refuse!(
                 "the network `{name}` is a program's own, and only built-in networks can be exported\n  fix: load its weights from the policy file"
             );
         }
-        let mut export = Export { policy: self, graph: Graph::default(), state_out: None };
+        let mut export = Export { policy: self, graph: Graph::default(), state_out: None, as_int64 };
         let inputs = export.inputs();
         let head = export.layers(inputs);
         export.actions(&head);
@@ -33,6 +37,11 @@ impl Policy {
 }
 
 impl Export<'_> {
+    fn dtype(&self, leaf: &Leaf, root: &str) -> Dtype {
+        let own = self.policy.origin.details.dtypes.get(&leaf.name(root));
+        own.filter(|_| !self.as_int64 && !leaf.choices().1.is_empty()).copied().unwrap_or(leaf.dtype)
+    }
+
     /// A leaf is named by its path, unless another input or an output has that name.
     fn input(&mut self, leaf: &Leaf) -> String {
         let network = &self.policy.network;
@@ -40,7 +49,8 @@ impl Export<'_> {
             || matches!(leaf.path.as_str(), "state_in" | "state_out") && network.state_width() > 0
             || network.spaces.action.leaves().iter().any(|action| action.name("action") == leaf.path);
         let name = if leaf.path.is_empty() || is_taken { leaf.name("observation") } else { leaf.path.clone() };
-        self.graph.input(&name, leaf.dtype, &leaf.shape)
+        let raw = self.graph.input(&name, self.dtype(leaf, "observation"), &leaf.shape);
+        if self.dtype(leaf, "observation") == leaf.dtype { raw } else { self.graph.cast(&raw, leaf.dtype) }
     }
 
     /// Node 0: each image's last map, and then the features.
@@ -73,20 +83,29 @@ impl Export<'_> {
             }
         }
         if !features.is_empty() {
-            let (all, Scaling { mean, scale }) = (self.graph.join(&features), self.policy.scaling());
-            let steps = [("Sub", &mean[..]), ("Mul", &scale), ("Max", &[-Scaling::CLIP]), ("Min", &[Scaling::CLIP])];
-            joined.push(if mean.is_empty() { all } else { self.graph.chain(all, steps) });
+            let all = self.graph.join(&features);
+            joined.push(self.normalise(all, 0..network.inputs.dense_features));
         }
         self.graph.join(&joined)
     }
 
+    fn normalise(&mut self, values: String, features: Range<usize>) -> String {
+        let Scaling { mean, scale } = self.policy.scaling();
+        let Some((mean, scale)) = mean.get(features.clone()).zip(scale.get(features)) else { return values };
+        self.graph.chain(values, [("Sub", mean), ("Mul", scale), ("Max", &[-Scaling::CLIP]), ("Min", &[Scaling::CLIP])])
+    }
+
     fn tower(&mut self, raw: &str, image: Image, tower: &[Convolution]) -> String {
+        let numbers = self.graph.cast(raw, Dtype::Float32);
+        let mut numbers = self.graph.chain(numbers, [("Mul", &[image.scale])]);
+        if image.pixels != Pixels::Bytes {
+            // All its pixels are normalised alike.
+            numbers = self.normalise(numbers, image.offset..image.offset + 1);
+        }
         let (graph, parameters) = (&mut self.graph, &self.policy.parameters);
-        let numbers = graph.cast(raw, Dtype::Float32);
         let planes = graph.reshape(&numbers, &[image.planes, image.height, image.width, image.depth]);
         let planes = graph.with("Transpose", &[&planes], [ints("perm", &[0, 1, 4, 2, 3])]);
-        let channels = graph.reshape(&planes, &[image.channels(), image.height, image.width]);
-        let mut map = graph.chain(channels, [("Mul", &[image.scale])]);
+        let mut map = graph.reshape(&planes, &[image.channels(), image.height, image.width]);
         for Convolution { window, layer } in tower {
             let filters =
                 graph.floats(&[layer.outputs, window.size, window.size, window.channels], &parameters[layer.weight()]);
@@ -109,7 +128,7 @@ impl Export<'_> {
         self.graph.with("Gemm", &[x, &weight, &bias], [int("transB", 1)])
     }
 
-    /// Returns the policy's head. The value and the deviations are left out.
+    /// Returns the policy's head. The value and the standard deviations are left out.
     fn layers(&mut self, inputs: String) -> String {
         let mut nodes = vec![inputs; self.policy.network.nodes.len()];
         for layer in &self.policy.network.layers {
@@ -167,11 +186,13 @@ impl Export<'_> {
     }
 
     fn actions(&mut self, head: &str) {
-        let (network, graph) = (&self.policy.network, &mut self.graph);
+        let (network, leaves) = (&self.policy.network, self.policy.network.spaces.action.leaves());
+        let dtypes: Vec<Dtype> = leaves.iter().map(|leaf| self.dtype(leaf, "action")).collect();
+        let graph = &mut self.graph;
         let mask = (network.actions.mask_width > 0)
             .then(|| graph.input("action_mask", Dtype::Bool, &[network.actions.mask_width]));
         let (mut components, mut column, mut mask_column) = (network.actions.components.iter(), 0, 0);
-        for leaf in network.spaces.action.leaves().iter().filter(|leaf| leaf.elements() > 0) {
+        for (leaf, dtype) in leaves.iter().zip(dtypes).filter(|(leaf, _)| leaf.elements() > 0) {
             let (mut chosen, mut reals) = (Vec::new(), [const { Vec::new() }; 4]);
             for component in components.by_ref().take(leaf.elements()) {
                 match *component {
@@ -192,16 +213,18 @@ impl Export<'_> {
                     }
                 }
             }
-            let action = if let Space::Box { dtype, .. } = leaf.space {
+            let action = if let Space::Box { low, high, .. } = &leaf.space {
                 let means = graph.columns(head, column, leaf.elements());
                 column += leaf.elements();
                 let fitted = graph
                     .chain(means, [("Mul", &reals[0]), ("Add", &reals[1]), ("Max", &reals[2]), ("Min", &reals[3])]);
-                if dtype.is_float() { fitted } else { graph.apply("Round", &[&fitted]) }
+                let rounded = if dtype.is_float() { fitted } else { graph.apply("Round", &[&fitted]) };
+                // The nearest float32 to a bound may lie outside it.
+                if dtype == Dtype::Float32 { rounded } else { graph.clip_exactly(&rounded, low, high) }
             } else {
                 graph.join(&chosen)
             };
-            graph.output(&leaf.name("action"), &action, leaf.dtype, &leaf.shape);
+            graph.output(&leaf.name("action"), &action, dtype, &leaf.shape);
         }
         self.state_out
             .iter()

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use troupe_common::space::Spaces;
+use troupe_common::origin::Details;
 use troupe_common::{limits, refusal, say};
 use troupe_proto::v1::from_actor::Message as Received;
 use troupe_proto::v1::{self, fault::Kind};
@@ -26,7 +26,7 @@ impl Dispatcher {
                 self.leases.join(id);
                 if self.has_started {
                     say::note(format_args!(
-                        "{} has joined, which makes {}",
+                        "{} has joined; the run now has {}",
                         self.roster.peers[&id].name,
                         say::count(self.leases.actors(), "actor")
                     ));
@@ -37,9 +37,7 @@ impl Dispatcher {
                 let Some((group, Phase::Opening)) = self.leases.find(id, opened.lease) else {
                     bail!("it opened a lease that it was not granted")
                 };
-                if self.agreed.as_ref() != Some(&opened.spaces) {
-                    self.agree(id, opened.spaces)?;
-                }
+                self.agree(id, opened)?;
                 self.leases.opened(id, group);
             }
             Received::Trajectory(chunk) => self.take(id, chunk)?,
@@ -59,32 +57,45 @@ impl Dispatcher {
                     .context("it sent an evaluation that was not asked for")?;
                 let _ = self.news.send(Ok(News::Evaluated(scores)));
             }
+            Received::Notice(notice) => self.warn(&notice.text),
             Received::Fault(fault) => self.fault(id, fault)?,
         }
         Ok(())
     }
 
-    fn agree(&mut self, id: ActorId, text: String) -> Result<()> {
-        let spaces: Spaces = serde_json::from_str(&text).context("its spaces cannot be read")?;
-        spaces.check()?;
+    fn agree(&mut self, id: ActorId, opened: v1::Opened) -> Result<()> {
         let peer = &self.roster.peers[&id];
-        let (expected, origin) = self.spaces.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
-        if spaces != *expected {
-            let theirs = expected.against(&spaces);
-            let why = format!(
-                "its {} has {spaces}, and {origin} has {theirs}\n  fix: use the same version of the environment",
-                self.config.env
-            );
-            if peer.member.rank.is_some() && self.agreed.is_none() {
-                self.fail(refusal!("{}: {why}", peer.name));
+        let details: Details = match opened.details.as_str() {
+            "" => Details::default(),
+            text => serde_json::from_str(text).context("its details cannot be read")?,
+        };
+        let is_fatal = peer.member.rank.is_some() && !self.agreement.is_reached();
+        let first = match self.agreement.check_spaces(peer, opened.spaces) {
+            Err(why) if is_fatal => {
+                self.refuse(&peer.name.clone(), &format!("{why:#}"));
                 return Ok(());
             }
-            bail!(why);
+            checked => checked?,
+        };
+        if let Some(warning) = self.agreement.check_code(peer, &details) {
+            self.warn(&warning);
         }
-        if self.agreed.replace(text).is_none() {
-            let _ = self.news.send(Ok(News::Spaces(spaces)));
+        if let Some(spaces) = first {
+            let _ = self.news.send(Ok(News::Spaces(spaces, details)));
         }
         Ok(())
+    }
+
+    /// With no launcher, all actors are alike, and it does not matter which one found out.
+    fn refuse(&mut self, name: &str, why: &str) {
+        self.fail(if self.roster.has_launcher() { refusal!("{name}: {why}") } else { refusal!("{why}") });
+    }
+
+    fn warn(&mut self, text: &str) {
+        let text: String = text.chars().filter(|&c| c == '\n' || !c.is_control()).take(2000).collect();
+        if self.is_new(&text) {
+            say::warning(text);
+        }
     }
 
     fn take(&mut self, id: ActorId, chunk: v1::Chunk) -> Result<()> {
@@ -117,12 +128,10 @@ impl Dispatcher {
     fn fault(&mut self, id: ActorId, fault: v1::Fault) -> Result<()> {
         let (peer, kind) = (&self.roster.peers[&id], fault.kind());
         let (name, rank, what) = (peer.name.clone(), peer.member.rank, fault.what);
-        let is_new = !fault.detail.is_empty()
-            && self.shown_details.len() < 100
-            && self.shown_details.insert(fault.detail.clone());
+        let is_new = !fault.detail.is_empty() && self.is_new(&fault.detail);
         let detail = if is_new { format!("\n{}", fault.detail) } else { String::new() };
         match (kind, rank) {
-            (Kind::Unusable, Some(_)) if self.versions.is_empty() => self.fail(refusal!("{name}: {what}{detail}")),
+            (Kind::Unusable, Some(_)) if self.versions.is_empty() => self.refuse(&name, &format!("{what}{detail}")),
             (Kind::Unusable, Some(_)) | (Kind::Breach, _) => self.fail(anyhow!("{name}: {what}{detail}")),
             (Kind::Unusable | Kind::Resigned, _) => {
                 self.leases.leave(id);
@@ -130,7 +139,7 @@ impl Dispatcher {
                 if rank.is_some() && self.roster.resigned.len() == self.roster.launched().count() {
                     self.fail(anyhow!("no actor is left. The last was {name}: {what}"));
                 } else {
-                    say::warning(format_args!("{name} takes no part: {what}{detail}"));
+                    say::warning(format_args!("{name} cannot be used: {what}{detail}"));
                     self.start_if(self.leases.actors() + self.roster.resigned.len() >= self.quorum);
                 }
             }
@@ -150,9 +159,10 @@ impl Dispatcher {
                     None => self.leases.failed(fault.lease),
                 };
                 if failures < MOST_FAILURES {
-                    say::warning(format_args!("{name}: {what}; its group starts again{detail}"));
+                    let (cause, fix) = what.split_at(what.find('\n').unwrap_or(what.len()));
+                    say::warning(format_args!("{name}: {cause}; its group of environments is restarted{fix}{detail}"));
                 } else {
-                    let fix = "`troupe check` steps the environment alone";
+                    let fix = "debug it with `troupe check --env`, which runs the environment by itself";
                     self.fail(anyhow!(
                         "{name}: {what}{detail}\n  its group has failed {failures} times in a row\n  fix: {fix}"
                     ));

@@ -1,5 +1,6 @@
 //! The loop that admits and dismisses actors, and sends them what the leases decide.
 
+mod agreement;
 mod messages;
 mod waits;
 
@@ -16,6 +17,7 @@ use troupe_common::{limits, say};
 use troupe_proto::v1;
 use troupe_proto::v1::to_actor::Message as Sent;
 
+use self::agreement::Agreement;
 use super::evaluation::Evaluation;
 use super::leases::{ActorId, Leases, Order};
 use super::roster::{Peer, Roster};
@@ -39,9 +41,9 @@ pub struct Dispatcher {
     roster: Roster,
     versions: Vec<Arc<Version>>,
     evaluation: Option<Evaluation>,
-    spaces: Expected,
-    /// The last description of spaces that was found to agree.
-    agreed: Option<String>,
+    agreement: Agreement,
+    most_actors: usize,
+    shown_life: Instant,
     shape: Option<TrajectoryShape>,
     status: Arc<Mutex<Status>>,
     news: mpsc::Sender<Result<News>>,
@@ -61,23 +63,25 @@ impl Dispatcher {
         job: &Job,
         config: Config,
         leases: Leases,
-        spaces: Expected,
+        expected: Expected,
         status: Arc<Mutex<Status>>,
         news: mpsc::Sender<Result<News>>,
     ) -> Self {
         let (heartbeat_seconds, now) = (config.timeout.actor.0.as_secs_f64() / 4.0, Instant::now());
         let placement = status.lock().expect("no holder panics").placement.clone();
+        let origin = serde_json::to_string(&expected.origin).expect("its paths are text");
         Self {
-            welcome: v1::Welcome { run_id: job.run_id.clone(), config: job.config.clone(), heartbeat_seconds },
+            welcome: v1::Welcome { run_id: job.run_id.clone(), config: job.config.clone(), heartbeat_seconds, origin },
             folder: job.folder.clone(),
             quorum: job.actors,
             roster: Roster::new(placement),
+            agreement: Agreement::new(&config, expected),
             config,
             leases,
             versions: Vec::new(),
             evaluation: None,
-            spaces,
-            agreed: None,
+            most_actors: super::gate::places().1,
+            shown_life: now,
             shape: None,
             status,
             news,
@@ -131,6 +135,11 @@ impl Dispatcher {
         }
     }
 
+    /// Whether this text is to be shown, which it is once, and only among the first hundred.
+    fn is_new(&mut self, text: &str) -> bool {
+        self.shown_details.len() < 100 && self.shown_details.insert(text.into())
+    }
+
     fn fail(&mut self, error: anyhow::Error) {
         if !std::mem::replace(&mut self.has_failed, true) {
             let _ = self.news.send(Err(error));
@@ -138,10 +147,19 @@ impl Dispatcher {
     }
 
     fn admit(&mut self, id: ActorId, peer: Peer) {
-        if self.roster.peers.len() >= limits::ACTORS {
-            let why = format!("the learner has {} actors, which is its limit", limits::ACTORS);
-            say::warning(format_args!("{} is turned away: {why}", peer.name));
-            return drop(peer.outbox.send(Err(tonic::Status::resource_exhausted(why))));
+        let is_full = self.roster.peers.len() >= self.most_actors;
+        let full = is_full.then(|| {
+            let fix = if self.most_actors < limits::ACTORS { "\n  fix: raise the learner's `ulimit -Hn`" } else { "" };
+            tonic::Status::resource_exhausted(format!(
+                "the learner has {} actors, which is its limit{fix}",
+                self.most_actors
+            ))
+        });
+        let unable =
+            self.agreement.check_abilities(&peer).err().map(|why| tonic::Status::failed_precondition(why.to_string()));
+        if let Some(why) = full.or(unable) {
+            say::warning(format_args!("{} is turned away: {}", peer.name, why.message()));
+            return drop(peer.outbox.send(Err(why)));
         }
         peer.send(Sent::Welcome(self.welcome.clone()));
         self.roster.add(id, peer);
@@ -184,7 +202,7 @@ impl Dispatcher {
                 format!("--set rollout.group={}", groups.envs / actors)
             };
             say::note(format_args!(
-                "{} of {actors} actors stand by, as there are only {}; {fix} would use them all",
+                "{} of {actors} actors are idle, because the environments form only {}; {fix} would use them all",
                 actors - groups.count(),
                 say::count(groups.count(), "group")
             ));

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use troupe_common::say;
+use troupe_common::say::{self, some_of};
 use troupe_proto::v1;
 use troupe_proto::v1::to_actor::Message as Sent;
 
 use super::{Dispatcher, FIRST_NOTICE};
 use crate::dispatch::Event;
 use crate::dispatch::leases::Phase;
-use crate::dispatch::roster::{Peer, some_of};
-use crate::store::write_json;
+use crate::dispatch::roster::Peer;
+use crate::store::{show_life, write_json};
 
 impl Dispatcher {
     fn awaited(&self) -> String {
@@ -29,7 +29,7 @@ impl Dispatcher {
         if let Some(peer) = self.evaluation.as_ref().and_then(|own| self.roster.peers.get(&own.holder?.0)) {
             return format!("{} to finish an evaluation", peer.name);
         }
-        if self.agreed.is_some() && self.leases.is_learning() {
+        if self.agreement.is_reached() && self.leases.is_learning() {
             return if self.versions.is_empty() {
                 "the learner to make its network".into()
             } else {
@@ -47,6 +47,10 @@ impl Dispatcher {
     /// Keeps the deadlines, and says what a run that does not advance is waiting for.
     pub(super) fn watch(&mut self) {
         self.write_placement();
+        if self.shown_life.elapsed() > Duration::from_secs(2) {
+            self.shown_life = Instant::now();
+            show_life(&self.folder);
+        }
         if self.has_started && self.leases.actors() > 0 {
             self.last_company = Instant::now();
         }
@@ -77,8 +81,12 @@ impl Dispatcher {
     fn write_placement(&mut self) {
         if std::mem::take(&mut self.roster.is_new) {
             let placement = self.roster.placement();
-            write_json(&self.folder.join("placement.json"), &placement)
-                .unwrap_or_else(|error| say::warning(format_args!("{error:#}")));
+            if let Err(error) = write_json(&self.folder.join("placement.json"), &placement) {
+                self.roster.is_new = true;
+                if self.is_new("placement.json") {
+                    say::warning(format_args!("{error:#}; it is written once that passes"));
+                }
+            }
             self.status.lock().expect("no holder panics").placement = placement;
         }
     }

@@ -1,27 +1,27 @@
 //! A run from its start or its checkpoint to its end: collect, update, publish, save.
 
+mod start;
+
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use troupe_common::config::{Config, Schedule};
 use troupe_common::error::Refusal;
+use troupe_common::origin::{self, Origin};
 use troupe_common::roles::Role;
-use troupe_common::say;
-use troupe_common::space::Spaces;
-use troupe_common::trajectory::TrajectoryShape;
-use troupe_policy::{Moments, Network, Policy, Use, sha256};
+use troupe_common::{say, sha256};
+use troupe_policy::Policy;
 
 use crate::algorithm::{Stats, Trainer};
-use crate::dispatch::{Dispatch, Handover, Listeners, News};
+use crate::dispatch::{Dispatch, Expected, Handover, Listeners, News};
 use crate::recorder::Recorder;
 use crate::report::{Outcome, Status, Summary};
 use crate::state::{Progress, State};
-use crate::store::checkpoint::Checkpoint;
-use crate::store::{Saver, has_work, read_json, replace};
+use crate::store::checkpoint::{Checkpoint, open_policy};
+use crate::store::{Saver, has_work, read_json, replace, retry};
 use crate::timing::Times;
-use crate::{Equipment, Job, budget};
+use crate::{Equipment, Job, unseen};
 
 /// How often a waiting learner looks for a reason to stop.
 const POLL: Duration = Duration::from_millis(20);
@@ -36,6 +36,7 @@ struct Run<'a> {
     weights_sha256: Option<String>,
     /// The score of `best.safetensors`, which may be newer than the checkpoint.
     best: Option<f64>,
+    origin: Origin,
 }
 
 /// Trains until the run ends, and leaves its folder saying how it did, on an error too.
@@ -65,9 +66,19 @@ fn run_once(
         .init_from
         .as_ref()
         .filter(|_| resumed.is_none())
-        .map(|path| Policy::open(path, equipment.blueprints))
+        .map(|path| open_policy(path, equipment.blueprints).map(|(policy, _)| policy))
         .transpose()?;
-    let expected = match (&resumed, &initial) {
+    let mut origin = match (&resumed, &initial) {
+        (Some(checkpoint), _) => checkpoint.state.policy.origin.clone(),
+        (_, Some(Policy { origin, .. })) => Origin::under(origin.rules, origin.details.read_by),
+        _ => Origin::new(),
+    };
+    origin.settle(&job.folder);
+    let is_service = job.placement.ranks.len() == 1;
+    if let Some(directory) = origin.workplace(false).filter(|_| !is_service) {
+        origin::announce_workplace(&directory);
+    }
+    let spaces = match (&resumed, &initial) {
         (Some(checkpoint), _) => Some((checkpoint.state.policy.network.spaces.clone(), "the checkpoint".into())),
         (_, policy) => {
             policy.as_ref().map(|policy| (policy.network.spaces.clone(), "the policy of --init-from".into()))
@@ -83,7 +94,7 @@ fn run_once(
         placement.ranks.iter_mut().find(|member| member.role == Role::Learner).expect("a placement has a learner");
     learner.pid = Some(std::process::id());
     let (name, summary) = (
-        learner.name(),
+        job.placement.learner_name(),
         Summary {
             run_id: job.run_id.clone(),
             env: config.env.clone(),
@@ -94,13 +105,13 @@ fn run_once(
     );
     let progress = resumed.as_ref().map_or_else(Progress::default, |checkpoint| checkpoint.state.progress.clone());
     let recorder = Recorder::new(config, job.folder.clone(), Status { summary, placement }, &progress);
-    recorder.write_first_files().map_err(Refusal::of)?;
+    retry(|| recorder.write_first_files()).map_err(Refusal::of)?;
     let dispatch = Dispatch::start(
         job,
         config,
         listeners,
         resumed.as_ref().map(|checkpoint| &checkpoint.state),
-        expected,
+        Expected { spaces, origin: origin.clone() },
         recorder.status.clone(),
     )?;
     if let Some(checkpoint) = &mut resumed {
@@ -110,18 +121,16 @@ fn run_once(
     let saver = Saver::new(job.folder.clone(), &config.checkpoint, equipment.progress);
     let weights_sha256 =
         resumed.as_ref().map(|checkpoint| sha256(bytemuck::cast_slice(&checkpoint.state.policy.parameters)));
-    let best =
-        Policy::open(&job.folder.join("best.safetensors"), equipment.blueprints).ok().and_then(|policy| policy.score);
     if config.eval.every > config.updates() * config.batch_steps() as u64 {
         say::warning("eval.every is more than the run's steps, so there will be no evaluation");
     }
-    let mut run = Run { job, config, equipment, dispatch: &dispatch, recorder, saver, weights_sha256, best };
+    let mut run =
+        Run { job, config, equipment, dispatch: &dispatch, recorder, saver, weights_sha256, best: None, origin };
     let result = run.start_and_train(resumed, initial, &name);
 
     let (outcome, error) =
         result.as_ref().map_or_else(|error| (Outcome::Failed, Some(format!("{error:#}"))), |outcome| (*outcome, None));
     let (summary, written) = run.recorder.finish(outcome, error, run.weights_sha256.take());
-    let is_service = job.placement.ranks.len() == 1;
     dispatch.finish(&outcome.to_string(), is_service && outcome == Outcome::Stopped && equipment.stop.get().is_some());
     if is_first && result.as_ref().is_err_and(|error| error.is::<Refusal>()) {
         if before.is_empty() && !has_work(&job.folder) {
@@ -141,9 +150,8 @@ fn announce_resume(config: &Config, state: &State) -> Result<()> {
         .iter()
         .filter(|(key, _)| key != "out")
         .for_each(|(_, text)| say::note(format_args!("  changed {text}")));
-    if config.steps > before.steps && [config.train.lr_schedule, config.train.clip_schedule].contains(&Schedule::Linear)
-    {
-        say::note("  schedules follow step ÷ steps, so a rate that has decayed rises again");
+    if config.steps > before.steps && config.train.lr_schedule == Schedule::Linear {
+        say::note("  the learning rate now decays to 0 at the new `steps`, so it rises again from where it was");
     }
     Ok(())
 }
@@ -157,12 +165,13 @@ fn blame(name: &str, error: anyhow::Error) -> anyhow::Error {
 impl Run<'_> {
     fn start_and_train(&mut self, resumed: Option<Checkpoint>, initial: Option<Policy>, name: &str) -> Result<Outcome> {
         (self.equipment.check_device)().map_err(|error| blame(name, error))?;
-        let spaces = match self.next_news()? {
-            Some(News::Spaces(spaces)) => spaces,
+        let (spaces, details) = match self.next_news()? {
+            Some(News::Spaces(spaces, details)) => (spaces, details),
             Some(_) => bail!("a batch came before any weights were sent"),
             None => return Ok(Outcome::Stopped),
         };
-        let (mut state, mut trainer) = self.start(&spaces, resumed, initial).map_err(|error| blame(name, error))?;
+        let (mut state, mut trainer) =
+            self.start(&spaces, details, resumed, initial).map_err(|error| blame(name, error))?;
         let first_update = state.progress.updates;
         let mut is_at_edge = true;
         let outcome = self
@@ -176,7 +185,7 @@ impl Run<'_> {
             (_, true) => checkpoint(&state, &trainer, &self.recorder).and_then(|last| self.saver.save_last(&last)),
             (_, false) => {
                 self.saver.settle();
-                replace(&self.job.folder.join("policy.safetensors"), &[&state.policy.to_bytes()?], true)
+                retry(|| replace(&self.job.folder.join("policy.safetensors"), &[&state.policy.to_bytes()?], true))
             }
         };
         outcome.and_then(|outcome| saved.map(|()| outcome).map_err(|error| blame(name, error)))
@@ -201,6 +210,9 @@ impl Run<'_> {
             *is_at_edge = false;
             let (steps_before, mut stats) = (state.progress.steps, trainer.update(state, &batch.delivered)?);
             *is_at_edge = true;
+            if state.progress.updates == 1 {
+                unseen::warnings(&state.policy, &batch.delivered).iter().for_each(say::warning);
+            }
             self.count_dropped(&mut state.progress, batch.dropped);
             let (times, every) = (times(&batch, began - asked, began.elapsed()), self.config.eval.every);
             let is_due = state.progress.steps.checked_div(every) > steps_before.checked_div(every);
@@ -216,8 +228,8 @@ impl Run<'_> {
         let scores = match self.next_news()? {
             Some(News::Evaluated(scores)) if !scores.is_empty() => scores,
             news => {
-                let why = if news.is_some() { "no actor offers to evaluate" } else { "the run is stopping" };
-                say::warning(format_args!("the evaluation at step {} is left out: {why}", state.progress.steps));
+                let why = if news.is_some() { "none of the actors can evaluate" } else { "the run is stopping" };
+                say::warning(format_args!("the evaluation at step {} is skipped: {why}", state.progress.steps));
                 return Ok(());
             }
         };
@@ -226,7 +238,7 @@ impl Run<'_> {
         // Of equal ones, the later has had more training.
         if Some(mean) >= self.best {
             let best = Policy { score: Some(mean), ..state.policy.clone() };
-            replace(&self.job.folder.join("best.safetensors"), &[&best.to_bytes()?], true)?;
+            retry(|| replace(&self.job.folder.join("best.safetensors"), &[&best.to_bytes()?], true))?;
             self.best = best.score;
         }
         Ok(())
@@ -253,56 +265,6 @@ impl Run<'_> {
             ));
         }
         progress.dropped += dropped;
-    }
-}
-
-impl<'a> Run<'a> {
-    fn start(
-        &mut self,
-        spaces: &Spaces,
-        resumed: Option<Checkpoint>,
-        initial: Option<Policy>,
-    ) -> Result<(State, Trainer<'a>)> {
-        let (config, placement) = (self.config, &self.job.placement);
-        let network = Arc::new(Network::new(spaces, &config.network, self.equipment.blueprints)?);
-        let neighbours = placement
-            .ranks
-            .iter()
-            .filter(|member| placement.learner().is_some_and(|learner| learner.host == member.host));
-        budget::check(config, Some(&network), neighbours.count() - 1)?;
-        say::note(format_args!("{spaces}; {} parameters", network.len()));
-        network.notes().iter().for_each(say::note);
-        let mut backend = (self.equipment.backend)(&network, Use::Learning)?;
-        let state = match (resumed, initial) {
-            (Some(Checkpoint { state, moments }), _) => {
-                backend.load_moments(&moments);
-                state
-            }
-            (None, Some(policy)) => {
-                State::new(Policy { config: self.job.config.clone(), score: None, ..policy }, config)
-            }
-            (None, None) => {
-                let (parameters, observations) = (
-                    network.initial_parameters(config.seed),
-                    config.normalize.observations.then(|| Moments::new(network.inputs.features)),
-                );
-                State::new(
-                    Policy {
-                        network: network.clone(),
-                        parameters,
-                        observations,
-                        returns: Moments::new(1),
-                        score: None,
-                        config: self.job.config.clone(),
-                    },
-                    config,
-                )
-            }
-        };
-        backend.load(&state.policy.parameters)?;
-        self.recorder.begin()?;
-        self.dispatch.begin(TrajectoryShape::new(spaces, config.rollout.length, network.state_width()));
-        Ok((state, Trainer::new(config, backend)))
     }
 }
 

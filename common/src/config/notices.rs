@@ -1,0 +1,73 @@
+//! Settings that are valid, but may not do what their user meant.
+
+use toml::Value;
+
+use super::{Algorithm, Config, Lag, Memory, Settings, Span, values};
+
+/// What is known of a run once its environment has been made.
+pub struct Circumstances {
+    pub has_images: bool,
+    pub has_real_actions: bool,
+    pub is_on_gpu: bool,
+    pub is_python: bool,
+}
+
+impl Settings {
+    /// How each value was read that could be a time or a number of steps.
+    pub fn ambiguities(&self) -> Vec<String> {
+        let mut notices = Vec::new();
+        for key in ["checkpoint.every", "stop_after"] {
+            let Some(value) = self.get(key) else { continue };
+            // `10m` is minutes, and `10M` is months.
+            let is_count = values::count(value).is_some() && !value.as_str().is_some_and(|text| text.ends_with('m'));
+            if let (true, Ok(span)) = (is_count, Span::try_from(value.clone())) {
+                notices.push(format!(
+                    "`{key}` = {value} is read as a time ({span}), not as steps\n  fix: give it a unit, as in 90s or 10m"
+                ));
+            }
+        }
+        if let Some(value @ Value::String(text)) = self.get("eval.every")
+            && let Some(steps) = values::count(value).filter(|_| text.ends_with('m'))
+        {
+            notices.push(format!("`eval.every` = {value} is read as {steps} steps, not as minutes"));
+        }
+        notices
+    }
+}
+
+impl Config {
+    /// A notice for each setting that differs from the preset's, and has no effect on this run.
+    pub fn unused(&self, run: &Circumstances) -> Vec<String> {
+        let (settings, mut bare) = (self.settings(), Settings::default());
+        for key in ["env", "preset", "algo"] {
+            bare.set(key, settings.get(key).expect("a config has every key").clone());
+        }
+        let usual = bare.resolve().map(|usual| usual.settings()).unwrap_or_default();
+        let custom = self.network.custom.is_some();
+        let cases: [(&[&str], bool, &str); 9] = [
+            (
+                &["network.channels", "network.convolutions"],
+                !run.has_images
+                    && (self.network.channels != super::Channels::None || self.network.convolutions.is_some()),
+                "no part of the observation is read as an image",
+            ),
+            (
+                &["network.hidden", "network.activation", "network.shared", "network.convolutions"],
+                custom,
+                "the network is `network.custom`",
+            ),
+            (&["network.memory_size"], self.network.memory == Memory::None, "`network.memory` is none"),
+            (&["network.log_std_init"], !run.has_real_actions, "no action is continuous"),
+            (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
+            (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
+            (&["train.gpu_memory"], !run.is_on_gpu, "the learner is on the CPU"),
+            (&["train.threads"], run.is_on_gpu, "the learner is on a GPU"),
+            (&["rollout.isolate"], !run.is_python, "the environment is not a Python one"),
+        ];
+        let applying = cases.into_iter().filter(|(_, applies, _)| *applies);
+        let keys = applying.flat_map(|(keys, _, why)| keys.iter().map(move |key| (key, why)));
+        keys.filter(|(key, _)| settings.get(key) != usual.get(key))
+            .map(|(key, why)| format!("`{key}` = {} has no effect, because {why}", settings.show(key)))
+            .collect()
+    }
+}

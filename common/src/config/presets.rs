@@ -1,0 +1,38 @@
+//! Which of `presets.toml`'s tables a run gets.
+
+use std::sync::LazyLock;
+
+use toml::{Table, Value};
+
+use crate::error::Refusal;
+use crate::refuse;
+
+pub(super) static PRESETS: LazyLock<Table> =
+    LazyLock::new(|| include_str!("presets.toml").parse().expect("valid TOML"));
+
+fn matches(pattern: &str, id: &str) -> bool {
+    if let Some((words, end)) = pattern.strip_prefix('{').and_then(|rest| rest.split_once('}')) {
+        return words.split_whitespace().any(|word| id.strip_prefix(word).is_some_and(|rest| matches(end, rest)));
+    }
+    pattern.strip_suffix('*').map_or(id == pattern, |start| id.starts_with(start))
+}
+
+/// The preset that the user named or, for `auto`, the one whose patterns match the environment.
+pub(super) fn name(named: &str, env: &str) -> Result<&'static str, Refusal> {
+    let id = env.rsplit(':').next().unwrap_or(env);
+    let fits = |(name, preset): &(&String, &Value)| match named {
+        "auto" => {
+            let mut patterns = preset["matches"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            patterns.any(|pattern| matches(pattern, id))
+        }
+        _ => *name == named,
+    };
+    match PRESETS.iter().find(fits) {
+        Some((name, _)) => Ok(name),
+        None if named == "auto" => Ok("none"),
+        None => {
+            let names: Vec<&str> = PRESETS.keys().map(String::as_str).collect();
+            refuse!("there is no preset `{named}`\n  fix: use one of auto, {}", names.join(", "))
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What to say of a key that troupe does not have.
+
+use crate::error::{Refusal, nearest};
+
+/// Stable-Baselines3's and CleanRL's names, as `docs/migrating.md` maps them, and what to set in their place.
+const OTHERS: [(&str, &str); 30] = [
+    ("total_timesteps n_timesteps", "`steps`"),
+    ("n_envs num_envs", "`envs`"),
+    ("env_id", "`env`"),
+    ("env_kwargs", "`env_args`"),
+    ("n_steps num_steps", "`rollout.length`"),
+    ("batch_size minibatch_size", "`train.minibatches`, which is envs × rollout.length ÷ the size of a minibatch"),
+    ("num_minibatches n_minibatches", "`train.minibatches`"),
+    ("n_epochs update_epochs", "`train.epochs`"),
+    ("learning_rate", "`train.lr`"),
+    ("anneal_lr", "`train.lr_schedule`, which is `linear` or `constant`"),
+    ("discount", "`train.gamma`"),
+    ("gae_lambda", "`train.lambda`"),
+    ("clip_range clip_coef", "`train.clip`"),
+    ("clip_range_vf clip_vloss", "`train.value_clip`"),
+    ("ent_coef entropy_coef", "`train.entropy`"),
+    ("vf_coef", "`train.value_coef`"),
+    ("normalize_advantage norm_adv", "`normalize.advantages`"),
+    ("norm_obs", "`normalize.observations`"),
+    ("norm_reward", "`normalize.rewards`"),
+    ("net_arch policy_kwargs", "`network.hidden`"),
+    ("activation_fn", "`network.activation`"),
+    ("lstm_hidden_size", "`network.memory_size`"),
+    ("share_features_extractor", "`network.shared`"),
+    ("eval_freq", "`eval.every`"),
+    ("n_eval_episodes", "`eval.episodes`"),
+    ("save_freq", "`checkpoint.every`, which is a duration"),
+    ("tensorboard_log exp_name", "`out`"),
+    ("cuda", "`device`"),
+    ("env_wrapper", "`wrappers`"),
+    ("frame_stack", "`wrappers`, with gymnasium.wrappers:FrameStackObservation"),
+];
+
+pub(super) fn refusal<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> Refusal {
+    if let Some(inner) = known.clone().find(|known| known.split_once('.').is_some_and(|(table, _)| table == key)) {
+        return Refusal(format!("`{key}` is a table, not a value\n  fix: set one of its keys, such as `{inner}`"));
+    }
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase().replace('-', "_");
+    let theirs = |name: &str| OTHERS.iter().find(|(names, _)| names.split(' ').any(|known| known == name));
+    let misplaced = known.clone().find(|known| last(known) == last(key));
+    let fix = match (theirs(&last(key)), misplaced.or_else(|| nearest(key, known))) {
+        (Some((_, ours)), _) => {
+            format!("use {ours}; docs/migrating.md maps Stable-Baselines3's and CleanRL's settings")
+        }
+        (None, Some(close)) => format!("did you mean `{close}`? docs/reference.md lists them all"),
+        (None, None) => "docs/reference.md lists them all; an environment's own go under `env_args`".into(),
+    };
+    Refusal(format!("there is no setting `{key}`\n  fix: {fix}"))
+}
