@@ -56,3 +56,13 @@ kill -USR1 "$(pgrep -P $job)"
 wait $job || (($? == 138)) || fail "mpiexec did not end with SIGUSR1's status"
 holds open/summary.json '.status == "stopped"'
 ok "SIGUSR1 to mpiexec stops the run"
+
+for host in $west $east; do
+    ip -n "$host" -4 address flush dev eth0
+    ip -n "$host" address add "fd77::${host##*.}/64" dev eth0 nodad
+done
+export TROUPE_TOKEN=only-for-this-test
+ip netns exec $east timeout 120 "$TROUPE" actor --learner '[fd77::2]:50051' >actor.log 2>&1 &
+run six 120 ip netns exec $west "$TROUPE" learner "${cartpole[@]:1}" --listen '[::]:50051' --out six
+same_weights six local
+ok "services train between hosts that have only IPv6"

@@ -60,6 +60,14 @@ ok "solved under srun --mpi=pmix, with three actors and the weights of a local r
 refused plain 'srun --mpi=pmix' srun -n 4 "$TROUPE"
 ok "a plain srun is refused, with one message"
 
+# `script` gives srun the terminal that --pty needs.
+run pty 300 script -qec "srun -n 4 --pty bash -c '$TROUPE ${cartpole[*]} --out pty; \
+    srun --overlap --mpi=pmix -n 4 $TROUPE ${cartpole[*]} --out nested'" /dev/null
+holds pty/placement.json '.launcher == "none"'
+same_weights pty local
+solved_by_three nested
+ok "a shell from srun --pty trains with local actors, or starts a step of its own"
+
 run double 120 "$root/tests/fake-cuda/build.sh" "$work/double"
 LD_LIBRARY_PATH=$work/double FAKE_GPU_LOG=$work/calls.log \
     run gpu 300 srun --mpi=pmix -n 4 --gres=gpu:1 "$TROUPE" train --steps 2000 --out gpu
