@@ -133,7 +133,7 @@ class Chaos:
         self.services[0].popen.send_signal(signal.SIGUSR1)
         self.services[0].ends(128 + signal.SIGUSR1)
         for actor in self.services[1:]:
-            actor.ends()
+            actor.ends(1).says("it was stopped by a signal")
         summary = self.run.summary
         print(f"{dict(counts)}; {self.torn} kills tore a checkpoint; at most {max(self.losses, default=0):.2f} s lost")
         unbroken = train(f"{RUN} --steps {summary['steps']}", out="unbroken").summary

@@ -122,7 +122,7 @@ def run_kit(arguments, tools=(), **env):
 def test_the_gpu_kit_runs_with_no_mpi_and_a_missing_pytorch_loses_no_other_result():
     Path("more").mkdir()
     Path("more/nvidia-smi").write_text(
-        '#!/bin/sh\nwhile read pid call _; do\n'
+        "#!/bin/sh\nwhile read pid call _; do\n"
         '[ $call = cuInit ] || [ ! -d /proc/$pid ] || echo $pid; done <"$FAKE_GPU_LOG"\n'
     )
     Path("more/nvidia-smi").chmod(0o755)

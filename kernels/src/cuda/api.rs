@@ -35,9 +35,9 @@ impl fmt::Display for Failure {
             super::discovery::driver().filter(|_| !self.call.starts_with("cublas") && self.call.starts_with("cu"));
         let mut text = std::ptr::null();
         // SAFETY: `text` is a valid place for the answer, which is a static string where the call succeeds.
-        match driver
-            .map(|driver| unsafe { driver.cuGetErrorString(self.code, &mut text).map(|()| CStr::from_ptr(text)) })
-        {
+        let ask =
+            |driver: &Driver| unsafe { driver.cuGetErrorString(self.code, &mut text).map(|()| CStr::from_ptr(text)) };
+        match driver.map(ask) {
             Some(Ok(text)) => write!(f, " ({})", text.to_string_lossy()),
             _ if self.is_out_of_memory() => f.write_str(" (out of memory)"),
             _ => Ok(()),
