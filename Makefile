@@ -6,8 +6,8 @@ MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: demo build dist test lint venv chaos gpu-check gpu-kit \
-	bench bench-pong bench-micro bench-learning bench-scale \
-	test-mpich test-slurm test-hosts test-deploy
+	bench bench-pong bench-micro bench-learning bench-scale bench-counts \
+	test-release test-mpich test-slurm test-hosts test-deploy
 
 demo: build
 	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
@@ -41,6 +41,16 @@ test: gpu-kit lint
 	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 		cargo test --release --locked --workspace
 	$(PYTHON) -m pytest
+
+# It builds the first release from git's history, and runs that beside this one.
+test-release: build venv target/first-release/troupe
+	$(PYTHON) -m pytest tests/release_binary.py
+
+target/first-release/troupe:
+	rm -rf $(@D) && mkdir -p $(@D)
+	git archive c36800e | tar -x -C $(@D)
+	cargo install --locked --path $(@D) --root $(@D) --target-dir $(@D)/target
+	cp $(@D)/bin/troupe $@
 
 # These need root, for network namespaces, Slurm's daemons or containers.
 chaos: build venv
@@ -78,3 +88,6 @@ bench-learning: build venv
 
 bench-scale: build venv
 	$(PYTHON) bench/scale.py
+
+bench-counts: build venv
+	$(PYTHON) bench/counts.py

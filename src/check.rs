@@ -12,7 +12,8 @@ use troupe_common::seed::{Purpose, Rng};
 use troupe_common::{refusal, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup, Supplies};
 use troupe_launch::supervisor::own_command;
-use troupe_policy::{Distribution, Network};
+use troupe_policy::Network;
+use troupe_runs::Folder;
 
 use crate::probe_tasks::{TASKS, Task};
 use crate::{Troupe, cli};
@@ -90,7 +91,7 @@ pub fn error(fault: Fault) -> anyhow::Error {
 /// An instance that takes random legal actions.
 struct Player {
     group: Group,
-    distribution: Distribution,
+    actions: ActionLayout,
     rng: Rng,
     /// Of all that each step saw and gave.
     hashes: Vec<u64>,
@@ -105,7 +106,7 @@ impl Player {
         group.fault.take().map_or(Ok(()), |fault| Err(error(fault)))?;
         Ok(Self {
             group,
-            distribution: Distribution::new(&ActionLayout::new(environments.spaces().expect("an instance was made"))),
+            actions: ActionLayout::new(environments.spaces().expect("an instance was made")),
             rng: Rng::at(config.seed, Purpose::Check, &[index as u64]),
             hashes: Vec::new(),
             scores: Vec::new(),
@@ -116,7 +117,7 @@ impl Player {
     fn step(&mut self, environments: &mut Environments) -> Result<()> {
         let (group, mut hasher) = (&mut self.group, DefaultHasher::new());
         (&group.observations, &group.masks).hash(&mut hasher);
-        self.distribution.sample(&vec![0.0; self.distribution.width], &group.masks, &mut self.rng, &mut group.samples);
+        self.actions.random(&group.masks, &mut self.rng, &mut group.samples);
         let began = Instant::now();
         environments.step(&mut [group]);
         self.time += began.elapsed();
@@ -151,7 +152,7 @@ impl Player {
 fn install(settings: &Settings) -> Result<u8> {
     settings.resolve()?;
     let (folder, mut failures) = (tempfile::tempdir().map_err(|error| Refusal(no_temporary_file(&error)))?, 0);
-    let config = folder.path().join("config.toml");
+    let config = folder.path().join("settings.toml");
     std::fs::write(&config, settings.to_toml())?;
     for (number, task) in TASKS.iter().enumerate() {
         let (found, device) = solve(task, &config, &folder.path().join(number.to_string()))?;
@@ -192,10 +193,8 @@ fn solve(task: &Task, config: &std::path::Path, out: &std::path::Path) -> Result
         task.env(),
         String::from_utf8_lossy(&output.stderr).trim_end()
     );
-    let metrics = std::fs::read_to_string(out.join("metrics.jsonl"))?;
+    let folder = Folder(out.into());
+    let metrics = std::fs::read_to_string(folder.metrics_file())?;
     let last: serde_json::Value = serde_json::from_str(metrics.lines().last().unwrap_or_default())?;
-    Ok((
-        last[task.answer.0].as_f64().context("the run has no metrics")?,
-        troupe_learner::report::Status::of_folder(out)?.summary.device,
-    ))
+    Ok((last[task.answer.0].as_f64().context("the run has no metrics")?, folder.summary()?.device))
 }

@@ -214,8 +214,7 @@ impl Run {
 /// A run's own `config.toml` also records how one command was run, which the next does not inherit.
 fn read_config(path: &Path) -> Result<Settings, Refusal> {
     let mut settings = Settings::parse(&read(path, "the config")?, &path.display().to_string())?;
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    if path.ends_with("config.toml") && troupe_learner::is_run_folder(folder) {
+    if let Some(troupe_runs::Folder(folder)) = troupe_runs::Folder::of_config(path) {
         if let Some(limit) = settings.remove("stop_after").filter(|limit| limit.as_str() != Some("none")) {
             say::note(format_args!(
                 "stop_after = {limit} in {} was for an earlier command, and is not used",

@@ -1,41 +1,70 @@
-//! The backend that a role computes with. Its process sees at most one GPU, so there is nothing to pick from.
+//! The engine that a role computes with. Its process sees at most one GPU, so there is nothing to pick from.
 
 use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::Result;
+use troupe_algorithms::trial::Trial;
 use troupe_common::config::{self, Config};
 use troupe_common::error::Refusal;
 use troupe_common::roles::Member;
 use troupe_common::{refuse, say};
+use troupe_graph::{CandleDevice, Engine, Native, Plan};
 use troupe_kernels::cpu::Cpu;
-use troupe_kernels::cuda::{Context, Cuda};
-use troupe_policy::autograd::Autograd;
-use troupe_policy::{Backend, Native, Network, Use, parity};
+use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
+use troupe_policy::Network;
+use troupe_runs::GpuMode;
 
 /// A minibatch is cut into no more lanes than this.
 const MOST_THREADS: usize = 16;
 /// A card is taken for full with less than this free, and less than half.
 const LEAST_FREE: usize = 2 << 30;
+const CANDLE_ON_CPU: &str =
+    "this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`";
 
 pub fn learner_threads(config: &Config) -> usize {
     config.train.threads.unwrap_or(troupe_launch::cores::usable().min(MOST_THREADS))
 }
 
-/// Why this config's network cannot run on a GPU, with the fix.
-pub fn cpu_only(config: &Config) -> Option<&'static str> {
-    let needs_candle = config.network.custom.is_some() || config.train.backend == config::Backend::Candle;
-    (needs_candle && !cfg!(feature = "candle-cuda"))
-        .then_some("this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`")
+fn learns_by_candle(config: &Config) -> bool {
+    config.network.custom.is_some() || config.train.backend == config::Backend::Candle
 }
 
-/// The native backend, or candle's for a custom network.
-pub fn on_cpu(network: &Arc<Network>, purpose: Use, threads: usize) -> Result<Box<dyn Backend>> {
+/// Why this config's network cannot run on a GPU, with the fix.
+pub fn cpu_only(config: &Config) -> Option<&'static str> {
+    (learns_by_candle(config) && !cfg!(feature = "candle-cuda")).then_some(CANDLE_ON_CPU)
+}
+
+/// On one thread: the native engine, or candle's for a custom network.
+pub fn on_cpu(plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
     Ok(match network.settings.custom {
-        Some(_) => Box::new(Autograd::new(network.clone(), candle_core::Device::Cpu)?),
-        None => Box::new(Native::new(Cpu::new(threads)?, network.clone(), purpose)?),
+        Some(_) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
+        None => Box::new(Native::new(Cpu::new(1)?, plan)?),
     })
+}
+
+/// A card that has passed its self-check, in the mode that it passed in.
+struct Gpu {
+    cuda: Cuda,
+    /// What went wrong in the mode that was asked for.
+    fallback: Option<String>,
+}
+
+/// Runs an update with every kind of layer, first plainly and then in `mode`, and holds each to the CPU's.
+fn self_check(cuda: Cuda, mode: Mode) -> Result<Gpu> {
+    let run = |trial: &Trial, mode| trial.run(&|plan, _| Ok(Box::new(Native::new(cuda.with(mode), plan)?)));
+    let mut fallback = None;
+    for trial in Trial::of_every_layer(&on_cpu)? {
+        let expected = trial.run(&on_cpu)?;
+        run(&trial, Mode::PLAIN)?.agree_with(&expected, 1e-3)?;
+        if mode != Mode::PLAIN && fallback.is_none() {
+            fallback =
+                run(&trial, mode).and_then(|found| found.resemble(&expected)).err().map(|why| format!("{why:#}"));
+        }
+    }
+    // An error that was left behind must not be taken for the next call's.
+    drop(troupe_kernels::Kernels::check(&cuda));
+    Ok(Gpu { cuda: cuda.with(if fallback.is_some() { Mode::PLAIN } else { mode }), fallback })
 }
 
 pub struct Device<'a> {
@@ -45,7 +74,7 @@ pub struct Device<'a> {
     /// From [`Device::claim`], until the GPU is opened.
     context: Cell<Option<Context>>,
     /// Opened and checked at its first use.
-    gpu: OnceCell<Cuda>,
+    gpu: OnceCell<Gpu>,
 }
 
 impl<'a> Device<'a> {
@@ -66,41 +95,53 @@ impl<'a> Device<'a> {
         Ok(())
     }
 
-    /// The role's GPU, if it has one, once that has matched the CPU on networks with every kind of layer.
-    pub fn gpu(&self) -> Result<Option<&Cuda>, Refusal> {
+    /// The role's GPU, if it has one. The first call's `mode` holds.
+    fn gpu(&self, mode: Mode) -> Result<Option<&Gpu>, Refusal> {
         if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
-            let (device, fix) =
-                (&self.member.device, "fix: see what nvidia-smi says of the card; use another, or --device cpu");
-            let cuda = (self
-                .context
-                .take()
-                .map_or_else(Context::open, Ok)
-                .and_then(|context| Cuda::open(context, self.folders)))
-            .map_err(|error| Refusal(format!("{device} ({uuid}) cannot be used: {error:#}\n  {fix}")))?;
-            parity::self_check(
-                &|network, purpose| Ok(Box::new(Native::new(cuda.try_clone()?, network.clone(), purpose)?)),
-                &|network, purpose| on_cpu(network, purpose, 1),
-            )
-            .map_err(|error| {
-                Refusal(format!("{device} ({uuid}) fails its self-check against the CPU: {error:#}\n  {fix}"))
-            })?;
-            self.gpu.get_or_init(|| cuda);
+            let refusal = |what: &str, error: anyhow::Error| {
+                let fix = "see what nvidia-smi says of the card; use another, or --device cpu";
+                Refusal(format!("{} ({uuid}) {what}: {error:#}\n  fix: {fix}", self.member.device))
+            };
+            let context = self.context.take().map_or_else(Context::open, Ok);
+            let cuda = context.and_then(|context| Cuda::open(context, self.folders));
+            let cuda = cuda.map_err(|error| refusal("cannot be used", error))?;
+            let gpu = self_check(cuda, mode).map_err(|error| refusal("fails its self-check against the CPU", error))?;
+            self.gpu.get_or_init(|| gpu);
         }
         Ok(self.gpu.get())
     }
 
-    pub fn backend(&self, config: &Config, network: &Arc<Network>, purpose: Use) -> Result<Box<dyn Backend>> {
-        let (learns, network) = (purpose == Use::Learning, network.clone());
-        let by_candle = config.network.custom.is_some() || learns && config.train.backend == config::Backend::Candle;
-        Ok(match (self.gpu()?, by_candle, cpu_only(config)) {
-            (Some(_), true, Some(reason)) => refuse!("{reason}"),
-            (Some(_), true, None) => Box::new(Autograd::new(network, candle_core::Device::new_cuda(0)?)?),
-            (None, true, _) => Box::new(Autograd::new(network, candle_core::Device::Cpu)?),
-            (Some(cuda), false, _) => {
-                config.train.gpu_memory.filter(|_| learns).inspect(|cap| cuda.limit(|total| cap.of(total)));
-                Box::new(Native::new(cuda.try_clone()?, network, purpose)?)
-            }
-            (None, false, _) => on_cpu(&network, purpose, if learns { learner_threads(config) } else { 1 })?,
+    /// Opens a learner's GPU, if it has one, and says how that will compute.
+    pub fn prepare(&self, train: &config::Train) -> Result<Option<GpuMode>> {
+        let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
+        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else { return Ok(None) };
+        train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
+        let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
+            return Ok(Some(GpuMode { precision: train.precision, graphs: train.graphs, fallback: None }));
+        };
+        say::warning(format_args!(
+            "{} passes its self-check only in f32 with no CUDA graphs, so the run goes on that way, more slowly: {why}\n  \
+             fix: see whether train.graphs = false or train.precision = f32 alone is enough, or update the driver",
+            self.member.device
+        ));
+        Ok(Some(GpuMode { precision: config::Precision::F32, graphs: false, fallback: Some(why.into()) }))
+    }
+
+    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool, threads: usize) -> Result<Box<dyn Engine>> {
+        Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
+            (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
+            (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
+            (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
+            (Some(gpu), false) => Box::new(Native::new(gpu.cuda.clone(), plan)?),
+            (None, false) => Box::new(Native::new(Cpu::new(threads)?, plan)?),
         })
+    }
+
+    pub fn for_learning(&self, config: &Config, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
+        self.engine(plan, network, learns_by_candle(config), learner_threads(config))
+    }
+
+    pub fn for_acting(&self, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
+        self.engine(plan, network, network.settings.custom.is_some(), 1)
     }
 }

@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use troupe_common::config::{Config, Settings};
 use troupe_common::error::Refusal;
-use troupe_common::roles::Member;
+use troupe_common::roles::{Member, Rank};
 use troupe_common::say;
-use troupe_launch::{Launcher, Library, Problem, Sight, World, mpi_library};
+use troupe_launch::{Hardware, Launcher, Library, Problem, Unplaced, World, mpi_library};
 
 use crate::meeting::{Meeting, Request, launcher_name};
 use crate::{cli, probe};
@@ -19,39 +19,41 @@ pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
     settings.set("place", options.ranks.place.clone().into());
     let (python, is_first) = (options.python.resolve(), launcher.is_none_or(|launcher| launcher.rank == 0));
     let mut ranks = 1;
-    let (sights, placed) = match World::join(launcher, Config::default().timeout.start.0)? {
+    let (all_hardware, placed) = match World::join(launcher, Config::default().timeout.start.0)? {
         Some(world) => {
             ranks = world.size;
             let request = Request { settings: settings.to_toml(), python, actors: options.ranks.actors };
             match Meeting::hold(&world, launcher, Some(Ok(request)), true)? {
-                Ok(meeting) => (meeting.sights.clone(), meeting.place()),
-                Err(refusal) => (Vec::new(), Err(refusal)),
+                Ok(meeting) => (meeting.all_hardware.clone(), meeting.place()),
+                Err(refusal) => (Vec::new(), Err(refusal.into())),
             }
         }
         None if !is_first => return Ok(0),
         None => {
             let (what, fix) = launcher.expect("only ranks can fail to meet").mismatch(mpi_library().as_deref());
-            (vec![Sight::here(probe::look(&python), None)], Err(Refusal(format!("{what}\n  fix: {fix}"))))
+            (vec![Hardware::here(probe::look(&python), None)], Err(Refusal(format!("{what}\n  fix: {fix}")).into()))
         }
     };
     if !is_first {
         return Ok(0);
     }
     // With no launcher, all roles see what this process does.
-    let distinct = &sights[..sights.len().min(ranks)];
-    let mut problems: Vec<Problem> =
-        distinct.iter().enumerate().flat_map(|(rank, sight)| troupe_launch::problems(rank, sight)).collect();
-    if let Err(Refusal(text)) = &placed {
-        let (what, fix) = text.split_once("\n  fix: ").unwrap_or((text, ""));
-        let rank = what.strip_prefix("rank ").and_then(|rest| rest.split(' ').next()?.parse().ok()).unwrap_or(0);
-        problems.insert(0, Problem { rank, what: what.into(), fix: fix.into(), is_about_gpu: false });
+    let distinct = &all_hardware[..all_hardware.len().min(ranks)];
+    let mut problems: Vec<Problem> = distinct
+        .iter()
+        .enumerate()
+        .flat_map(|(rank, hardware)| troupe_launch::problems(Rank(rank), hardware))
+        .collect();
+    if let Err(Unplaced { rank, refusal }) = &placed {
+        let (what, fix) = refusal.cause_and_fix();
+        problems.insert(0, Problem { rank: *rank, what: what.into(), fix: fix.into(), is_about_gpu: false });
     }
     let members = placed.as_deref().ok();
     if options.json {
-        let ranks: Vec<Value> = sights
+        let ranks: Vec<Value> = all_hardware
             .iter()
             .enumerate()
-            .map(|(rank, sight)| rank_json(rank, sight, members.map(|members| &members[rank])))
+            .map(|(rank, hardware)| rank_json(rank, hardware, members.map(|members| &members[rank])))
             .collect();
         say::result(format_args!(
             "{:#}",
@@ -61,45 +63,45 @@ pub fn main(options: &cli::Doctor, launcher: Option<&Launcher>) -> Result<u8> {
         say::result(report(
             launcher,
             distinct,
-            members.map(|members| troupe_launch::table(members, &sights)),
+            members.map(|members| troupe_launch::table(members, &all_hardware)),
             &problems,
         )?)?;
     }
-    Ok(placed.map(|_| 0)?)
+    Ok(placed.map(|_| 0).map_err(|unplaced| unplaced.refusal)?)
 }
 
-fn rank_json(rank: usize, sight: &Sight, member: Option<&Member>) -> Value {
+fn rank_json(rank: usize, hardware: &Hardware, member: Option<&Member>) -> Value {
     json!({
         "rank": rank,
-        "host": sight.host,
+        "host": hardware.host,
         "pid": null,
         "role": member.map(|member| member.role),
         "device": member.map(|member| &member.device),
         "gpu_uuid": member.and_then(|member| member.gpu_uuid.as_ref()),
         "why": member.map(|member| &member.why),
-        "cores": sight.cores,
-        "mask": sight.mask,
-        "gpus": sight.cuda.gpus,
-        "driver": sight.cuda.driver,
-        "driver_error": sight.cuda.error,
-        "cublas": sight.cuda.cublas,
-        "nvrtc": sight.cuda.nvrtc,
+        "cores": hardware.cores,
+        "mask": hardware.mask,
+        "gpus": hardware.cuda.gpus,
+        "driver": hardware.cuda.driver,
+        "driver_error": hardware.cuda.error,
+        "cublas": hardware.cuda.cublas,
+        "nvrtc": hardware.cuda.nvrtc,
     })
 }
 
-fn describe(sight: &Sight) -> Result<String> {
-    let mask = sight.mask.as_ref().map_or("unset".into(), |mask| format!("{mask:?}"));
+fn describe(hardware: &Hardware) -> Result<String> {
+    let mask = hardware.mask.as_ref().map_or("unset".into(), |mask| format!("{mask:?}"));
     let mut text = format!(
         "on {}: {}, CUDA_VISIBLE_DEVICES {mask}, {}",
-        sight.host,
-        say::count(sight.cores, "core"),
-        say::count(sight.cuda.gpus.len(), "GPU")
+        hardware.host,
+        say::count(hardware.cores, "core"),
+        say::count(hardware.cuda.gpus.len(), "GPU")
     );
-    for (index, gpu) in sight.cuda.gpus.iter().enumerate() {
+    for (index, gpu) in hardware.cuda.gpus.iter().enumerate() {
         write!(text, "\n  cuda:{index}  {}, {}, {}", gpu.name, say::bytes(gpu.memory as u64), gpu.uuid)?;
     }
     for (name, library) in
-        [("driver", &sight.cuda.driver), ("cuBLAS", &sight.cuda.cublas), ("NVRTC ", &sight.cuda.nvrtc)]
+        [("driver", &hardware.cuda.driver), ("cuBLAS", &hardware.cuda.cublas), ("NVRTC ", &hardware.cuda.nvrtc)]
     {
         if let Some(Library { path, version, .. }) = library {
             write!(text, "\n  {name}  {}, {path}", version.as_deref().unwrap_or("no version"))?;
@@ -126,13 +128,13 @@ fn grouped(items: impl Iterator<Item = (usize, String)>) -> Vec<(String, String)
 /// With no table, the first problem is the refusal, which is printed as an error.
 fn report(
     launcher: Option<&Launcher>,
-    sights: &[Sight],
+    all_hardware: &[Hardware],
     table: Option<String>,
     problems: &[Problem],
 ) -> Result<String> {
     let mut text =
         format!("launcher: {}; built with {}\n", launcher_name(launcher), mpi_library().unwrap_or("no MPI".into()));
-    let described = sights.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    let described = all_hardware.iter().map(describe).collect::<Result<Vec<_>>>()?;
     let named = |ranks: String| if launcher.is_some() { ranks } else { "this process".into() };
     for (ranks, description) in grouped(described.into_iter().enumerate()) {
         write!(text, "\n{} {description}", named(ranks))?;
@@ -140,7 +142,7 @@ fn report(
     let problems = problems.iter().skip(usize::from(table.is_none()));
     table.iter().try_for_each(|table| write!(text, "\n\n{table}"))?;
     for (ranks, problem) in
-        grouped(problems.map(|problem| (problem.rank, format!("{}\n  fix: {}", problem.what, problem.fix))))
+        grouped(problems.map(|problem| (problem.rank.0, format!("{}\n  fix: {}", problem.what, problem.fix))))
     {
         write!(text, "\n\nproblem in {}: {problem}", named(ranks))?;
     }

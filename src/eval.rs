@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use troupe_actor::Evaluation;
 use troupe_common::config::{Config, Settings};
+use troupe_common::metrics::mean_and_deviation;
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::{origin, refuse, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup, Supplies};
-use troupe_learner::report::mean_and_deviation;
-use troupe_learner::{open_policy, run_folder_of};
-use troupe_policy::{Acting, Policy};
+use troupe_policy::{Manner, Policy};
+use troupe_runs::{is_policy_name, open_policy, run_folder_of};
 
 use crate::video::Video;
 use crate::{Troupe, check, cli, device};
@@ -34,7 +34,7 @@ fn settle(policy: &Policy, file: &Path, options: &cli::Eval) -> Result<(Config, 
     let folder = run_folder_of(file, &trained);
     let is_trusted = options.trust || folder.is_some();
     let mut origin = policy.origin.clone();
-    origin.settle(folder.as_deref().unwrap_or(Path::new(".")));
+    origin.settle(folder.as_ref().map_or(Path::new("."), |folder| &folder.0));
     let setup = Setup {
         rules: origin.details.read_by,
         // A file from elsewhere must not pick the directory whose code counts as the user's.
@@ -60,8 +60,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
     if video.is_some() && supplies.is_python(&config.env) {
         config.env_args.insert("render_mode".into(), "rgb_array".into());
     }
-    let mut acting = Acting::new(policy.network.clone(), &|network, purpose| device::on_cpu(network, purpose, 1))?;
-    acting.load(&policy.parameters, policy.scaling())?;
+    let mut acting = policy.acting(&device::on_cpu)?;
     if let Some(directory) = &setup.directory {
         origin::announce_workplace(directory);
     }
@@ -72,7 +71,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
         seed: options.seed.unwrap_or(Rng::at(config.seed, Purpose::FreshEpisodes, &[]).next_u64()),
         episodes,
         max_steps: config.eval.max_steps,
-        is_greedy: !options.sample,
+        manner: if options.sample { Manner::Sampled } else { Manner::Greedy },
         abandon: &Default::default(),
     };
     let mut shown = Instant::now();
@@ -127,7 +126,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
 
 pub fn export(program: &Troupe, options: &cli::Export) -> Result<u8> {
     let (policy, _) = open_policy(&options.run, &program.networks)?;
-    if options.onnx.extension().is_some_and(|extension| extension == "safetensors" || extension == "ckpt") {
+    if is_policy_name(&options.onnx) {
         refuse!(
             "{} has the name of a policy file, and could overwrite one\n  fix: end it in .onnx",
             options.onnx.display()

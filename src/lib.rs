@@ -37,8 +37,8 @@ pub use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_envs::Registered;
 pub use troupe_envs::{Env, Instance, Observation, Picture, Step};
 use troupe_launch::{Launcher, World};
-use troupe_policy::autograd::Blueprint;
-pub use troupe_policy::autograd::{CustomNetwork, Sizes};
+use troupe_policy::Blueprint;
+pub use troupe_policy::{CustomNetwork, Sizes};
 
 use self::cli::Command;
 
@@ -109,7 +109,7 @@ impl Troupe {
     fn run(&self, command: Command, launcher: Option<&Launcher>) -> Result<u8> {
         World::prepare(launcher);
         say::set_terminal(troupe_launch::is_on_terminal(launcher));
-        let _guardian = troupe_common::process::adopt_orphans();
+        let _guardian = troupe_process::adopt_orphans();
         match command {
             Command::Train(options) => train::main(self, &options, launcher),
             Command::Learner(options) => services::learner(self, &options, launcher),

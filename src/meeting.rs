@@ -8,7 +8,7 @@ use troupe_common::config::{Config, Settings};
 use troupe_common::error::Refusal;
 use troupe_common::roles::{DeviceSpec, Member};
 use troupe_common::{limits, refuse};
-use troupe_launch::{Cuda, Launcher, Sight, Wishes, World, cores};
+use troupe_launch::{Cuda, Hardware, Launcher, PlacementRequest, Unplaced, World, cores};
 
 use crate::{device, probe};
 
@@ -25,7 +25,7 @@ pub struct Meeting {
     pub config: Config,
     pub python: PathBuf,
     /// One for each rank or, with no ranks, for the learner and each local actor.
-    pub sights: Vec<Sight>,
+    pub all_hardware: Vec<Hardware>,
     /// Whether one process started them all.
     pub is_alone: bool,
 }
@@ -54,18 +54,20 @@ impl Meeting {
         };
         let wants_gpu = config.device != DeviceSpec::Cpu || !config.place.is_empty();
         let bound_within = launcher.and_then(cores::widen);
-        let sight =
-            Sight::here(if wants_gpu || always_probe { probe::look(&python) } else { Cuda::default() }, bound_within);
-        let mut sights = world.exchange(sight, "look for GPUs")?;
-        if let [alone] = &sights[..] {
-            sights = vec![alone.clone(); 1 + actors.unwrap_or(alone.cores.min(config.groups().count()))];
+        let hardware = Hardware::here(
+            if wants_gpu || always_probe { probe::look(&python) } else { Cuda::default() },
+            bound_within,
+        );
+        let mut all_hardware = world.exchange(hardware, "look for GPUs")?;
+        if let [alone] = &all_hardware[..] {
+            all_hardware = vec![alone.clone(); 1 + actors.unwrap_or(alone.cores.min(config.groups().count()))];
         }
-        Ok(Ok(Self { settings, config, python, sights, is_alone: world.size == 1 }))
+        Ok(Ok(Self { settings, config, python, all_hardware, is_alone: world.size == 1 }))
     }
 
-    pub fn wishes(&self) -> Wishes<'_> {
+    pub fn placement_request(&self) -> PlacementRequest<'_> {
         let config = &self.config;
-        Wishes {
+        PlacementRequest {
             device: &config.device,
             place: &config.place,
             cpu_only: device::cpu_only(config),
@@ -73,8 +75,8 @@ impl Meeting {
         }
     }
 
-    pub fn place(&self) -> Result<Vec<Member>, Refusal> {
-        troupe_launch::place(&self.sights, &self.wishes())
+    pub fn place(&self) -> Result<Vec<Member>, Unplaced> {
+        troupe_launch::place(&self.all_hardware, &self.placement_request())
     }
 }
 

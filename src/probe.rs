@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use troupe_common::process::{self, Apart, Signal};
 use troupe_common::say;
 use troupe_kernels::cuda::{discovery, libraries};
 use troupe_launch::supervisor::own_command;
 use troupe_launch::{Cuda, Gpu, Library, Misfit};
+use troupe_process::{self as process, Apart, Signal};
 
 pub const COMMAND: &str = "__probe";
 /// Prints the `lib` folder of each of NVIDIA's wheels.

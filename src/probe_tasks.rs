@@ -75,11 +75,15 @@ pub fn registered() -> Vec<Registered> {
     let probe = |task @ &Task { kind, .. }| {
         Registered::new(&task.env(), move |_| Ok(Probe { kind, side: 0.0, steps: 0, length: 0 }))
     };
-    TASKS.iter().map(probe).chain([Registered::new("troupe/Frames", |_| Ok(Frames(0)))]).collect()
+    TASKS.iter().map(probe).chain([Registered::new("troupe/Frames", |_| Ok(Frames::default()))]).collect()
 }
 
-/// Observations of Atari's size that cost nothing to make, for measuring the learner and the wire.
-struct Frames(u8);
+/// Stacks of Atari's size that cost nothing to make, with one new frame each, for measuring the learner and the wire.
+#[derive(Default)]
+struct Frames {
+    seed: u64,
+    steps: u64,
+}
 
 impl Env for Frames {
     fn spaces(&self) -> Spaces {
@@ -88,18 +92,22 @@ impl Env for Frames {
         Spaces::new(frames, Space::discrete(2))
     }
 
-    fn reset(&mut self, _seed: u64) -> Result<()> {
-        self.0 = 0;
+    fn reset(&mut self, seed: u64) -> Result<()> {
+        *self = Self { seed, steps: 0 };
         Ok(())
     }
 
     fn step(&mut self, action: &[f32]) -> Result<Step> {
-        self.0 += 1;
-        Ok(Step::new(action[0].into(), self.0 == u8::MAX, false))
+        self.steps += 1;
+        Ok(Step::new(action[0].into(), self.steps == 255, false))
     }
 
     fn observe(&self, observation: &mut Observation) {
-        observation.push(&[self.0; 4 * 84 * 84]);
+        for number in self.steps..self.steps + 4 {
+            let mut frame = [number as u8; 84 * 84];
+            frame[..8].copy_from_slice(&self.seed.to_le_bytes());
+            observation.push(&frame);
+        }
     }
 }
 

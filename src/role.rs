@@ -7,17 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
-use troupe_common::config::Config;
 use troupe_common::error::exit_status;
 use troupe_common::roles::Member;
-use troupe_common::{process, say};
+use troupe_common::say;
 use troupe_envs::Supplies;
-use troupe_launch::Sight;
+use troupe_launch::Hardware;
 use troupe_launch::control::Control;
-use troupe_launch::supervisor::{Charge, End, Supervisor};
-use troupe_learner::report::{Outcome, Summary};
-use troupe_learner::{Claim, Listeners};
-use troupe_policy::Use;
+use troupe_launch::supervisor::{End, Launch, Supervisor};
+use troupe_learner::Listeners;
+use troupe_process as process;
+use troupe_runs::{Claim, Outcome, Summary};
 
 use crate::Troupe;
 use crate::device::{self, Device};
@@ -35,7 +34,7 @@ struct Assignment {
 
 #[derive(Serialize, Deserialize)]
 enum Job {
-    Learner { job: troupe_learner::Job, has_metrics: bool },
+    Learner { job: Box<troupe_learner::Job>, has_metrics: bool },
     Actor { job: troupe_actor::Job, python: PathBuf },
 }
 
@@ -45,7 +44,7 @@ struct Post<'a> {
     /// What it becomes, in turn, if its GPU is busy.
     spares: &'a [Member],
     name: String,
-    sight: &'a Sight,
+    hardware: &'a Hardware,
     /// After which the other end of the wire gives up on it.
     timeout: Duration,
     threads: usize,
@@ -56,7 +55,7 @@ impl Post<'_> {
     fn supervise(self, supervisor: &Supervisor, job: impl Fn(&Member) -> Job) -> Result<End> {
         let (mut member, mut spares) = (&self.member, self.spares.iter());
         loop {
-            let charge = Charge {
+            let launch = Launch {
                 member,
                 name: self.name.clone(),
                 // candle's pool ignores affinity.
@@ -67,11 +66,11 @@ impl Post<'_> {
             };
             let assignment = Assignment {
                 on_terminal: say::on_terminal(),
-                library_folders: self.sight.cuda.extra_folders.clone(),
+                library_folders: self.hardware.cuda.extra_folders.clone(),
                 has_spare: spares.len() > 0,
                 job: job(member),
             };
-            match (supervisor.run(&charge, &assignment)?, spares.next()) {
+            match (supervisor.run(&launch, &assignment)?, spares.next()) {
                 (End::Exited(BUSY), Some(spare)) => member = spare,
                 (end, _) => return Ok(end),
             }
@@ -91,7 +90,7 @@ pub fn supervise_learner(
     job: troupe_learner::Job,
     claim: Claim,
     listeners: Listeners,
-    sight: &Sight,
+    hardware: &Hardware,
     spares: &[Member],
 ) -> Result<u8> {
     let (config, member) = (&claim.config, job.placement.learner().expect("a placement has a learner").clone());
@@ -105,23 +104,24 @@ pub fn supervise_learner(
         config.lag,
         config.seed,
         job.placement.address,
-        claim.folder.display()
+        claim.folder
     ));
     let handed = [claim.lock.as_fd(), listeners.grpc.as_fd()]
         .into_iter()
         .chain(listeners.metrics.as_ref().map(AsFd::as_fd))
         .collect();
     let (name, threads) = (job.placement.learner_name(), device::learner_threads(config));
-    let post = Post { member, spares, name: name.clone(), sight, timeout: config.timeout.learner.0, threads, handed };
+    let post =
+        Post { member, spares, name: name.clone(), hardware, timeout: config.timeout.learner.0, threads, handed };
     let job_as = |member: &Member| {
         let mut job = job.clone();
         job.placement.ranks.iter_mut().filter(|own| own.rank == member.rank).for_each(|own| own.clone_from(member));
-        Job::Learner { job, has_metrics: listeners.metrics.is_some() }
+        Job::Learner { job: job.into(), has_metrics: listeners.metrics.is_some() }
     };
     match post.supervise(supervisor, job_as)? {
-        End::Exited(2) if config.out.is_none() && !troupe_learner::has_work(&claim.folder) => {
+        End::Exited(2) if config.out.is_none() && !claim.folder.has_work() => {
             // The folder was made for this run alone, and a refused run has nothing to keep.
-            let _ = std::fs::remove_dir_all(&claim.folder);
+            let _ = std::fs::remove_dir_all(&claim.folder.0);
             Ok(2)
         }
         End::Exited(status) | End::Stopped(status) => Ok(status),
@@ -140,11 +140,11 @@ pub fn supervise_actor(
     job: &troupe_actor::Job,
     python: PathBuf,
     timeout: Duration,
-    sight: &Sight,
+    hardware: &Hardware,
     spares: &[Member],
 ) -> Result<End> {
     let name = if job.member.rank.is_some() { job.member.name() } else { "the actor".into() };
-    let post = Post { member: job.member.clone(), spares, name, sight, timeout, threads: 1, handed: Vec::new() };
+    let post = Post { member: job.member.clone(), spares, name, hardware, timeout, threads: 1, handed: Vec::new() };
     post.supervise(supervisor, |member| Job::Actor {
         job: troupe_actor::Job { member: member.clone(), ..job.clone() },
         python: python.clone(),
@@ -191,17 +191,16 @@ fn learn(
     device: &Device,
     control: &Control,
 ) -> Result<bool> {
-    let config = Config::from_toml(&job.config, "the run's config")?;
     let listener = |position| process::handed(position).map(TcpListener::from);
     let listeners = Listeners { grpc: listener(2)?, metrics: has_metrics.then(|| listener(3)).transpose()? };
-    let equipment = troupe_learner::Equipment {
+    let resources = troupe_learner::Resources {
         blueprints: &program.networks,
-        backend: &|network, purpose| device.backend(&config, network, purpose),
-        check_device: &|| Ok(device.gpu().map(drop)?),
+        engine: &|plan, network| device.for_learning(&job.config, plan, network),
+        check_device: &|| device.prepare(&job.config.train),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
     };
-    let summary = troupe_learner::run(job, listeners, &equipment)?;
+    let summary = troupe_learner::run(job, listeners, &resources)?;
     if let Some(advice) = &summary.bottleneck {
         say::note(format_args!("speed: {advice}"));
     }
@@ -212,12 +211,12 @@ fn learn(
 }
 
 fn act(program: &Troupe, job: troupe_actor::Job, python: PathBuf, device: &Device, control: &Control) -> Result<()> {
-    let equipment = troupe_actor::Equipment {
+    let resources = troupe_actor::Resources {
         supplies: Supplies { python, registered: program.envs.clone() },
         blueprints: &program.networks,
-        backend: &|config, network| device.backend(config, network, Use::Acting),
+        engine: &|plan, network| device.for_acting(plan, network),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
     };
-    troupe_actor::run(job, &equipment)
+    troupe_actor::run(job, &resources)
 }

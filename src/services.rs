@@ -9,18 +9,19 @@ use troupe_common::error::Refusal;
 use troupe_common::roles::{DeviceSpec, Member, Role};
 use troupe_common::{refusal, refuse, say};
 use troupe_launch::supervisor::{End, Supervisor};
-use troupe_launch::{Cuda, Launcher, Sight, Wishes};
+use troupe_launch::{Cuda, Hardware, Launcher, PlacementRequest};
 use troupe_learner::Identity;
-use troupe_learner::report::Placement;
+use troupe_runs::Placement;
 
 use crate::train::{self, Prepared, Stage};
 use crate::{Troupe, cli, device, probe, role};
 
 /// Places this process by the rule that places a learner among ranks.
-fn place_alone(wishes: &Wishes, python: &Path) -> Result<(Member, Sight), Refusal> {
-    let wants_gpu = *wishes.device != DeviceSpec::Cpu || !wishes.place.is_empty();
-    let sight = Sight::here(if wants_gpu { probe::look(python) } else { Cuda::default() }, None);
-    Ok((troupe_launch::place(std::slice::from_ref(&sight), wishes)?.remove(0), sight))
+fn place_alone(placement_request: &PlacementRequest, python: &Path) -> Result<(Member, Hardware), Refusal> {
+    let wants_gpu = *placement_request.device != DeviceSpec::Cpu || !placement_request.place.is_empty();
+    let hardware = Hardware::here(if wants_gpu { probe::look(python) } else { Cuda::default() }, None);
+    let placed = troupe_launch::place(std::slice::from_ref(&hardware), placement_request);
+    Ok((placed.map_err(|unplaced| unplaced.refusal)?.remove(0), hardware))
 }
 
 pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launcher>) -> Result<u8> {
@@ -36,8 +37,9 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     if !config.place.is_empty() {
         say::note("`place` has no effect here: it is for `troupe train`, and this learner uses `device`");
     }
-    let wishes = Wishes { device: &config.device, place: &[], cpu_only: device::cpu_only(&config), is_alone: true };
-    let (member, sight) = place_alone(&wishes, &options.run.environment.python.resolve())?;
+    let placement_request =
+        PlacementRequest { device: &config.device, place: &[], cpu_only: device::cpu_only(&config), is_alone: true };
+    let (member, hardware) = place_alone(&placement_request, &options.run.environment.python.resolve())?;
     let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(identity).transpose()?;
     let listeners = train::bind(&options.listen.0, &options.run)?;
     match (train::local_address(&listeners).ip().is_loopback(), &token) {
@@ -53,19 +55,20 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     }
     let supervisor = Supervisor::new(launcher)?;
     let placement = Placement { launcher: "none".into(), address: String::new(), ranks: vec![member] };
-    let Stage { job, claim, listeners } = match Stage::set(program, &settings, listeners, placement, started)? {
-        Prepared::Ready(stage) => *stage,
-        Prepared::Done(line) => return say::result(line).map(|()| 0),
-    };
+    let Stage { job, claim, listeners } =
+        match Stage::set(program, (&settings, &config), listeners, placement, started)? {
+            Prepared::Ready(stage) => *stage,
+            Prepared::Done(line) => return say::result(line).map(|()| 0),
+        };
     let ranks = &job.placement.ranks;
-    train::explain(ranks, std::slice::from_ref(&sight), 0, &wishes);
-    let spares = troupe_launch::spares(&ranks[0], ranks, &sight, &wishes);
+    train::explain(ranks, std::slice::from_ref(&hardware), 0, &placement_request);
+    let spares = troupe_launch::spares(&ranks[0], ranks, &hardware, &placement_request);
     role::supervise_learner(
         &supervisor,
         troupe_learner::Job { actors: options.actors, token, identity, ..job },
         claim,
         listeners,
-        &sight,
+        &hardware,
         &spares,
     )
 }
@@ -83,8 +86,8 @@ fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
 
 pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
     let (credentials, python) = (options.client.credentials()?, options.python.resolve());
-    let wishes = Wishes { device: &options.device, place: &[], cpu_only: None, is_alone: true };
-    let (member, sight) = place_alone(&wishes, &python)?;
+    let placement_request = PlacementRequest { device: &options.device, place: &[], cpu_only: None, is_alone: true };
+    let (member, hardware) = place_alone(&placement_request, &python)?;
     if options.device != DeviceSpec::Cpu {
         say::note(format_args!(
             "this actor runs its policy on {}: {}",
@@ -93,7 +96,7 @@ pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
         ));
     }
     let member = Member { rank: None, role: Role::Actor, ..member };
-    let spares = troupe_launch::spares(&member, std::slice::from_ref(&member), &sight, &wishes);
+    let spares = troupe_launch::spares(&member, std::slice::from_ref(&member), &hardware, &placement_request);
     let job = troupe_actor::Job {
         addresses: vec![options.learner.clone()],
         credentials,
@@ -106,13 +109,13 @@ pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
         &job,
         python,
         Config::default().timeout.actor.0,
-        &sight,
+        &hardware,
         &spares,
     )? {
         End::Exited(status) | End::Stopped(status) => Ok(status),
         End::GaveUp(how) => bail!(
             "the actor on {} keeps dying: {how}\n  fix: see its output above; `troupe check --env` runs the environment by itself",
-            sight.host
+            hardware.host
         ),
     }
 }

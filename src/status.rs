@@ -1,27 +1,23 @@
 //! `troupe status`, and the line that a run ends with.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use troupe_common::error::Refusal;
 use troupe_common::roles::Role;
 use troupe_common::{refuse, say};
-use troupe_learner::report::{Status, Summary};
 use troupe_proto::v1::StatusRequest;
 use troupe_proto::{Address, Credentials};
+use troupe_runs::{Folder, Status, Summary};
 
 use crate::cli;
 
-pub fn result_line(summary: &Summary, folder: &Path) -> String {
+pub fn result_line(summary: &Summary, folder: &Folder) -> String {
     let mean = summary
         .return_mean
         .map_or("no return yet (no episode has ended)".into(), |mean| format!("mean return {}", say::number(mean)));
     let Summary { status, steps, seconds, steps_per_s, .. } = summary;
-    format!(
-        "{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s); see {}",
-        folder.display()
-    )
+    format!("{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s); see {folder}")
 }
 
 fn ask(address: &Address, credentials: &Credentials) -> Result<Status> {
@@ -52,7 +48,7 @@ fn ask(address: &Address, credentials: &Credentials) -> Result<Status> {
 pub fn main(options: &cli::Status) -> Result<u8> {
     let status = match (&options.learner, &options.run) {
         (Some(address), _) => ask(address, &options.client.credentials()?)?,
-        (None, folder) => Status::of_folder(folder.as_deref().expect("clap wants one of the two"))
+        (None, folder) => Status::of_folder(&Folder(folder.clone().expect("clap wants one of the two")))
             .map_err(|error| Refusal(format!("{error:#}\n  fix: name a run's folder")))?,
     };
     if options.json {

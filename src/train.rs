@@ -8,13 +8,13 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use troupe_common::config::{Config, Settings, Timeout};
 use troupe_common::error::Refusal;
-use troupe_common::roles::{DeviceSpec, Member, Role};
+use troupe_common::roles::{DeviceSpec, Member, Rank, Role};
 use troupe_common::{refuse, say};
 use troupe_launch::supervisor::{End, Supervisor};
-use troupe_launch::{Launcher, Sight, Wishes, World, listen};
-use troupe_learner::report::Placement;
-use troupe_learner::{Claim, Identity, Listeners, budget};
+use troupe_launch::{Hardware, Launcher, PlacementRequest, World, listen};
+use troupe_learner::{Identity, Listeners, budget};
 use troupe_proto::{Address, Credentials};
+use troupe_runs::{Claim, Placement};
 
 use crate::meeting::{Meeting, Request, launcher_name};
 use crate::{Troupe, cli, role};
@@ -52,22 +52,21 @@ impl Stage {
     /// The job has no token and no identity yet.
     pub fn set(
         program: &Troupe,
-        settings: &Settings,
+        (settings, config): (&Settings, &Config),
         listeners: Listeners,
         mut placement: Placement,
         started: SystemTime,
     ) -> Result<Prepared, Refusal> {
-        let config = settings.resolve()?;
-        budget::check(&config, None, 0)?;
+        budget::check(config, None, 0)?;
         settings.ambiguities().iter().for_each(say::warning);
         config
             .network
             .custom
             .as_deref()
-            .map(|name| troupe_policy::autograd::Blueprint::find(name, &program.networks))
+            .map(|name| troupe_policy::Blueprint::find(name, &program.networks))
             .transpose()
             .map_err(Refusal::of)?;
-        let claim = troupe_learner::claim(settings, &program.networks)?;
+        let claim = troupe_runs::claim(settings, config, &program.networks)?;
         if let Some(summary) = &claim.done {
             say::note(
                 "this run is already done; a larger --steps (with --stop-at-return none, if it was solved) extends it",
@@ -75,13 +74,12 @@ impl Stage {
             return Ok(Prepared::Done(crate::status::result_line(summary, &claim.folder)));
         }
         placement.address = listen::advertised(local_address(&listeners))[0].to_string();
-        let (config, folder, actors) = (claim.config.to_toml(), claim.folder.clone(), placement.ranks.len() - 1);
         let job = troupe_learner::Job {
             run_id: random_hex(8),
-            config,
-            folder,
+            config: claim.config.clone(),
+            folder: claim.folder.clone(),
+            actors: placement.ranks.len() - 1,
             placement,
-            actors,
             token: None,
             identity: None,
             started,
@@ -119,7 +117,7 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
     let (python, actors) = (options.run.environment.python.resolve(), options.ranks.actors);
     let request = settings.map(|settings| Ok(Request { settings: settings?.to_toml(), python, actors }));
     let (meeting, members) = match Meeting::hold(&world, launcher, request, false)?
-        .and_then(|meeting| meeting.place().map(|members| (meeting, members)))
+        .and_then(|meeting| meeting.place().map_err(|unplaced| unplaced.refusal).map(|members| (meeting, members)))
     {
         Ok(placed) => placed,
         Err(refusal) => return refused(world.rank == 0, refusal),
@@ -150,7 +148,7 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
     };
 
     let actor_job = |rank: usize| {
-        let is_near = meeting.sights[rank].network == meeting.sights[learner].network;
+        let is_near = meeting.all_hardware[rank].network == meeting.all_hardware[learner].network;
         let addresses = if is_near { std::slice::from_ref(&invitation.nearby) } else { &invitation.advertised };
         let (addresses, credentials) =
             (addresses.iter().map(|address| Address(address.to_string())).collect(), invitation.credentials.clone());
@@ -168,13 +166,19 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
         return Ok(0);
     };
     let Stage { job, claim, listeners } = *stage;
-    explain(&members, &meeting.sights, learner, &meeting.wishes());
-    let spares = troupe_launch::spares(&members[learner], &members, &meeting.sights[learner], &meeting.wishes());
+    explain(&members, &meeting.all_hardware, learner, &meeting.placement_request());
+    let spares = troupe_launch::spares(
+        &members[learner],
+        &members,
+        &meeting.all_hardware[learner],
+        &meeting.placement_request(),
+    );
     std::thread::scope(|scope| {
         for rank in (0..members.len()).filter(|&rank| is_alone && rank != learner) {
             scope.spawn(move || act(rank));
         }
-        let status = role::supervise_learner(&supervisor, job, claim, listeners, &meeting.sights[learner], &spares);
+        let status =
+            role::supervise_learner(&supervisor, job, claim, listeners, &meeting.all_hardware[learner], &spares);
         supervisor.is_over.store(true, Ordering::Relaxed);
         status
     })
@@ -187,7 +191,7 @@ fn prepare(
     placement: Placement,
     started: SystemTime,
 ) -> Result<Prepared, Refusal> {
-    let is_spread = meeting.sights.iter().any(|sight| sight.network != meeting.sights[0].network);
+    let is_spread = meeting.all_hardware.iter().any(|hardware| hardware.network != meeting.all_hardware[0].network);
     let usual = if is_spread { "[::]:0".into() } else { SocketAddr::from((listen::loopback(), 0)).to_string() };
     let listeners = bind(options.listen.as_ref().map_or(&usual, |address| &address.0), &options.run)?;
     if is_spread && listen::advertised(local_address(&listeners))[0].ip().is_loopback() {
@@ -197,7 +201,7 @@ fn prepare(
     }
     let token = options.token.read()?.unwrap_or_else(|| random_hex(32));
     let identity = is_spread.then(|| Identity::make(SERVER_NAME)).transpose().map_err(Refusal::of)?;
-    let mut stage = Stage::set(program, &meeting.settings, listeners, placement, started)?;
+    let mut stage = Stage::set(program, (&meeting.settings, &meeting.config), listeners, placement, started)?;
     if let Prepared::Ready(stage) = &mut stage {
         (stage.job.token, stage.job.identity) = (Some(token), identity);
     }
@@ -215,23 +219,29 @@ fn invite(Stage { job, claim, listeners }: &Stage) -> Invitation {
 }
 
 /// The table, and whatever keeps the learner from a GPU or from its cores.
-pub fn explain(members: &[Member], sights: &[Sight], learner: usize, wishes: &Wishes) {
-    say::note(troupe_launch::table(members, sights));
-    let fell_back = members[learner].gpu_uuid.is_none() && sights[learner].usable().next().is_none();
+pub fn explain(members: &[Member], all_hardware: &[Hardware], learner: usize, placement_request: &PlacementRequest) {
+    say::note(troupe_launch::table(members, all_hardware));
+    let fell_back = members[learner].gpu_uuid.is_none() && all_hardware[learner].usable().next().is_none();
     // On a machine with no trace of a GPU, the table has said all there is to say.
-    let could_have_gpu = |sight: &Sight| {
-        sight.cuda.driver.is_some()
-            || sight.cuda.crash.is_some()
-            || sight.has_device_nodes
-            || sight.is_slurm_without_gpu
+    let could_have_gpu = |hardware: &Hardware| {
+        hardware.cuda.driver.is_some()
+            || hardware.cuda.crash.is_some()
+            || hardware.has_device_nodes
+            || hardware.is_slurm_without_gpu
     };
-    let telling = sights.iter().position(|sight| !sight.cuda.gpus.is_empty()).filter(|_| fell_back).unwrap_or(learner);
-    for problem in troupe_launch::problems(telling, &sights[telling]) {
-        if !problem.is_about_gpu || *wishes.device != DeviceSpec::Cpu && could_have_gpu(&sights[telling]) {
-            let who = if wishes.is_alone {
+    let telling = all_hardware
+        .iter()
+        .position(|hardware| !hardware.cuda.gpus.is_empty())
+        .filter(|_| fell_back)
+        .unwrap_or(learner);
+    for problem in troupe_launch::problems(Rank(telling), &all_hardware[telling]) {
+        if !problem.is_about_gpu
+            || *placement_request.device != DeviceSpec::Cpu && could_have_gpu(&all_hardware[telling])
+        {
+            let who = if placement_request.is_alone {
                 "this process".into()
             } else {
-                format!("rank {telling} ({})", sights[telling].host)
+                format!("rank {telling} ({})", all_hardware[telling].host)
             };
             say::warning(format_args!("{who}: {}\n  fix: {}", problem.what, problem.fix));
         }
@@ -240,9 +250,9 @@ pub fn explain(members: &[Member], sights: &[Sight], learner: usize, wishes: &Wi
 
 /// An actor's rank never fails: if its role keeps dying, it tells the learner and waits for the end.
 fn keep_acting(supervisor: &Supervisor, mut job: troupe_actor::Job, meeting: &Meeting, timeout: Timeout) {
-    let sight = &meeting.sights[job.member.rank.expect("launched actors have ranks")];
+    let hardware = &meeting.all_hardware[job.member.rank.expect("launched actors have ranks").0];
     loop {
-        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, sight, &[]) {
+        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, hardware, &[]) {
             Ok(End::GaveUp(how)) if job.resignation.is_none() => job.resignation = Some(how),
             Ok(End::GaveUp(how)) => return say::warning(format_args!("{} gives up: {how}", job.member.name())),
             Ok(_) => return,

@@ -280,3 +280,20 @@ class Scripted(Constant):
 
     def close(self):
         time.sleep(self.closing)
+
+
+class Noise(gymnasium.Env):
+    observation_space = spaces.Box(0, 255, (40, 40), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return self.np_random.integers(256, size=(40, 40), dtype=np.uint8), 0.0, False, False, {}
+
+
+def Film():
+    """Every frame is new, and Gymnasium stacks them."""
+    return gymnasium.wrappers.FrameStackObservation(Noise(), 4)

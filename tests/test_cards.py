@@ -13,7 +13,7 @@ import pytest
 from harness import ROOT, Process, train
 
 WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib")
-WIDE = "--steps 1 --envs 256 --set train.minibatches=1 --set train.epochs=2"
+WIDE = "--steps 1 --envs 256 --set train.minibatches=1 --set train.epochs=2 --set network.hidden=[136,136]"
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_doctor_finds_an_nvrtc_that_cannot_compile(double_folder):
     shutil.rmtree("lib")
 
 
-@pytest.mark.parametrize("env", [{"FAKE_GPU_USABLE_MB": "6"}, {"FAKE_GPU_USABLE_MB": "22", "FAKE_BLAS_NEEDS_MB": "4"}])
+@pytest.mark.parametrize("env", [{"FAKE_GPU_USABLE_MB": "44"}, {"FAKE_GPU_USABLE_MB": "90", "FAKE_BLAS_NEEDS_MB": "30"}])
 def test_a_card_that_runs_out_takes_fewer_rows_and_says_that_the_run_will_not_repeat(env):
     whole, short = train(WIDE, out="whole"), train(WIDE, env=env)
     assert short.process.err.count("will not repeat") == 1 and "repeat" not in whole.process.err
@@ -79,7 +79,7 @@ def test_a_card_that_runs_out_takes_fewer_rows_and_says_that_the_run_will_not_re
 
 
 def test_a_card_with_no_room_for_the_rollout_names_the_fix():
-    Process("train --steps 1 --envs 4096", env={"FAKE_GPU_USABLE_MB": "1"}).errs(1, "GPU memory", "fix: free the card")
+    Process("train --steps 1 --envs 4096", env={"FAKE_GPU_USABLE_MB": "39"}).errs(1, "GPU memory", "fix: free the card")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_bits_depend_neither_on_other_jobs_nor_on_which_groups_an_actor_holds():
     def weights(options, out, **env):
         return train(options, out=out, env=env).summary["weights_sha256"]
 
-    assert weights(WIDE, "free", FAKE_GPU_MB="20") == weights(WIDE, "shared", FAKE_GPU_MB="20", FAKE_GPU_TAKEN_MB="8")
+    assert weights(WIDE, "free", FAKE_GPU_MB="90") == weights(WIDE, "shared", FAKE_GPU_MB="90", FAKE_GPU_TAKEN_MB="8")
     on_gpu = "--steps 2k --place 0=learner:cpu --place rest=actor:cuda"
     assert weights(f"{on_gpu} --actors 1", "one") == weights(f"{on_gpu} --actors 2", "two")
 
@@ -127,9 +127,10 @@ def test_the_gpu_kit_runs_with_no_mpi_and_a_missing_pytorch_loses_no_other_resul
     )
     Path("more/nvidia-smi").chmod(0o755)
     process, outcomes = run_kit("")
-    others = {"mpi": "note", "pytorch_mlp": "FAILED", "pytorch_cnn": "FAILED"}
-    assert len(outcomes) == 11 and outcomes == dict.fromkeys(outcomes, "ok") | others, process.out
-    assert process.popen.returncode == 1 and process.out.count("samples/s") == 2
+    others = dict.fromkeys(["mpi", "memcheck", "racecheck"], "note")
+    others |= {f"pytorch_{workload}": "FAILED" for workload in ["mlp", "cnn", "large_cnn", "lstm"]}
+    assert len(outcomes) == 17 and outcomes == dict.fromkeys(outcomes, "ok") | others, process.out
+    assert process.popen.returncode == 1 and process.out.count("samples/s") == 4
     assert "mpi" not in Process("kit/troupe", program="ldd").ends().out
     assert sum(path.stat().st_size for path in Path("kit").rglob("*")) < 64 << 20
 

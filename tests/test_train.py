@@ -24,12 +24,15 @@ def test_four_ranks_solve_cartpole_and_every_actor_contributes(env):
 
 
 @pytest.mark.parametrize(
-    "options", ["--algo appo", "--algo impala", "--algo appo --lag free", "--set train.backend=candle --lag 0"]
+    ("options", "lag"),
+    [("--algo appo", 1), ("--algo impala", 1), ("--algo appo --lag free", None), ("--set train.backend=candle --lag 0", 0)],
 )
-def test_each_algorithm_and_backend_solves_cartpole(options):
+def test_each_algorithm_and_backend_solves_cartpole(options, lag):
     run = train(f"{options} --stop-at-return 400 --steps 1M")
     assert run.summary["status"] == "solved"
-    assert any(line["lag_mean"] > 0 for line in run.metrics) == ("--algo" in options)
+    lags = {line["lag_mean"] for line in run.metrics if line["update"] > 1}
+    # Actors that run free get further ahead of a learner that is slower than they are.
+    assert lags == {lag} if lag is not None else 1 < max(lags) <= 16
 
 
 def test_continuous_actions_learn_pendulum():

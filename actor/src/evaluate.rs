@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use troupe_common::say;
 use troupe_common::seed::{Purpose, Rng};
 use troupe_envs::{Environments, Fault, FaultKind, Group};
-use troupe_policy::Acting;
+use troupe_policy::{Acting, Manner};
 
 pub struct Evaluation<'a> {
     /// The instance's.
@@ -14,7 +14,7 @@ pub struct Evaluation<'a> {
     pub episodes: usize,
     /// An episode is cut off here, since a greedy policy can go round in circles for ever.
     pub max_steps: u64,
-    pub is_greedy: bool,
+    pub manner: Manner,
     pub abandon: &'a AtomicBool,
 }
 
@@ -65,16 +65,13 @@ impl Evaluation<'_> {
                 return Err(Fault::new(FaultKind::Bystander, "the actor is leaving"));
             }
             watch(environments, group, scores.len())?;
-            for outputs in
-                acting.outputs(&[&group.observations], &mut state).map_err(|error| unusable(format!("{error:#}")))?
-            {
-                match self.is_greedy {
-                    _ if outputs.iter().take(network.distribution.width).any(|x| !x.is_finite()) => {
-                        return Err(unusable("the policy's output is not finite".into()));
-                    }
-                    true => network.distribution.greedy(outputs, &group.masks, &mut group.samples),
-                    false => drop(network.distribution.sample(outputs, &group.masks, rng, &mut group.samples)),
+            acting.add(&group.observations, &group.masks, &state, |_| Rng(rng.next_u64()));
+            for decision in acting.decide(self.manner).map_err(|error| unusable(format!("{error:#}")))? {
+                if !decision.is_finite() {
+                    return Err(unusable("the policy's output is not finite".into()));
                 }
+                group.samples.copy_from_slice(decision.action);
+                state.copy_from_slice(decision.state);
             }
             environments.step(&mut [group]);
             group.fault.take().map_or(Ok(()), Err)?;

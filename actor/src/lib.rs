@@ -4,25 +4,23 @@
 
 mod evaluate;
 mod link;
-mod rollout;
-mod shift;
+mod orders;
+pub mod rollout;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use troupe_common::config::{Config, Span};
+use troupe_common::config::Span;
 use troupe_common::roles::{Member, StopSignal};
 use troupe_common::{refuse, say};
 use troupe_envs::Supplies;
-use troupe_policy::autograd::Blueprint;
-use troupe_policy::{Backend, Network};
+use troupe_policy::{Blueprint, MakeEngine};
 use troupe_proto::{Address, Credentials};
 
 pub use self::evaluate::Evaluation;
 use self::link::{Ending, Link};
-use self::shift::Shift;
+use self::orders::Actor;
 
 /// Where an actor's learner is, and who the actor is.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,29 +36,26 @@ pub struct Job {
     pub resignation: Option<String>,
 }
 
-type MakeBackend<'a> = &'a dyn Fn(&Config, &Arc<Network>) -> Result<Box<dyn Backend>>;
-
 /// What the process gives its actor.
-pub struct Equipment<'a> {
+pub struct Resources<'a> {
     pub supplies: Supplies,
     pub blueprints: &'a [Blueprint],
-    pub backend: MakeBackend<'a>,
+    pub engine: MakeEngine<'a>,
     pub stop: StopSignal,
     /// Called after each rollout.
     pub progress: &'a dyn Fn(),
 }
 
 /// Acts until the run ends or a stop signal comes, and reconnects whenever the learner is lost.
-pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
+pub fn run(mut job: Job, resources: &Resources) -> Result<()> {
     job.member.pid = Some(std::process::id());
     let (name, is_launched) = (job.member.name(), job.member.rank.is_some());
     let (mut since, mut told, mut pause) = (Instant::now(), None::<Instant>, Duration::from_millis(20));
     let mut has_joined = false;
-    while equipment.stop.get().is_none() {
-        let ending = match Link::open(&job, equipment.stop.clone())? {
+    while resources.stop.get().is_none() {
+        let ending = match Link::open(&job, resources.stop.clone())? {
             Ok((link, welcome)) => {
-                let config = Config::from_learner(&welcome.config)?;
-                let origin = (!welcome.origin.is_empty()).then(|| serde_json::from_str(&welcome.origin)).transpose()?;
+                let config = &welcome.config;
                 if !is_launched {
                     say::note(format_args!(
                         "{name} joined run {} at {}, on {}",
@@ -68,7 +63,7 @@ pub fn run(mut job: Job, equipment: &Equipment) -> Result<()> {
                     ));
                 }
                 (job.addresses, job.patience) = (vec![link.address.clone()], config.timeout.learner);
-                let ending = Shift::work(&link, &config, origin.as_ref(), &job, equipment)?;
+                let ending = Actor::work(&link, &welcome, &job, resources)?;
                 (since, told, pause) = (Instant::now(), None, Duration::from_millis(20));
                 has_joined = true;
                 ending

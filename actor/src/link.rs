@@ -11,10 +11,11 @@ use tokio::time::{interval, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 use troupe_common::config::Config;
+use troupe_common::origin::Origin;
 use troupe_common::roles::StopSignal;
 use troupe_proto::v1::from_actor::Message as Sent;
 use troupe_proto::v1::to_actor::Message as Received;
-use troupe_proto::v1::{FromActor, Heartbeat, Hello, ToActor, Welcome};
+use troupe_proto::v1::{self, FromActor, Heartbeat, Hello, ToActor};
 use troupe_proto::{Address, PROTOCOL};
 
 use crate::Job;
@@ -65,7 +66,16 @@ struct Connection {
     address: Address,
     outbox: Sender<FromActor>,
     incoming: Streaming<ToActor>,
-    welcome: Welcome,
+    welcome: v1::Welcome,
+}
+
+/// What the learner says of its run.
+pub(crate) struct Welcome {
+    pub run_id: String,
+    pub config: Config,
+    /// `None` from a learner of the first release.
+    pub origin: Option<Origin>,
+    pub takes_frames: bool,
 }
 
 impl Link {
@@ -85,8 +95,14 @@ impl Link {
                 return Ok(Err(ending));
             }
         };
-        let silence = Config::from_learner(&welcome.config)?.timeout.learner;
         let every = Duration::try_from_secs_f64(welcome.heartbeat_seconds.max(0.05))?;
+        let welcome = Welcome {
+            config: Config::from_learner(&welcome.config)?,
+            origin: (!welcome.origin.is_empty()).then(|| serde_json::from_str(&welcome.origin)).transpose()?,
+            takes_frames: welcome.takes_frames,
+            run_id: welcome.run_id,
+        };
+        let silence = welcome.config.timeout.learner;
         let (is_over, ending, (deliver, inbox)) =
             (Arc::<AtomicBool>::default(), Arc::<OnceLock<_>>::default(), mpsc::channel());
         let (over, ended, weak) = (is_over.clone(), ending.clone(), outbox.downgrade());
@@ -203,9 +219,9 @@ async fn greet(
     job: &Job,
     outbox: &Sender<FromActor>,
     queue: Receiver<FromActor>,
-) -> Result<(Streaming<ToActor>, Welcome), Ending> {
+) -> Result<(Streaming<ToActor>, v1::Welcome), Ending> {
     let member = job.member.clone();
-    let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank as u32));
+    let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank.0 as u32));
     let abilities = troupe_proto::ability::ALL.map(String::from).into();
     let hello = Hello {
         protocol: PROTOCOL,

@@ -1,7 +1,6 @@
 //! Running the policy in groups of environments, and writing down what happens.
 
 use std::ops::Range;
-use std::slice::ChunksExact;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -9,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::trajectory::{ActorTime, Trajectory};
 use troupe_envs::{Environments, Group};
-use troupe_policy::{Acting, Network};
+use troupe_policy::{Acting, Decision, Manner};
 
 /// A leased group, with the policy's memory of it.
-pub(crate) struct Held {
+pub struct Held {
     pub lease: u64,
     pub group: Group,
     states: Vec<f32>,
@@ -58,20 +57,19 @@ impl Held {
         };
     }
 
-    /// Draws each environment's action from the next of `outputs`.
-    fn draw(&mut self, network: &Network, outputs: &mut ChunksExact<f32>, seed: u64, step: u64) -> Result<()> {
-        let (group, t) = (&mut self.group, &mut self.trajectory);
-        let (width, mask) = (network.actions.width(), network.actions.mask_width);
-        for (i, outputs) in outputs.take(group.indices.len()).enumerate() {
-            let mut noise = Rng::at(seed, Purpose::Action, &[(group.indices.start + i) as u64, step]);
-            let sample = &mut group.samples[i * width..][..width];
-            let log_prob = network.distribution.sample(outputs, &group.masks[i * mask..][..mask], &mut noise, sample);
+    /// Takes the next of `decisions` for each environment.
+    fn accept<'a>(&mut self, decisions: &mut impl Iterator<Item = Decision<'a>>) -> Result<()> {
+        let Self { group, trajectory: t, states, .. } = self;
+        group.samples.clear();
+        states.clear();
+        for (index, decision) in group.indices.clone().zip(decisions) {
             ensure!(
-                log_prob.is_finite() && sample.iter().all(|x| x.is_finite()),
-                "the policy's output is not finite for environment {}\n  fix: lower train.lr, or set normalize.observations = true",
-                group.indices.start + i
+                decision.is_finite(),
+                "the policy's output is not finite for environment {index}\n  fix: lower train.lr, or set normalize.observations = true"
             );
-            t.log_probs.push(log_prob);
+            group.samples.extend(decision.action.iter().copied());
+            states.extend(decision.state.iter().copied());
+            t.log_probs.push(decision.log_prob);
         }
         self.observations.extend_from_slice(&group.observations);
         t.masks.extend_from_slice(&group.masks);
@@ -119,16 +117,16 @@ impl Held {
 
 /// Runs the policy once for all these groups.
 fn act(held: &mut [&mut Held], acting: &mut Acting, seed: u64, step: u64) -> Result<()> {
-    let network = acting.network.clone();
-    let mut states: Vec<f32> = held.iter().flat_map(|held| &held.states).copied().collect();
-    let observations: Vec<&[u8]> = held.iter().map(|held| &held.group.observations[..]).collect();
-    let mut outputs = acting.outputs(&observations, &mut states)?;
-    held.iter_mut().flat_map(|held| &mut held.states).zip(states).for_each(|(old, new)| *old = new);
-    held.iter_mut().try_for_each(|held| held.draw(&network, &mut outputs, seed, step))
+    for Held { group, states, .. } in held.iter().map(|held| &**held) {
+        let noise = |position| Rng::at(seed, Purpose::Action, &[(group.indices.start + position) as u64, step]);
+        acting.add(&group.observations, &group.masks, states, noise);
+    }
+    let mut decisions = acting.decide(Manner::Sampled)?;
+    held.iter_mut().try_for_each(|held| held.accept(&mut decisions))
 }
 
 /// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
-pub(crate) fn collect(
+pub fn collect(
     held: &mut [&mut Held],
     environments: &mut Environments,
     acting: &mut Acting,
@@ -160,3 +158,6 @@ pub(crate) fn collect(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

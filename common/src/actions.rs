@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use crate::seed::Rng;
 use crate::space::{Space, Spaces};
 
 /// A lower bound below minus this, or an upper one above it, stands for "unbounded", as `i32::MAX` does.
@@ -84,6 +85,25 @@ impl ActionLayout {
 
     pub fn reals(&self) -> usize {
         self.width() - self.choices().count()
+    }
+
+    /// Numbers in a policy's head: a logit for each value of each choice, and a mean for each real.
+    pub fn head_width(&self) -> usize {
+        self.choices().sum::<usize>() + self.reals()
+    }
+
+    /// A sample with each choice uniform over its legal values, and each real standard normal.
+    pub fn random(&self, mut mask: &[u8], rng: &mut Rng, sample: &mut [f32]) {
+        for (component, sample) in self.components.iter().zip(sample) {
+            *sample = match *component {
+                Component::Real { .. } => rng.normal(),
+                Component::Choice { n, .. } => {
+                    let own = mask.split_off(..n).unwrap_or_default();
+                    let mut legal = (0..n).filter(|&value| own.get(value) != Some(&0));
+                    legal.nth(rng.below(legal.clone().count())).unwrap_or(0) as f32
+                }
+            };
+        }
     }
 
     /// Turns the policy's sample into what the environment is given: reals scaled and clipped.

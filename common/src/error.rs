@@ -21,6 +21,10 @@ impl Refusal {
     pub fn of(error: anyhow::Error) -> Self {
         Self(format!("{error:#}"))
     }
+
+    pub fn cause_and_fix(&self) -> (&str, &str) {
+        self.0.split_once("\n  fix: ").unwrap_or((&self.0, ""))
+    }
 }
 
 /// A [`Refusal`] from format arguments, converted to the error type at hand.

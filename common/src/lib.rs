@@ -1,20 +1,29 @@
 //! The words that every part of troupe shares: config, spaces, trajectories and seeds.
 //!
-//! This crate knows nothing of gRPC, MPI, CUDA or networks' arithmetic.
+//! This crate knows nothing of gRPC, MPI, CUDA, processes or networks' arithmetic.
 
 pub mod actions;
 pub mod config;
 pub mod error;
+pub mod frames;
 pub mod limits;
+pub mod metrics;
 pub mod origin;
-pub mod process;
+pub mod parts;
 pub mod roles;
 pub mod say;
 pub mod seed;
 pub mod space;
 pub mod trajectory;
 
+use sha2::{Digest, Sha256};
+
 /// In hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
-    format!("{:x}", <sha2::Sha256 as sha2::Digest>::digest(bytes))
+    sha256_of_all(&[bytes])
+}
+
+/// Of these, one after another.
+pub fn sha256_of_all(pieces: &[&[u8]]) -> String {
+    format!("{:x}", pieces.iter().fold(Sha256::new(), Digest::chain_update).finalize())
 }

@@ -39,6 +39,12 @@ impl Rng {
         (self.next_u64() >> 40) as f32 / (1u32 << 24) as f32
     }
 
+    /// Uniform in `(0, 1)`, so that its logarithm is neither infinite nor 0.
+    #[inline]
+    pub fn open_unit(&mut self) -> f32 {
+        ((self.next_u64() >> 40) | 1) as f32 / (1u32 << 24) as f32
+    }
+
     /// Uniform in `[low, high)`.
     #[inline]
     pub fn between(&mut self, low: f64, high: f64) -> f64 {
@@ -56,12 +62,6 @@ impl Rng {
     pub fn normal(&mut self) -> f32 {
         let radius = (-2.0 * (1.0 - self.unit()).ln()).sqrt();
         radius * (std::f32::consts::TAU * self.unit()).cos()
-    }
-
-    pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last + 1));
-        }
     }
 }
 
@@ -92,17 +92,5 @@ mod tests {
             (0..100_000).map(|step| Rng::at(0, Purpose::Action, &[3, step]).normal().into()).collect();
         let moment = |power| draws.iter().map(|x| x.powi(power)).sum::<f64>() / draws.len() as f64;
         assert!(moment(1).abs() < 0.02 && (moment(2) - 1.0).abs() < 0.02 && (moment(4) - 3.0).abs() < 0.1);
-    }
-
-    #[test]
-    fn every_order_is_as_likely() {
-        let mut counts = std::collections::HashMap::new();
-        for update in 0..6000 {
-            let mut items = [0, 1, 2];
-            Rng::at(0, Purpose::Shuffle, &[update]).shuffle(&mut items);
-            *counts.entry(items).or_insert(0) += 1;
-        }
-        assert_eq!(counts.len(), 6);
-        assert!(counts.values().all(|count| (900..1100).contains(count)), "{counts:?}");
     }
 }

@@ -275,9 +275,19 @@ impl fmt::Display for Spaces {
 pub struct ObservationCheck(Vec<Leaf>);
 
 impl ObservationCheck {
-    pub fn new(space: &Space) -> Self {
+    pub fn new(leaves: impl IntoIterator<Item = Leaf>) -> Self {
         let can_be_wrong = |leaf: &Leaf| leaf.dtype.is_float() || !matches!(leaf.space, Space::Box { .. });
-        Self(space.leaves().into_iter().filter(can_be_wrong).collect())
+        Self(leaves.into_iter().filter(can_be_wrong).collect())
+    }
+
+    /// As [`ObservationCheck::check`], for rows one after another.
+    pub fn check_all(&self, rows: &[u8], row_bytes: usize) -> Result<()> {
+        let all_finite = || rows.as_chunks().0.iter().fold(true, |all, raw| all & f32::from_le_bytes(*raw).is_finite());
+        match &self.0[..] {
+            [] => Ok(()),
+            [only] if only.dtype == Dtype::Float32 && only.bytes.len() == row_bytes && all_finite() => Ok(()),
+            _ => rows.chunks_exact(row_bytes).try_for_each(|row| self.check(row)),
+        }
     }
 
     /// An error that names the first bad field of `row`. A `Box` may exceed its bounds: many do.
@@ -328,7 +338,7 @@ mod tests {
     #[test]
     fn a_bad_value_is_named_by_its_field() {
         let row = |x: f32, choice: i64| [&[0; 4][..], &x.to_le_bytes(), &choice.to_le_bytes(), &[0, 1, 1]].concat();
-        let check = ObservationCheck::new(&nested());
+        let check = ObservationCheck::new(nested().leaves());
         assert!(check.check(&row(7.0, -1)).is_ok());
         assert!(check.check(&row(f32::NAN, 0)).unwrap_err().to_string().starts_with("observation.arm.0[1] is NaN"));
         assert!(check.check(&row(0.0, 2)).unwrap_err().to_string().starts_with("observation.arm.1 is 2"));

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::actions::ActionLayout;
+use crate::frames::{self, Frames, Stack};
 use crate::space::{ObservationCheck, Spaces};
 
 /// The number of updates behind a set of weights.
-pub type WeightsVersion = u64;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WeightsVersion(pub u64);
 
 /// A fixed run of environments, which is leased, stepped and trained on as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -56,6 +58,8 @@ pub struct ActorTime {
 pub struct Trajectory {
     /// Raw rows, for each step and then the observation after the last.
     pub observations: Bytes,
+    /// Each of the shape's stacks, which the rows then leave out. Empty while the rows are whole.
+    pub frames: Vec<Frames>,
     /// The policy's samples, before scaling and clipping.
     pub actions: Vec<f32>,
     pub log_probs: Vec<f32>,
@@ -90,14 +94,31 @@ impl Trajectory {
     pub fn is_cut(&self, at: usize) -> bool {
         self.truncated[at] != 0 && self.terminated[at] == 0
     }
+
+    /// The number of such episodes.
+    pub fn cuts(&self) -> usize {
+        self.truncated
+            .iter()
+            .zip(&self.terminated)
+            .filter(|(truncated, terminated)| (**truncated != 0) & (**terminated == 0))
+            .count()
+    }
+}
+
+fn expect(field: &str, found: usize, wanted: usize) -> Result<()> {
+    ensure!(found == wanted, "`{field}` has {found} elements where {wanted} were expected");
+    Ok(())
 }
 
 /// What every trajectory of a run must look like.
 pub struct TrajectoryShape {
     pub length: usize,
+    /// Of a whole observation.
     pub row_bytes: usize,
+    pub stacks: Vec<Stack>,
     pub state_width: usize,
     pub actions: ActionLayout,
+    /// Of rows that have no stacks.
     observations: ObservationCheck,
 }
 
@@ -107,13 +128,15 @@ impl TrajectoryShape {
     /// Room for one environment's own part of a snapshot.
     pub const SNAPSHOT_BYTES: usize = 1 << 20;
 
-    pub fn new(spaces: &Spaces, length: usize, state_width: usize) -> Self {
+    pub fn new(spaces: &Spaces, stacks: Vec<Stack>, length: usize, state_width: usize) -> Self {
+        let leaves = spaces.observation.leaves();
         Self {
             length,
             row_bytes: spaces.observation.row_bytes(),
             state_width,
             actions: ActionLayout::new(spaces),
-            observations: ObservationCheck::new(&spaces.observation),
+            observations: ObservationCheck::new(leaves.iter().filter_map(|leaf| frames::outside(&stacks, leaf))),
+            stacks,
         }
     }
 
@@ -126,22 +149,57 @@ impl TrajectoryShape {
     /// A size that no honest trajectory of `envs` environments exceeds.
     pub fn most_bytes(&self, envs: usize) -> usize {
         let ending = self.row_bytes + 4 * self.state_width + Self::EPISODE_BYTES;
-        self.usual_bytes(envs) + envs * ((self.length + 1) * ending + Self::SNAPSHOT_BYTES)
+        let positions: usize = self.stacks.iter().map(|stack| 8 * stack.planes).sum();
+        self.usual_bytes(envs) + envs * ((self.length + 1) * (ending + positions) + Self::SNAPSHOT_BYTES)
     }
 
-    /// An error unless the learner can train on `trajectory` with no further check.
-    pub fn check(&self, trajectory: &Trajectory, envs: usize) -> Result<()> {
-        let (t, steps) = (trajectory, self.length * envs);
-        let expect = |field: &str, found: usize, wanted: usize| {
-            ensure!(found == wanted, "`{field}` has {found} elements where {wanted} were expected");
-            Ok(())
+    /// Takes the stacks out of a trajectory's rows, unless that has been done, and keeps each of their frames once.
+    pub fn split(&self, t: &mut Trajectory, envs: usize) -> Result<()> {
+        if self.stacks.is_empty() || !t.frames.is_empty() {
+            return Ok(());
+        }
+        self.check_rows(t, envs, self.row_bytes)?;
+        let rows = || {
+            let steps =
+                t.observations.chunks_exact(self.row_bytes).enumerate().map(|(at, row)| (row, at.checked_sub(envs)));
+            let cut_after = (0..self.length * envs).filter(|&at| t.is_cut(at)).map(Some);
+            steps.chain(t.cut_observations.chunks_exact(self.row_bytes).zip(cut_after))
         };
+        t.frames = self.stacks.iter().map(|stack| Frames::of(stack, rows())).collect();
+        for rows in [&mut t.observations, &mut t.cut_observations] {
+            *rows = frames::strip(&self.stacks, rows, self.row_bytes);
+        }
+        Ok(())
+    }
+
+    /// Gives the number of cut observations.
+    fn check_rows(&self, t: &Trajectory, envs: usize, row_bytes: usize) -> Result<usize> {
+        let steps = self.length * envs;
         expect("terminated", t.terminated.len(), steps)?;
         expect("truncated", t.truncated.len(), steps)?;
-        let cuts = (0..steps).filter(|&at| t.is_cut(at)).count();
-        expect("episodes", t.episodes.len(), (0..steps).filter(|&at| t.ends(at)).count())?;
-        expect("observations", t.observations.len(), (steps + envs) * self.row_bytes)?;
-        expect("cut_observations", t.cut_observations.len(), cuts * self.row_bytes)?;
+        let cuts = t.cuts();
+        expect("observations", t.observations.len(), (steps + envs) * row_bytes)?;
+        expect("cut_observations", t.cut_observations.len(), cuts * row_bytes).map(|()| cuts)
+    }
+
+    /// An error unless the learner can train on a split trajectory with no further check.
+    pub fn check(&self, t: &Trajectory, envs: usize) -> Result<()> {
+        let steps = self.length * envs;
+        let row_bytes = self.row_bytes - self.stacks.iter().map(|stack| stack.bytes.len()).sum::<usize>();
+        let cuts = self.check_rows(t, envs, row_bytes)?;
+        expect("frames", t.frames.len(), self.stacks.len())?;
+        for (frames, stack) in t.frames.iter().zip(&self.stacks) {
+            expect("stacks", frames.stacks.len(), (steps + envs + cuts) * stack.planes)?;
+            let count = frames.pixels.len() / stack.frame_len();
+            expect("pixels", frames.pixels.len(), count * stack.frame_len())?;
+            ensure!(
+                frames.stacks.iter().all(|&number| (number as usize) < count),
+                "`stacks` names a frame that is not there"
+            );
+        }
+        let endings =
+            t.terminated.iter().zip(&t.truncated).filter(|(terminated, truncated)| **terminated | **truncated != 0);
+        expect("episodes", t.episodes.len(), endings.count())?;
         expect("masks", t.masks.len(), steps * self.actions.mask_width)?;
         for (field, values, wanted) in [
             ("actions", &t.actions, steps * self.actions.width()),
@@ -152,7 +210,10 @@ impl TrajectoryShape {
             ("last_states", &t.last_states, envs * self.state_width),
         ] {
             expect(field, values.len(), wanted)?;
-            ensure!(values.iter().all(|x| x.is_finite()), "`{field}` holds a number that is not finite");
+            ensure!(
+                values.iter().fold(true, |all, x| all & x.is_finite()),
+                "`{field}` holds a number that is not finite"
+            );
         }
         let finite = |episode: &Episode| episode.score.is_finite() && episode.info.iter().all(|(_, x)| x.is_finite());
         ensure!(t.episodes.iter().all(finite), "`episodes` holds a number that is not finite");
@@ -161,8 +222,7 @@ impl TrajectoryShape {
             let legal = self.actions.allows(action, &t.masks[at * mask_width..][..mask_width]);
             ensure!(legal, "the action at step {} is outside its space or masked", at / envs);
         }
-        let mut rows =
-            t.observations.chunks_exact(self.row_bytes).chain(t.cut_observations.chunks_exact(self.row_bytes));
-        rows.try_for_each(|row| self.observations.check(row)).context("an observation is unusable")
+        let mut all = [&t.observations, &t.cut_observations].into_iter();
+        all.try_for_each(|rows| self.observations.check_all(rows, row_bytes)).context("an observation is unusable")
     }
 }

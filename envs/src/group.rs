@@ -55,7 +55,7 @@ impl Contract {
             spaces: spaces.clone(),
             row_bytes: spaces.observation.row_bytes(),
             actions: ActionLayout::new(spaces),
-            observations: ObservationCheck::new(&spaces.observation),
+            observations: ObservationCheck::new(spaces.observation.leaves()),
         })
     }
 }

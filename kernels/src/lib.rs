@@ -1,68 +1,70 @@
-//! The few operations that every network is made of, for CPUs and for CUDA, and GPU discovery.
+//! The few operations that every graph is made of, for CPUs and for CUDA, and GPU discovery.
 //!
 //! This crate knows nothing of reinforcement learning. It is the only one that calls CUDA.
-#![allow(unsafe_code)]
 
 pub mod cpu;
 pub mod cuda;
-mod shapes;
+mod layers;
+pub mod rows;
+mod shuffle;
+mod transfer;
+mod views;
 
 use anyhow::Result;
 
-pub use self::shapes::{Affine, Cell, Convolution, Region, View, ViewMut, Window};
+pub use self::layers::{Activation, Affine, Cell, Convolution, Picture, Recurrence, Window};
+use self::rows::{RowCall, RowProgram};
+pub use self::shuffle::Cursor;
+pub use self::transfer::{Courier, Delivery, Later, Parcel};
+pub use self::views::{Buffer, View, ViewMut, Words, WordsMut};
 
-/// What a buffer can hold.
-pub trait Element: bytemuck::Pod + Send + Sync {}
-
-impl<T: bytemuck::Pod + Send + Sync> Element for T {}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Identity,
-    Tanh,
-    Relu,
-}
-
-/// A buffer of `f32`s on `K`'s device.
-pub type Floats<K> = <K as Kernels>::Buffer<f32>;
-
-/// The flat parameter vector, and the copy of it that [`Kernels::pack`] arranges for speed.
+/// A flat parameter vector, and the copy of it that [`Kernels::pack`] arranges for speed.
 pub struct Weights<K: Kernels> {
-    pub flat: Floats<K>,
-    pub packed: Floats<K>,
+    pub flat: K::Buffer,
+    pub packed: K::Buffer,
 }
 
-/// Images in `[height][width][channel]` order.
-pub enum Images<'a, K: Kernels> {
-    /// One image in each row.
+/// What a convolution reads.
+pub enum Images<'a, K> {
+    /// One image in each row, as `[height][width][channel]`.
     Maps(View<'a, K>),
-    /// Image `i` is at `offset` in row `rows[first + i]` of `frames`, and is multiplied by `scale`.
-    Frames {
-        frames: &'a K::Buffer<u8>,
-        stride: usize,
-        offset: usize,
-        rows: &'a K::Buffer<u32>,
-        first: usize,
-        scale: f32,
-    },
+    /// Image `i` is made of the frames that row `rows[i]` of `stacks` lists.
+    Frames { picture: Picture, frames: Words<'a, K>, stacks: Words<'a, K>, rows: View<'a, K> },
 }
 
-/// One step of a recurrent cell, for a block of rows.
-pub struct CellStep<'a, K: Kernels> {
-    pub cell: Cell,
-    /// The input's share of each gate. The forward pass leaves the activated gates here, and the
-    /// backward pass the gradient of that share.
+/// `x` becomes `(x − mean) × scale`, clipped to ± `clip`.
+pub struct Normaliser<'a, K> {
+    pub means: View<'a, K>,
+    pub scales: View<'a, K>,
+    /// For each row of the source, the row of `means` and `scales` that it takes. With `None`, the first.
+    pub choice: Option<Words<'a, K>>,
+    pub clip: f32,
+}
+
+/// What a recurrent pass keeps of each step: a [`View`] or a [`ViewMut`] of each.
+pub struct Unrolled<V> {
+    pub after: V,
+    pub before: V,
+    /// Activated.
+    pub gates: V,
+    /// The state's share of each gate.
+    pub from_state: V,
+}
+
+/// What a recurrent pass gives on its way back.
+pub struct UnrolledGradients<'a, K> {
     pub from_input: ViewMut<'a, K>,
-    /// The state's share of each gate. The backward pass leaves its gradient here.
     pub from_state: ViewMut<'a, K>,
-    /// The state before the step.
-    pub state: View<'a, K>,
+    /// Room for the gradient of one state for each sequence.
+    pub carried: ViewMut<'a, K>,
 }
 
-/// The scalars of one Adam step (Kingma and Ba, 2015).
-#[derive(Clone, Copy, Debug)]
+/// One step of Adam (Kingma and Ba, 2015). It is read from the device's memory, where a graph has worked it out.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct AdamStep {
+    /// With 0, nothing changes.
+    pub is_taken: f32,
     /// The gradient is multiplied by this first, to clip it.
     pub gradient_scale: f32,
     pub beta1: f32,
@@ -86,56 +88,92 @@ impl std::fmt::Display for OutOfMemory {
 
 impl std::error::Error for OutOfMemory {}
 
-/// How a device likes its work cut up.
+/// How much work a device takes at once.
 #[derive(Clone, Copy, Debug)]
-pub struct Appetite {
+pub struct Capacity {
     /// Blocks of rows that it works on at once.
     pub threads: usize,
-    /// The most spare floats for one call of a convolution, unless a single image needs more.
-    pub spare_floats: usize,
-    /// Bytes that all buffers together may take, on a device that wants its blocks as large as will fit.
-    /// `None` on one that wants blocks which stay in its caches.
-    pub room: Option<usize>,
+    /// The most spare words for one call of a convolution, unless a single image needs more.
+    pub spare_words: usize,
+    /// Bytes that all buffers together may take on a GPU, which wants its blocks as large as will fit.
+    /// `None` on a CPU, which wants blocks that stay in its caches.
+    pub memory: Option<usize>,
 }
 
 /// A device's operations. The same arguments give the same bits, whatever the number of threads.
 ///
-/// An operation may run after it returns. So a device's errors surface in those that read results.
+/// Memory is made of 32-bit words. They are `f32`s, but for the numbers of rows, which are `u32`s.
+/// Rows in sequences lie one sequence after another.
+///
+/// An operation may run after it returns, so a device's errors surface in a later call.
 /// Views that do not fit their buffers or each other are bugs, and panic.
 pub trait Kernels: Send + Sync + Sized + 'static {
-    type Buffer<T: Element>: Send + Sync;
+    type Buffer: Buffer<Self>;
+    type Program: Send + Sync;
+    type Recording;
 
     /// Whether [`Weights::packed`] is used.
     const PACKS: bool;
     /// Whether a row's result has the same bits, whichever rows come with it.
     const KEEPS_ROWS_APART: bool;
 
-    fn appetite(&self) -> Appetite;
+    fn capacity(&self) -> Capacity;
 
-    /// Calls `work` once for each task, with the task's position and a worker of the calling thread's own.
-    fn for_each<W: Send, T: Send>(
-        &self,
-        workers: &mut [W],
-        tasks: &mut [T],
-        work: impl Fn(&mut W, usize, &mut T) + Sync,
-    );
+    /// Calls `work` once for each task, with a worker of the calling thread's own.
+    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync);
 
     /// A buffer of zeros.
-    fn alloc<T: Element>(&self, len: usize) -> Result<Self::Buffer<T>>;
+    fn alloc(&self, words: usize) -> Result<Self::Buffer>;
 
     /// Copies `from` to the start of `to`.
-    fn upload<T: Element>(&self, from: &[T], to: &mut Self::Buffer<T>);
+    fn upload(&self, from: &[u8], to: WordsMut<Self>);
 
-    /// Fills `to` from `from`, starting at `offset` there.
-    fn download(&self, from: &Floats<Self>, offset: usize, to: &mut [f32]) -> Result<()>;
+    /// Waits for all work so far, and fills `to` from the start of `from`.
+    fn download(&self, from: Words<Self>, to: &mut [f32]) -> Result<()>;
 
-    fn zero(&self, buffer: &mut Floats<Self>);
+    /// What `from` holds once the work so far is done. Later work need not wait for the copy.
+    fn fetch(&self, from: Words<Self>) -> Result<Later<Vec<f32>>>;
 
-    /// `to = from`, each row multiplied by its entry in the column `scale`.
-    fn copy(&self, from: View<Self>, scale: Option<View<Self>>, to: ViewMut<Self>);
+    fn courier(&self) -> Courier;
+
+    fn unpack(&self, deliveries: &[Delivery], buffers: &mut [Self::Buffer]) -> Result<()>;
+
+    /// Makes these programs, and these convolutions of maps or of frames, ready to run.
+    fn compile(
+        &mut self,
+        programs: &[&RowProgram],
+        convolutions: &[(Window, Option<Picture>)],
+    ) -> Result<Vec<Self::Program>>;
+
+    /// Gives the operations that `work` asks for, with none of them run. `None`, with `work` not called, if it cannot.
+    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Self::Recording>>;
+
+    /// Every buffer that was used in the recording must still exist.
+    fn replay(&self, recording: &Self::Recording);
+
+    /// The first error that is known so far. It waits for nothing.
+    fn check(&self) -> Result<()>;
+
+    fn zero(&self, words: WordsMut<Self>);
+
+    fn copy(&self, from: View<Self>, to: ViewMut<Self>);
+
+    /// Fills `rows` with `first`, `first + 1` and so on.
+    fn count(&self, first: usize, rows: WordsMut<Self>);
+
+    /// Fills `rows` with those of the next sequences of a [`Cursor`], and moves that on.
+    fn draw(&self, cursor: WordsMut<Self>, length: usize, rows: WordsMut<Self>);
 
     /// Row `i` of `to` becomes row `rows[i]` of `from`.
-    fn gather(&self, from: View<Self>, rows: &Self::Buffer<u32>, to: ViewMut<Self>);
+    fn gather(&self, from: View<Self>, rows: View<Self>, normaliser: Option<Normaliser<Self>>, to: ViewMut<Self>);
+
+    /// The spare words that [`Kernels::run`] needs for this many rows.
+    fn spare_words(program: &Self::Program, rows: usize) -> usize;
+
+    fn run(&self, program: &Self::Program, call: RowCall<Self>);
+
+    /// `sums[t] = terms[t] + factors[t] × sums[t + 1]` along each sequence, with 0 after its end.
+    fn scan(&self, length: usize, terms: View<Self>, factors: View<Self>, sums: ViewMut<Self>);
 
     /// Brings the packed copy of a layer up to date.
     fn pack(&self, layer: Affine, weights: &mut Weights<Self>);
@@ -143,8 +181,10 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     /// `y = activation(x Wᵀ + b)`.
     fn affine(&self, layer: Affine, weights: &Weights<Self>, x: View<Self>, activation: Activation, y: ViewMut<Self>);
 
+    /// `dx = dy × activation′`, where `y` has the activated values.
+    fn derive(&self, activation: Activation, y: View<Self>, dy: View<Self>, dx: ViewMut<Self>);
+
     /// `dx = (dy W + dx if accumulate) × activation′`, where `through` has the activated values.
-    /// `dx` may leave out the last inputs.
     fn input_gradient(
         &self,
         layer: Affine,
@@ -156,16 +196,16 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     );
 
     /// Adds `dyᵀ x` and the column sums of `dy` to the layer's part of `gradient`.
-    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut Floats<Self>);
+    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>);
 
     /// `y = ReLU(filters ∗ images + b)`, with a row for each position on each image. Here and in its
-    /// gradients, `spare` must have [`Convolution::spare_floats`] for each image, and is overwritten.
+    /// gradients, `spare` must have [`Convolution::spare_words`] for each image.
     fn convolve(
         &self,
         convolution: Convolution,
         weights: &Weights<Self>,
         images: Images<Self>,
-        spare: &mut Floats<Self>,
+        spare: WordsMut<Self>,
         y: ViewMut<Self>,
     );
 
@@ -174,9 +214,9 @@ pub trait Kernels: Send + Sync + Sized + 'static {
         &self,
         convolution: Convolution,
         images: Images<Self>,
-        spare: &mut Floats<Self>,
+        spare: WordsMut<Self>,
         dy: View<Self>,
-        gradient: &mut Floats<Self>,
+        gradient: WordsMut<Self>,
     );
 
     /// `dx` gets the gradient of each input image, and zero where `maps` is not positive.
@@ -185,33 +225,50 @@ pub trait Kernels: Send + Sync + Sized + 'static {
         convolution: Convolution,
         weights: &Weights<Self>,
         dy: View<Self>,
-        spare: &mut Floats<Self>,
+        spare: WordsMut<Self>,
         maps: View<Self>,
         dx: ViewMut<Self>,
     );
 
-    fn cell(&self, step: CellStep<Self>, next_state: ViewMut<Self>);
-
-    /// `carried` comes in as the gradient of the next step's state, which counts as far as the
-    /// column `keep` says. It leaves as that of this step's, less what flows through `from_state`.
-    fn cell_gradient(
+    /// Runs a cell along sequences. `inputs` are the input's share of each gate; `keep`, which is 0 after a step
+    /// that clears the state; and the states whose first row in each sequence starts it.
+    /// `spare` must have room for the layer's weights.
+    fn recur(
         &self,
-        step: CellStep<Self>,
-        output_gradient: View<Self>,
-        keep: View<Self>,
-        carried: ViewMut<Self>,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        inputs: [View<Self>; 3],
+        spare: WordsMut<Self>,
+        unrolled: Unrolled<ViewMut<Self>>,
+    );
+
+    /// `inputs` are the gradient of each step's output, and `keep`.
+    fn recur_back(
+        &self,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        inputs: [View<Self>; 2],
+        unrolled: &Unrolled<View<Self>>,
+        gradients: UnrolledGradients<Self>,
     );
 
     /// Adds each of `parts` to `total`, in order.
-    fn add(&self, parts: &[&Floats<Self>], total: &mut Floats<Self>);
+    fn add(&self, parts: &[Self::Buffer], total: WordsMut<Self>);
 
-    fn sum_of_squares(&self, buffer: &Floats<Self>) -> Result<f64>;
+    /// Adds each of `parts` to `total`, in order. All hold [`rows::Totals`].
+    fn add_totals(&self, parts: &[Self::Buffer], total: WordsMut<Self>);
 
+    /// Writes the sum of squares in one [`rows::Totals`].
+    fn sum_squares(&self, values: Words<Self>, totals: WordsMut<Self>);
+
+    /// `step` holds an [`AdamStep`].
     fn adam(
         &self,
-        step: AdamStep,
-        gradient: &Floats<Self>,
-        moments: &mut [Floats<Self>; 2],
-        parameters: &mut Floats<Self>,
+        step: Words<Self>,
+        gradient: Words<Self>,
+        moments: &mut [Self::Buffer; 2],
+        parameters: WordsMut<Self>,
     );
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use troupe_common::process::{self, Apart};
 use troupe_common::roles::StopSignal;
+use troupe_process::{self as process, Apart};
 
 pub(crate) const ALIVE: u8 = b'.';
 pub(crate) const PROGRESS: u8 = b'+';

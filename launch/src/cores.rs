@@ -23,7 +23,8 @@ pub fn widen(launcher: &Launcher) -> Option<usize> {
     let own = sched_getaffinity(me).ok()?;
     // A wrapper such as `taskset` may have narrowed it further, and a launcher's options show in either place.
     let is_direct = pid == std::os::unix::process::parent_id();
-    let mut evidence = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/cmdline")).ok()?).to_lowercase();
+    let mut evidence =
+        procfs::process::Process::new(pid as i32).and_then(|own| own.cmdline()).ok()?.join("\0").to_lowercase();
     let options =
         std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()).to_lowercase());
     evidence.extend(options.filter(|option| option.contains("_mca_")));

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use troupe_common::roles::Rank;
 
-use crate::{Library, Misfit, Sight};
+use crate::{Hardware, Library, Misfit};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Problem {
@@ -20,13 +20,13 @@ const INVALID_DEVICE: u32 = 101;
 const VERSION_MISMATCH: u32 = 803;
 
 /// All that is wrong on one rank, with the reason that it has no GPU first.
-pub fn problems(rank: Rank, sight: &Sight) -> Vec<Problem> {
-    let pinned = sight.bound_within.filter(|_| sight.cores == 1).map(|cores| {
+pub fn problems(rank: Rank, hardware: &Hardware) -> Vec<Problem> {
+    let pinned = hardware.bound_within.filter(|_| hardware.cores == 1).map(|cores| {
         let fix = "use mpiexec --bind-to none, or srun --cpus-per-task=N";
         let what = format!("it is pinned to one of {cores} cores, so a learner's threads would share that one");
         Problem { rank, what, fix: fix.into(), is_about_gpu: false }
     });
-    gpu_problem(sight)
+    gpu_problem(hardware)
         .map(|(what, fix)| Problem { rank, what, fix, is_about_gpu: true })
         .into_iter()
         .chain(pinned)
@@ -34,8 +34,8 @@ pub fn problems(rank: Rank, sight: &Sight) -> Vec<Problem> {
 }
 
 /// The cause and the fix.
-pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
-    let (cuda, said) = (&sight.cuda, |what: &str, fix: &str| Some((what.to_owned(), fix.to_owned())));
+pub(crate) fn gpu_problem(hardware: &Hardware) -> Option<(String, String)> {
+    let (cuda, said) = (&hardware.cuda, |what: &str, fix: &str| Some((what.to_owned(), fix.to_owned())));
     if let Some(crash) = &cuda.crash {
         return said(
             &format!("the process that asked the CUDA driver {crash}"),
@@ -45,13 +45,13 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
     let no_step_gpu =
         || said("this Slurm job or step asked for no GPU", "add --gres=gpu:1 (or --gpus=1) to sbatch, and to srun");
     let Some(driver) = &cuda.driver else {
-        if sight.has_kernel_driver || sight.has_device_nodes {
+        if hardware.has_kernel_driver || hardware.has_device_nodes {
             return said(
                 "the NVIDIA driver is installed, but libcuda.so.1 is not on the loader path (LD_LIBRARY_PATH)",
                 "pass the path on, as in mpiexec -x LD_LIBRARY_PATH (remote shells do not inherit it); start a container with --gpus all or --nv",
             );
         }
-        if sight.is_slurm_without_gpu {
+        if hardware.is_slurm_without_gpu {
             return no_step_gpu();
         }
         return said(
@@ -76,14 +76,14 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
             &format!("the CUDA driver does not start (error {code})"),
             "see whether nvidia-smi works, and what dmesg says; a reboot often cures it",
         ),
-        _ if !cuda.gpus.is_empty() => library_problem(sight).or_else(|| mask_problem(sight)),
-        _ if sight.is_slurm_without_gpu => no_step_gpu(),
-        _ if sight.mask.is_some() => mask_problem(sight),
+        _ if !cuda.gpus.is_empty() => library_problem(hardware).or_else(|| mask_problem(hardware)),
+        _ if hardware.is_slurm_without_gpu => no_step_gpu(),
+        _ if hardware.mask.is_some() => mask_problem(hardware),
         Some(INVALID_DEVICE) => said(
             "the driver calls a device invalid (error 101)",
             "see whether nvidia-smi lists every GPU; hide a broken one with CUDA_VISIBLE_DEVICES",
         ),
-        _ if !sight.has_device_nodes => said(
+        _ if !hardware.has_device_nodes => said(
             "the driver finds no GPU (error 100), and there are no device nodes (/dev/nvidia*)",
             "start the container with GPU access (--gpus all, or --nv); on a host, run nvidia-modprobe -u -c 0",
         ),
@@ -97,8 +97,8 @@ pub(crate) fn gpu_problem(sight: &Sight) -> Option<(String, String)> {
 /// The first architecture that CUDA 13 supports.
 const TURING: i32 = 75;
 
-fn library_problem(sight: &Sight) -> Option<(String, String)> {
-    let cuda = &sight.cuda;
+fn library_problem(hardware: &Hardware) -> Option<(String, String)> {
+    let cuda = &hardware.cuda;
     let (index, gpu) = cuda.gpus.iter().enumerate().find(|(_, gpu)| !gpu.usable)?;
     let driver = cuda.driver.as_ref()?.version.as_deref().unwrap_or("13");
     let major: u32 = driver.split('.').next()?.parse().ok()?;
@@ -138,8 +138,8 @@ fn library_problem(sight: &Sight) -> Option<(String, String)> {
 }
 
 /// The driver stops reading a mask at its first invalid entry.
-fn mask_problem(sight: &Sight) -> Option<(String, String)> {
-    let (mask, seen) = (sight.mask.as_ref()?, sight.cuda.gpus.len());
+fn mask_problem(hardware: &Hardware) -> Option<(String, String)> {
+    let (mask, seen) = (hardware.mask.as_ref()?, hardware.cuda.gpus.len());
     let entries: Vec<&str> = mask.split(',').map(str::trim).collect();
     let repeated = entries.iter().enumerate().find(|(i, entry)| entries[..*i].contains(entry)).map(|(_, entry)| entry);
     let unset = "unset CUDA_VISIBLE_DEVICES before the launch: troupe gives the GPU to one rank itself";
@@ -152,7 +152,7 @@ fn mask_problem(sight: &Sight) -> Option<(String, String)> {
         (_, Some(twice)) if seen == 0 => {
             (format!("names {twice} twice, which hides every GPU"), "name each GPU once".into())
         }
-        (entry, _) if seen == 0 && Some(mask) == sight.local_rank.as_ref() => (
+        (entry, _) if seen == 0 && Some(mask) == hardware.local_rank.as_ref() => (
             format!(
                 "equals the rank's local number, and this host has no GPU {entry}: a script or library may set it so"
             ),
@@ -173,45 +173,52 @@ fn mask_problem(sight: &Sight) -> Option<(String, String)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::tests::sight;
+    use crate::placement::tests::hardware;
 
     #[test]
     fn each_trap_is_named_with_its_fix() {
-        let masked =
-            |mask: &str, gpus: &[usize]| Sight { mask: Some(mask.into()), local_rank: Some("2".into()), ..sight(gpus) };
-        let changed = |gpus: &[usize], change: fn(&mut Sight)| {
-            let mut sight = sight(gpus);
-            change(&mut sight);
-            sight
+        let masked = |mask: &str, gpus: &[usize]| Hardware {
+            mask: Some(mask.into()),
+            local_rank: Some("2".into()),
+            ..hardware(gpus)
         };
-        for (sight, what, fix) in [
+        let changed = |gpus: &[usize], change: fn(&mut Hardware)| {
+            let mut hardware = hardware(gpus);
+            change(&mut hardware);
+            hardware
+        };
+        for (hardware, what, fix) in [
             (masked("0,7,1", &[0]), "=0,7,1 stops at 7", "take `7` out"),
             (masked("", &[]), "is empty", "unset"),
             (masked("0,0", &[]), "twice", "once"),
             (masked("2", &[]), "local number", "unset"),
-            (changed(&[], |sight| sight.cuda.error = Some(34)), "stub", "LD_LIBRARY_PATH"),
-            (changed(&[], |sight| sight.cuda.error = Some(803)), "mismatch", "reboot"),
-            (changed(&[], |sight| sight.cuda.error = Some(100)), "no device nodes", "--gpus all"),
-            (changed(&[], |sight| sight.is_slurm_without_gpu = true), "asked for no GPU", "--gres"),
-            (changed(&[], |sight| sight.cuda.driver = None), "no NVIDIA driver", "install"),
+            (changed(&[], |hardware| hardware.cuda.error = Some(34)), "stub", "LD_LIBRARY_PATH"),
+            (changed(&[], |hardware| hardware.cuda.error = Some(803)), "mismatch", "reboot"),
+            (changed(&[], |hardware| hardware.cuda.error = Some(100)), "no device nodes", "--gpus all"),
+            (changed(&[], |hardware| hardware.is_slurm_without_gpu = true), "asked for no GPU", "--gres"),
+            (changed(&[], |hardware| hardware.cuda.driver = None), "no NVIDIA driver", "install"),
             (
-                changed(&[], |sight| (sight.cuda.driver, sight.has_device_nodes) = (None, true)),
+                changed(&[], |hardware| (hardware.cuda.driver, hardware.has_device_nodes) = (None, true)),
                 "loader path",
                 "-x LD_LIBRARY_PATH",
             ),
             (
-                changed(&[0], |sight| (sight.cuda.nvrtc, sight.cuda.gpus[0].usable) = (None, false)),
+                changed(&[0], |hardware| (hardware.cuda.nvrtc, hardware.cuda.gpus[0].usable) = (None, false)),
                 "NVRTC cannot",
                 "install nvidia-cuda-nvrtc,",
             ),
-            (changed(&[0], |sight| (sight.cores, sight.bound_within) = (1, Some(8))), "pinned", "--bind-to none"),
+            (
+                changed(&[0], |hardware| (hardware.cores, hardware.bound_within) = (1, Some(8))),
+                "pinned",
+                "--bind-to none",
+            ),
         ] {
-            let found = problems(0, &sight);
+            let found = problems(Rank(0), &hardware);
             assert!(
                 found.len() == 1 && found[0].what.contains(what) && found[0].fix.contains(fix),
                 "{what}: {found:?}"
             );
         }
-        assert_eq!(problems(0, &masked("1,0", &[1, 0])), []);
+        assert_eq!(problems(Rank(0), &masked("1,0", &[1, 0])), []);
     }
 }

@@ -2,8 +2,8 @@
 
 use std::io::IsTerminal;
 
-use troupe_common::process::Stat;
-use troupe_common::roles::Rank;
+use procfs::process::Process;
+use troupe_process::look_up;
 
 /// Variables that tie a process to its launcher. A role's process must have none.
 pub(crate) const PREFIXES: [&str; 10] =
@@ -30,7 +30,7 @@ enum Interface {
 pub struct Launcher {
     kind: Kind,
     pub size: Option<usize>,
-    pub rank: Rank,
+    pub rank: usize,
     /// The ranks on this host, if it says.
     local_size: Option<usize>,
     /// The variable that gave `size` or, with none, `rank`.
@@ -49,8 +49,7 @@ impl Launcher {
         if !matches!(self.kind, Kind::Srun(_)) || self.rank > 0 || std::env::var_os("SLURM_PTY_PORT").is_none() {
             return false;
         }
-        let is_slurms =
-            |pid: &u32| std::fs::read(format!("/proc/{pid}/comm")).map_or(true, |name| name.starts_with(b"slurmstepd"));
+        let is_slurms = |pid: &u32| look_up(*pid).is_none_or(|stat| stat.comm.starts_with("slurmstepd"));
         let Some(daemon) = self.process().filter(is_slurms) else { return true };
         daemon != std::os::unix::process::parent_id() && std::fs::File::open("/dev/tty").is_ok()
     }
@@ -164,13 +163,13 @@ impl Launcher {
 
     /// The nearest ancestor that is no part of this rank: `mpiexec`, or its daemon on this host.
     pub(crate) fn process(&self) -> Option<u32> {
-        let marker = format!("{}=", self.variable);
         let is_rank = |pid: u32| {
-            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(marker.as_bytes()))
+            Process::new(pid as i32)
+                .and_then(|own| own.environ())
+                .is_ok_and(|all| all.contains_key(std::ffi::OsStr::new(self.variable)))
         };
         let ancestors =
-            std::iter::successors(Some(std::os::unix::process::parent_id()), |&pid| Some(Stat::of(pid)?.parent));
+            std::iter::successors(Some(std::os::unix::process::parent_id()), |&pid| Some(look_up(pid)?.ppid as u32));
         ancestors.take_while(|&pid| pid > 0).find(|&pid| !is_rank(pid))
     }
 }
@@ -191,7 +190,7 @@ pub fn is_on_terminal(launcher: Option<&Launcher>) -> bool {
 mod tests {
     use super::*;
 
-    fn detect(environment: &str) -> Option<(Kind, usize, Rank)> {
+    fn detect(environment: &str) -> Option<(Kind, usize, usize)> {
         let variable = |name: &str| {
             environment.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };

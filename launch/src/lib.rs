@@ -5,17 +5,17 @@
 pub mod control;
 pub mod cores;
 mod diagnosis;
+mod hardware;
 mod launcher;
 pub mod listen;
 #[cfg(feature = "mpi")]
 mod mpi_ffi;
 mod placement;
-mod sight;
 pub mod supervisor;
 mod world;
 
 pub use self::diagnosis::{Problem, problems};
+pub use self::hardware::{Cuda, Gpu, Hardware, Library, Misfit};
 pub use self::launcher::{Launcher, is_on_terminal};
-pub use self::placement::{Wishes, place, spares, table};
-pub use self::sight::{Cuda, Gpu, Library, Misfit, Sight};
+pub use self::placement::{PlacementRequest, Unplaced, place, spares, table};
 pub use self::world::{World, mpi_library};

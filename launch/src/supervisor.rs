@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use troupe_common::process::{self, Apart, Signal};
 use troupe_common::roles::{Member, Role, StopSignal};
 use troupe_common::say;
+use troupe_process::{self as process, Apart, Signal};
 
 use crate::Launcher;
 use crate::control::{DONE, PROGRESS};
@@ -50,7 +50,7 @@ pub fn own_command(argument: &str) -> Command {
     command
 }
 
-pub struct Charge<'a> {
+pub struct Launch<'a> {
     pub member: &'a Member,
     /// What messages call it.
     pub name: String,
@@ -84,10 +84,7 @@ impl Supervisor {
         let (stop, mut signals) =
             (StopSignal::default(), signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGUSR1])?);
         // Under `nohup` it is ignored, and must stay so. It is the first bit of this mask.
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let ignored =
-            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-        if ignored.is_some_and(|mask| mask & 1 == 0) {
+        if procfs::process::Process::myself().and_then(|own| own.status()).is_ok_and(|status| status.sigign & 1 == 0) {
             signals.add_signal(SIGHUP)?;
         }
         let caught = stop.0.clone();
@@ -106,20 +103,20 @@ impl Supervisor {
     }
 
     /// Call it from a thread that outlives the child: the child is told when that thread ends.
-    pub fn run(&self, charge: &Charge, job: &impl serde::Serialize) -> Result<End> {
-        let (job, name) = (serde_json::to_string(job)? + "\n", &charge.name);
+    pub fn run(&self, launch: &Launch, job: &impl serde::Serialize) -> Result<End> {
+        let (job, name) = (serde_json::to_string(job)? + "\n", &launch.name);
         let mut restarts = 0;
         loop {
             let (mut socket, theirs) = UnixStream::pair()?;
-            let mut command = own_command(&format!("__{}", charge.member.role));
+            let mut command = own_command(&format!("__{}", launch.member.role));
             command
-                .env("CUDA_VISIBLE_DEVICES", charge.member.gpu_uuid.as_deref().unwrap_or_default())
-                .envs(charge.environment.clone());
+                .env("CUDA_VISIBLE_DEVICES", launch.member.gpu_uuid.as_deref().unwrap_or_default())
+                .envs(launch.environment.clone());
             // The role ends itself when the socket closes. SIGCONT lets it do so even if it is paused.
             let started = process::spawn(
                 &mut command,
                 Apart::Session,
-                &[&[theirs.as_fd()], &charge.handed[..]].concat(),
+                &[&[theirs.as_fd()], &launch.handed[..]].concat(),
                 Signal::SIGCONT,
             );
             let mut child = started.with_context(|| format!("cannot start the process of {name}"))?;
@@ -127,13 +124,13 @@ impl Supervisor {
             socket.set_read_timeout(Some(TICK))?;
             socket.set_write_timeout(Some(LOADING))?;
             let _ = socket.write_all(job.as_bytes());
-            let watched = self.watch(&mut child, &mut socket, charge, &mut restarts);
+            let watched = self.watch(&mut child, &mut socket, launch, &mut restarts);
             let status = process::wait(&mut child, if watched.is_ok() { GRACE } else { Duration::ZERO });
             process::kill_all(child.id(), Apart::Session);
             let _ = child.try_wait();
             let how = match (watched, status.and_then(|status| status.code())) {
                 (Ok(true), Some(code))
-                    if code < 128 || charge.member.role == Role::Learner || charge.member.rank.is_none() =>
+                    if code < 128 || launch.member.role == Role::Learner || launch.member.rank.is_none() =>
                 {
                     return Ok(End::Exited(code as u8));
                 }
@@ -161,11 +158,11 @@ impl Supervisor {
         &self,
         child: &mut Child,
         socket: &mut UnixStream,
-        charge: &Charge,
+        launch: &Launch,
         restarts: &mut u32,
     ) -> Result<bool, String> {
         // A launched actor waits for the learner's word: under a launcher, the first rank to exit ends the rest.
-        let follows = charge.member.role == Role::Actor && charge.member.rank.is_some();
+        let follows = launch.member.role == Role::Actor && launch.member.rank.is_some();
         let (mut heard, mut silent, mut is_done, mut is_up) = ([0; 4096], Duration::ZERO, false, false);
         let (mut was_told, mut deadline) = (false, None::<Instant>);
         loop {
@@ -185,7 +182,7 @@ impl Supervisor {
             if !silent.is_zero() && child.try_wait().is_ok_and(|status| status.is_some()) && silent > 2 * TICK {
                 return Ok(is_done);
             }
-            if silent >= if is_up { charge.silence } else { LOADING } {
+            if silent >= if is_up { launch.silence } else { LOADING } {
                 return Err(format!("was frozen for {:.1} s", silent.as_secs_f64()));
             }
             let (signal, is_abandoned) =
@@ -197,7 +194,7 @@ impl Supervisor {
                 && is_up
                 && !std::mem::replace(&mut was_told, true)
             {
-                if charge.member.role == Role::Learner {
+                if launch.member.role == Role::Learner {
                     say::note(format_args!("{signal}: saving and stopping, once any update in progress is done"));
                 }
                 process::signal(child, signal);

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use troupe_common::roles::Rank;
 use troupe_common::say;
 
 use crate::Launcher;
@@ -26,7 +25,7 @@ pub fn mpi_library() -> Option<String> {
 
 /// Dropping it leaves MPI.
 pub struct World {
-    pub rank: Rank,
+    pub rank: usize,
     pub size: usize,
     patience: Duration,
     /// `None` for a process that is alone.
@@ -81,7 +80,7 @@ impl World {
     }
 
     /// The value that rank `from` has.
-    pub fn share<T: Serialize + DeserializeOwned>(&self, from: Rank, own: Option<T>, what: &str) -> Result<T> {
+    pub fn share<T: Serialize + DeserializeOwned>(&self, from: usize, own: Option<T>, what: &str) -> Result<T> {
         let Some(value) = self.exchange(own, what)?.swap_remove(from) else {
             bail!("rank {from} runs another command")
         };

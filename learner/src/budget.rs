@@ -4,19 +4,15 @@ use std::fs;
 
 use troupe_common::config::{Config, Lag};
 use troupe_common::error::Refusal;
-use troupe_common::trajectory::TrajectoryShape;
 use troupe_common::{limits, refuse, say};
 use troupe_policy::Network;
 
 /// The machine's memory, or the lowest limit of this process's cgroups.
 fn memory() -> u64 {
     let number = |path: String| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
-    let (groups, mut limits) = (fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), Vec::new());
-    for path in groups
-        .lines()
-        .filter_map(|line| line.splitn(3, ':').nth(2))
-        .flat_map(|path| std::path::Path::new(path).ancestors())
-    {
+    let groups = procfs::process::Process::myself().and_then(|own| own.cgroups()).map_or(Vec::new(), |groups| groups.0);
+    let mut limits = Vec::new();
+    for path in groups.iter().flat_map(|group| std::path::Path::new(&group.pathname).ancestors()) {
         limits.extend(number(format!("/sys/fs/cgroup{}/memory.max", path.display())));
         limits.extend(number(format!("/sys/fs/cgroup/memory{}/memory.limit_in_bytes", path.display())));
     }
@@ -25,8 +21,7 @@ fn memory() -> u64 {
 
 /// With no network yet, only what every run needs is counted. `actors` are those on the learner's host.
 pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Result<(), Refusal> {
-    let shape =
-        network.map(|network| TrajectoryShape::new(&network.spaces, config.rollout.length, network.state_width()));
+    let shape = network.map(|network| network.trajectory_shape(config.rollout.length));
     let group = config.groups().size;
     if let Some(bytes) =
         shape.as_ref().map(|shape| shape.usual_bytes(group)).filter(|&bytes| bytes > limits::TRAJECTORY_BYTES)
@@ -38,9 +33,9 @@ pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Resul
     }
     let (steps, lag) = (config.batch_steps() as f64, if let Lag::Fixed(lag) = config.lag { lag as f64 } else { 1.0 });
     let rollout = shape.map_or(15.0 * steps, |shape| shape.usual_bytes(1) as f64 * config.envs as f64);
-    let row = network
-        .map_or(0, |network| 4 * (network.inputs.features + network.output_width()) + network.inputs.frame_bytes);
-    // Trajectories in flight, and the batch both as it is laid out and as the backend holds it.
+    let frames = |network: &Network| network.inputs.stacks().iter().map(|stack| stack.frame_len()).sum::<usize>();
+    let row = network.map_or(0, |network| 4 * (network.inputs.features + network.actions.width()) + frames(network));
+    // Trajectories in flight, and the batch both as it is packed and as the store holds it.
     let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * row + 48) as f64;
     // Parameters, their packed and encoded copies, Adam's moments, gradients, a checkpoint, and each actor's.
     let model = 4.0 * network.map_or(0, Network::len) as f64 * (14.0 + lag + 3.0 * actors as f64);

@@ -1,22 +1,19 @@
 //! Keeping `metrics.jsonl`, `summary.json` and the progress line current.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 use troupe_common::config::Config;
+use troupe_common::metrics::Metrics;
 use troupe_common::say;
+use troupe_runs::{Contribution, Folder, Outcome, Progress, Series, Status, Summary, retry};
 
-use crate::algorithm::Stats;
-use crate::report::{Contribution, Outcome, Status, Summary};
-use crate::state::Progress;
-use crate::store::{Series, replace, retry, write_json};
 use crate::timing::Times;
 
+pub const EVALUATION_MEAN: &str = "eval_return_mean";
 const LINE_EVERY: Duration = Duration::from_millis(100);
 const SUMMARY_EVERY: Duration = Duration::from_secs(1);
 
@@ -30,7 +27,7 @@ struct Line {
     return_mean: Option<f64>,
     length_mean: Option<f64>,
     #[serde(flatten)]
-    stats: Stats,
+    metrics: Metrics,
     learner_wait: f64,
     actors: usize,
     /// Since the line before.
@@ -43,38 +40,59 @@ struct Line {
     info_share: BTreeMap<String, f64>,
 }
 
+/// The run from some update until now.
+#[derive(Clone, Copy)]
+struct Stretch {
+    began: Instant,
+    first_step: u64,
+    times: Times,
+}
+
+impl Stretch {
+    fn from(progress: &Progress) -> Self {
+        Self { began: Instant::now(), first_step: progress.steps, times: Times::default() }
+    }
+
+    fn steps_per_s(self, progress: &Progress) -> f64 {
+        (progress.steps - self.first_step) as f64 / self.began.elapsed().as_secs_f64()
+    }
+}
+
 pub struct Recorder<'a> {
     config: &'a Config,
-    folder: PathBuf,
+    folder: Folder,
     pub status: Arc<Mutex<Status>>,
     series: Option<Series>,
-    /// When this learner started, and the run's progress then.
-    start: (Instant, f64, u64),
-    /// The time and steps that speed is measured from, and the times since.
-    mark: (Instant, u64, Times),
+    /// When this learner started, and the run's seconds and updates then.
+    started: Instant,
+    earlier_seconds: f64,
+    earlier_updates: u64,
+    /// What the summary's speed is measured over.
+    measured: Stretch,
     /// The last update, unless it has its line, and the actors that it had.
-    unwritten: Option<Stats>,
+    unwritten: Option<Metrics>,
     actors: usize,
-    /// When the last line was written, at which step, and the times since.
-    line: (Instant, u64, Times),
+    since_line: Stretch,
     summarised: Instant,
     shown: Instant,
     has_warned: bool,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(config: &'a Config, folder: PathBuf, status: Status, progress: &Progress) -> Self {
+    pub fn new(config: &'a Config, folder: Folder, status: Status, progress: &Progress) -> Self {
         let now = Instant::now();
         let recorder = Self {
             config,
             folder,
             status: Arc::new(Mutex::new(status)),
             series: None,
-            start: (now, progress.seconds, progress.updates),
-            mark: (now, progress.steps, Times::default()),
+            started: now,
+            earlier_seconds: progress.seconds,
+            earlier_updates: progress.updates,
+            measured: Stretch::from(progress),
             unwritten: None,
             actors: 0,
-            line: (now, progress.steps, Times::default()),
+            since_line: Stretch::from(progress),
             summarised: now,
             shown: now,
             has_warned: false,
@@ -84,20 +102,20 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn write_first_files(&self) -> Result<()> {
-        replace(&self.folder.join("config.toml"), &[self.config.to_toml().as_bytes()], true)?;
-        write_json(&self.folder.join("summary.json"), &self.summary())
+        self.folder.write_config(self.config)?;
+        self.folder.write_summary(&self.summary())
     }
 
     /// Cuts the metrics back to the update that the run goes on from, and starts the clocks of speed.
     pub fn begin(&mut self, progress: &Progress) -> Result<()> {
-        let failure = || format!("cannot write the metrics in {}", self.folder.display());
+        let failure = || format!("cannot write the metrics in {}", self.folder);
         self.series = Some(retry(|| Series::open(&self.folder, progress, self.seconds()).with_context(failure))?);
-        (self.mark.0, self.line.0) = (Instant::now(), Instant::now());
+        [self.measured, self.since_line] = [Stretch::from(progress); 2];
         Ok(())
     }
 
     pub fn seconds(&self) -> f64 {
-        self.start.1 + self.start.0.elapsed().as_secs_f64()
+        self.earlier_seconds + self.started.elapsed().as_secs_f64()
     }
 
     fn summary(&self) -> Summary {
@@ -106,38 +124,44 @@ impl<'a> Recorder<'a> {
 
     fn summarise(&self, progress: &Progress) {
         let summary = &mut self.status.lock().expect("no holder panics").summary;
-        let (since, steps, times) = self.mark;
-        (summary.steps, summary.updates, summary.episodes) = (progress.steps, progress.updates, progress.episodes);
-        (summary.restarts, summary.dropped, summary.seconds) = (progress.restarts, progress.dropped, self.seconds());
+        let Stretch { first_step, times, .. } = self.measured;
+        summary.steps = progress.steps;
+        summary.updates = progress.updates;
+        summary.episodes = progress.episodes;
+        summary.restarts = progress.restarts;
+        summary.dropped = progress.dropped;
+        summary.seconds = self.seconds();
         summary.return_mean = progress.mean(|episode| episode.score);
         summary.actors =
             progress.actors.iter().map(|(name, &steps)| Contribution { name: name.clone(), steps }).collect();
-        if progress.steps > steps {
-            summary.steps_per_s = (progress.steps - steps) as f64 / since.elapsed().as_secs_f64();
+        if progress.steps > first_step {
+            summary.steps_per_s = self.measured.steps_per_s(progress);
             summary.learner_wait = times.learner_wait();
             summary.bottleneck = Some(times.advice(self.config, self.actors, summary.device != "cpu"));
         }
     }
 
-    pub fn update(&mut self, progress: &Progress, stats: Stats, times: Times, actors: usize) {
-        (self.unwritten, self.actors) = (Some(stats), actors);
-        self.mark.2 += times;
-        self.line.2 += times;
-        let done = progress.updates - self.start.2;
-        if done <= 2 || stats.eval_return_mean.is_some() || self.line.0.elapsed() >= LINE_EVERY {
+    pub fn update(&mut self, progress: &Progress, metrics: Metrics, times: Times, actors: usize) {
+        let is_evaluated = metrics.get(EVALUATION_MEAN).is_some();
+        self.unwritten = Some(metrics);
+        self.actors = actors;
+        self.measured.times += times;
+        self.since_line.times += times;
+        let done = progress.updates - self.earlier_updates;
+        if done <= 2 || is_evaluated || self.since_line.began.elapsed() >= LINE_EVERY {
             self.write_line(progress);
         }
         if done == 2 {
-            self.mark = (Instant::now(), progress.steps, Times::default());
+            self.measured = Stretch::from(progress);
         }
         self.refresh();
     }
 
     /// Writes the line of the last update, if it has none.
     pub fn write_line(&mut self, progress: &Progress) {
-        let Some(stats) = self.unwritten.take() else { return };
+        let Some(metrics) = self.unwritten.take() else { return };
         self.summarise(progress);
-        let (since, step, time) = std::mem::replace(&mut self.line, (Instant::now(), progress.steps, Times::default()));
+        let stretch = std::mem::replace(&mut self.since_line, Stretch::from(progress));
         let mut info = BTreeMap::<&String, (f64, f64)>::new();
         for (name, value) in progress.window.iter().flat_map(|episode| &episode.info) {
             let (sum, count) = info.entry(name).or_default();
@@ -147,14 +171,14 @@ impl<'a> Recorder<'a> {
             step: progress.steps,
             update: progress.updates,
             seconds: self.seconds(),
-            steps_per_s: (progress.steps - step) as f64 / since.elapsed().as_secs_f64(),
+            steps_per_s: stretch.steps_per_s(progress),
             episodes: progress.episodes,
             return_mean: progress.mean(|episode| episode.score),
             length_mean: progress.mean(|episode| episode.length as f64),
-            stats,
-            learner_wait: time.learner_wait(),
+            metrics,
+            learner_wait: stretch.times.learner_wait(),
             actors: self.actors,
-            time,
+            time: stretch.times,
             info_share: info
                 .iter()
                 .map(|(name, (_, count))| (name.to_string(), count / progress.window.len() as f64))
@@ -175,10 +199,7 @@ impl<'a> Recorder<'a> {
     pub fn refresh(&mut self) {
         if self.summarised.elapsed() >= SUMMARY_EVERY {
             self.summarised = Instant::now();
-            self.tolerate(write_json(
-                &self.folder.join("summary.json"),
-                &Summary { seconds: self.seconds(), ..self.summary() },
-            ));
+            self.tolerate(self.folder.write_summary(&Summary { seconds: self.seconds(), ..self.summary() }));
         }
     }
 
@@ -200,14 +221,12 @@ impl<'a> Recorder<'a> {
         let summary =
             Summary { status, error, weights_sha256, seconds: self.seconds(), waiting_for: None, ..self.summary() };
         self.status.lock().expect("no holder panics").summary = summary.clone();
-        let path = self.folder.join("summary.json");
-        // On a full disk, only the old file's own blocks have room for the new one.
-        let write_summary = || {
-            write_json(&path, &summary)
-                .or_else(|error| fs::write(&path, serde_json::to_vec(&summary)?).map_err(|_| error))
-        };
         let mut write = || {
-            self.series.as_mut().map_or(Ok(()), Series::flush).context("cannot write the metrics").and(write_summary())
+            self.series
+                .as_mut()
+                .map_or(Ok(()), Series::flush)
+                .context("cannot write the metrics")
+                .and(self.folder.write_last_summary(&summary))
         };
         // A run that has failed to write has had its retries.
         let written = if status == Outcome::Failed { write() } else { retry(write) };

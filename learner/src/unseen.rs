@@ -17,10 +17,14 @@ const TOO_FAINT: &str = "varies by too little for the network to learn from\n  \
 
 /// A warning for each way in which some numbers of this batch are lost.
 pub fn warnings(policy: &Policy, delivered: &[Delivered]) -> Vec<String> {
-    let (layout, scaling) = (&policy.network.inputs, policy.scaling());
+    let layout = policy.network.inputs.without_frames();
+    let scaling = policy.scaling();
     let (mut coarse, mut faint) = (Vec::new(), Vec::new());
     for (leaf, encoding) in &layout.parts {
         let Encoding::Numbers(at) = encoding else { continue };
+        if at.is_empty() {
+            continue;
+        }
         let mut ranges = vec![(f64::MAX, f64::MIN); at.len()];
         let rows = delivered.iter().flat_map(|part| part.trajectory.observations.chunks_exact(layout.row_bytes));
         for row in rows.take((MOST_NUMBERS / layout.features).max(8)) {

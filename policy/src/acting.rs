@@ -1,67 +1,170 @@
-//! From raw observations to the policy's outputs, as actors and evaluation need them.
+//! From raw observations to actions, as actors and evaluation need them.
 
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use bytemuck::cast_slice;
+use troupe_common::seed::Rng;
+use troupe_graph::{Column, Engine, Parameters, Plan, Rows, Selection, Task, Var, Vector};
 
-use crate::{Backend, Heads, Inputs, MakeBackend, Network, Scaling, Sequence, Sequences, Use};
+use crate::{Distribution, MakeEngine, Memory, Network, ObservationColumns, Scaling};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manner {
+    Sampled,
+    Greedy,
+}
+
+/// What the policy made of one observation.
+pub struct Decision<'a> {
+    /// Before scaling and clipping.
+    pub action: &'a [f32],
+    pub log_prob: f32,
+    /// Its memory afterwards.
+    pub state: &'a [f32],
+}
+
+impl Decision<'_> {
+    pub fn is_finite(&self) -> bool {
+        self.log_prob.is_finite() && self.action.iter().all(|x| x.is_finite())
+    }
+}
+
+/// The rows that have been added since the last decision.
+#[derive(Default)]
+struct Waiting {
+    rows: usize,
+    features: Vec<f32>,
+    /// Of each image of bytes.
+    frames: Vec<Vec<u8>>,
+    masks: Vec<u8>,
+    states: Vec<f32>,
+    noise: Vec<f32>,
+}
 
 pub struct Acting {
     pub network: Arc<Network>,
-    backend: Box<dyn Backend>,
+    engine: Box<dyn Engine>,
+    parameters: Parameters,
+    policy: Distribution,
+    observations: ObservationColumns,
+    states: Column,
+    noise: Column,
+    decisions: Column,
+    /// One for each [`Manner`].
+    tasks: [Task; 2],
     scaling: Scaling,
-    inputs: Inputs,
-    starts: Vec<Sequence>,
-    outputs: Vec<f32>,
+    waiting: Waiting,
+    /// The most rows so far, which the columns have room for.
+    room: usize,
+    results: Vec<f32>,
 }
 
 impl Acting {
-    pub fn new(network: Arc<Network>, make: MakeBackend) -> Result<Self> {
-        let backend = make(&network, Use::Acting)?;
+    pub fn new(network: Arc<Network>, make: MakeEngine) -> Result<Self> {
+        let mut plan = Plan::default();
+        let parameters = network.add_parameters(&mut plan);
+        let observations = ObservationColumns::new(&mut plan, &network);
+        let states = plan.column(network.state_width());
+        let noise = plan.column(network.actions.head_width());
+        let decisions = plan.column(network.actions.width() + 1 + network.state_width());
+
+        let rows = Rows::listed();
+        let memory = Memory { first: rows.gather(states, 0..network.state_width(), None), keep: 1.0.into() };
+        let outputs = network.forward(parameters, &observations, rows, memory);
+        let tasks = [outputs.policy.sample(rows.get(noise)), outputs.policy.mode()].map(|action| {
+            let parts: Vec<Var> = [action, outputs.policy.log_prob(action)].into_iter().chain(outputs.state).collect();
+            let mut task = plan.task(1);
+            task.write(&[(decisions, Var::join(&parts))], &[]);
+            task.finish()
+        });
         Ok(Self {
-            network,
-            backend,
+            engine: make(&plan, &network)?,
+            waiting: Waiting { frames: vec![Vec::new(); observations.images.len()], ..Waiting::default() },
+            policy: outputs.policy,
             scaling: Scaling::default(),
-            inputs: Inputs::default(),
-            starts: Vec::new(),
-            outputs: Vec::new(),
+            room: 0,
+            results: Vec::new(),
+            network,
+            parameters,
+            observations,
+            states,
+            noise,
+            decisions,
+            tasks,
         })
     }
 
     pub fn load(&mut self, parameters: &[f32], scaling: Scaling) -> Result<()> {
-        let (wanted, features) = (self.network.len(), self.network.inputs.features);
+        let wanted = self.network.len();
         ensure!(parameters.len() == wanted, "{} parameters came for a network of {wanted}", parameters.len());
+        let features = self.network.inputs.features;
         let fits = scaling.mean.len() == scaling.scale.len() && [0, features].contains(&scaling.mean.len());
         ensure!(fits, "the normaliser does not fit {features} features");
         self.scaling = scaling;
-        self.backend.load(parameters)
+        self.engine.load(self.parameters, Vector::Values, parameters)
     }
 
-    /// Whether observations may share a call with no effect on each other's outputs.
+    /// Whether observations may share a decision with no effect on each other's bits.
     pub fn keeps_rows_apart(&self) -> bool {
-        self.backend.keeps_rows_apart()
+        self.engine.keeps_rows_apart()
     }
 
-    /// A row of outputs for each observation in each of `parts`. `states` moves on by one step.
-    pub fn outputs(&mut self, parts: &[&[u8]], states: &mut [f32]) -> Result<std::slice::ChunksExact<'_, f32>> {
-        let (network, row_bytes) = (&*self.network, self.network.inputs.row_bytes);
-        let rows = parts.iter().map(|part| part.len()).sum::<usize>() / row_bytes;
-        self.inputs.resize(network, rows);
-        for (row, observation) in parts.iter().flat_map(|part| part.chunks_exact(row_bytes)).enumerate() {
-            self.inputs.set(network, row, observation);
+    /// Adds some environments to the next decision. `rng` gives the noise for the one at each position.
+    pub fn add(&mut self, observations: &[u8], masks: &[u8], states: &[f32], mut rng: impl FnMut(usize) -> Rng) {
+        let layout = &self.network.inputs;
+        let waiting = &mut self.waiting;
+        let first = waiting.rows;
+        let noise_width = self.noise.width();
+        waiting.rows += observations.len() / layout.row_bytes;
+        waiting.features.resize(waiting.rows * layout.features, 0.0);
+        waiting.noise.resize(waiting.rows * noise_width, 0.0);
+        for (i, row) in observations.chunks_exact(layout.row_bytes).enumerate() {
+            layout.encode(row, &mut waiting.features[(first + i) * layout.features..]);
+            self.policy.draw_noise(&mut rng(i), &mut waiting.noise[(first + i) * noise_width..]);
         }
-        self.scaling.apply(&mut self.inputs.features);
-        self.inputs.states.clear();
-        self.inputs.states.extend_from_slice(states);
-        self.starts.extend((self.starts.len() as u32..rows as u32).map(|row| Sequence { row, state: row }));
-        self.outputs.resize(rows * network.output_width(), 0.0);
-        self.backend.upload(&self.inputs)?;
-        self.backend.forward(
-            Sequences { starts: &self.starts[..rows], length: 1 },
-            Heads::Policy,
-            &mut self.outputs,
-            states,
-        )?;
-        Ok(self.outputs.chunks_exact(network.output_width()))
+        for ((leaf, _), frames) in layout.byte_images().zip(&mut waiting.frames) {
+            observations
+                .chunks_exact(layout.row_bytes)
+                .for_each(|row| frames.extend_from_slice(&row[leaf.bytes.clone()]));
+        }
+        waiting.masks.extend_from_slice(masks);
+        waiting.states.extend_from_slice(states);
+    }
+
+    /// A decision for each environment that was added, in order.
+    pub fn decide(&mut self, manner: Manner) -> Result<impl Iterator<Item = Decision<'_>>> {
+        let Self { engine, waiting, observations, .. } = self;
+        let rows = std::mem::take(&mut waiting.rows);
+        if rows > self.room {
+            self.room = rows;
+            engine.reserve(self.decisions, rows)?;
+            for image in &observations.images {
+                engine.write(image.stacks, cast_slice(&Vec::from_iter(0..(rows * image.stacks.width()) as u32)))?;
+            }
+        }
+        self.scaling.apply(&mut waiting.features);
+        engine.write(observations.features, cast_slice(&waiting.features))?;
+        engine.write(observations.masks, &waiting.masks)?;
+        engine.write(self.states, cast_slice(&waiting.states))?;
+        engine.write(self.noise, cast_slice(&waiting.noise))?;
+        for (image, frames) in observations.images.iter().zip(&mut waiting.frames) {
+            engine.write(image.frames, frames)?;
+            frames.clear();
+        }
+        waiting.masks.clear();
+        waiting.states.clear();
+        engine.run(self.tasks[manner as usize], Selection::first(rows))?;
+        self.results.resize(rows * self.decisions.width(), 0.0);
+        engine.read(self.decisions, &mut self.results)?;
+        let width = self.network.actions.width();
+        let decision = move |row| Decision::of(row, width);
+        Ok(self.results.chunks_exact(self.decisions.width()).map(decision))
+    }
+}
+
+impl<'a> Decision<'a> {
+    fn of(row: &'a [f32], action_width: usize) -> Self {
+        Self { action: &row[..action_width], log_prob: row[action_width], state: &row[action_width + 1..] }
     }
 }

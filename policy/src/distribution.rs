@@ -1,129 +1,125 @@
-//! The distribution over actions: a categorical for each choice and a Gaussian for each real number.
+//! The distribution over actions: a categorical for each choice, and a Gaussian for each real number.
 //!
-//! A row of the network's outputs holds each component's logits or mean in turn, then each real's
-//! log standard deviation, then the value. A mask is empty, or has a byte for each logit.
+//! A policy's head holds each component's logits or mean in turn. A mask has a column for each logit.
+
+use std::ops::Range;
 
 use troupe_common::actions::{ActionLayout, Component};
 use troupe_common::seed::Rng;
+use troupe_graph::Var;
 
-pub(crate) const HALF_LN_TAU: f32 = 0.918_938_5;
+const HALF_LN_TAU: f64 = 0.918_938_533_204_672_7;
+/// The logit of an illegal choice. It is finite, so that a probability of 0 times it is 0.
+const NEVER: f64 = -1e20;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Part {
-    Choice { logits: usize, n: usize, mask: usize },
-    Real { mean: usize, log_std: usize },
+/// Neighbouring components of one kind.
+#[derive(Clone, Copy)]
+enum Kind {
+    /// Each has `n` values.
+    Choices {
+        logits: Var,
+        n: usize,
+    },
+    Reals {
+        mean: Var,
+        log_std: Var,
+    },
 }
 
-#[derive(Clone, Debug)]
-pub struct Distribution {
-    pub(crate) parts: Vec<Part>,
-    /// Logits and means.
-    pub head_width: usize,
-    /// Those and the log standard deviations: the column of the value.
-    pub width: usize,
+#[derive(Clone)]
+struct Part {
+    kind: Kind,
+    /// Its columns of an action, and of the head.
+    in_action: Range<usize>,
+    in_head: Range<usize>,
 }
 
-/// A categorical's legal logits, less the largest of them.
-#[inline]
-fn legal<'a>(logits: &'a [f32], mask: &'a [u8]) -> impl Iterator<Item = (usize, f32)> + Clone + 'a {
-    let all = logits.iter().copied().enumerate().filter(move |&(i, _)| mask.get(i) != Some(&0));
-    let largest =
-        all.clone().fold(f32::NEG_INFINITY, |largest, (_, logit)| if logit > largest { logit } else { largest });
-    all.map(move |(i, logit)| (i, logit - largest))
-}
+#[derive(Clone)]
+pub struct Distribution(Vec<Part>);
 
-/// The largest logit's is known without the call.
-#[inline]
-fn exp(logit: f32) -> f32 {
-    if logit == 0.0 { 1.0 } else { logit.exp() }
+fn log_softmax(logits: Var, n: usize) -> Var {
+    let shifted = logits - logits.detach().maxima(n).detach().repeat(n);
+    shifted - shifted.exp().sums(n).ln().repeat(n)
 }
 
 impl Distribution {
-    pub fn new(actions: &ActionLayout) -> Self {
-        let head_width = actions.choices().sum::<usize>() + actions.reals();
-        let (mut column, mut mask, mut width) = (0, 0, head_width);
-        let part = |component: &Component| match *component {
-            Component::Choice { n, .. } => {
-                (column, mask) = (column + n, mask + n);
-                Part::Choice { logits: column - n, n, mask: mask - n }
-            }
-            Component::Real { .. } => {
-                (column, width) = (column + 1, width + 1);
-                Part::Real { mean: column - 1, log_std: width - 1 }
-            }
+    pub(crate) fn new(actions: &ActionLayout, head: Var, log_std: Var, mask: Option<Var>) -> Self {
+        let values = |component: &Component| if let Component::Choice { n, .. } = *component { Some(n) } else { None };
+        let take = |next: &mut usize, count: usize| std::mem::replace(next, *next + count)..*next;
+        let [mut in_action, mut in_head, mut in_mask, mut in_log_std] = [0; 4];
+        let part = |run: &[Component]| {
+            let own = take(&mut in_head, run.len() * values(&run[0]).unwrap_or(1));
+            let outputs = head.columns(own.clone());
+            let kind = match values(&run[0]) {
+                Some(n) => {
+                    let legal = mask.map(|mask| mask.columns(take(&mut in_mask, own.len())));
+                    Kind::Choices { logits: legal.map_or(outputs, |legal| legal.select(outputs, NEVER)), n }
+                }
+                None => Kind::Reals { mean: outputs, log_std: log_std.columns(take(&mut in_log_std, run.len())) },
+            };
+            Part { kind, in_action: take(&mut in_action, run.len()), in_head: own }
         };
-        Self { parts: actions.components.iter().map(part).collect(), head_width, width }
+        Self(actions.components.chunk_by(|a, b| values(a) == values(b)).map(part).collect())
     }
 
-    /// Draws an action and returns its log-probability. A real's is that of the sample before any clipping.
-    #[inline]
-    pub fn sample(&self, outputs: &[f32], masks: &[u8], rng: &mut Rng, action: &mut [f32]) -> f32 {
-        let mut log_prob = 0.0;
-        for (part, action) in self.parts.iter().zip(action) {
-            match *part {
-                Part::Choice { logits, n, mask } => {
-                    // One pass: each value takes the place of the choice so far with its share of the total so far.
-                    let (mut total, mut chosen) = (0.0, 0.0);
-                    for (i, logit) in legal(&outputs[logits..][..n], masks.get(mask..).unwrap_or_default()) {
-                        let (weight, first) = (exp(logit), total == 0.0);
-                        total += weight;
-                        if first || rng.unit() * total < weight {
-                            (*action, chosen) = (i as f32, logit);
-                        }
-                    }
-                    log_prob += chosen - total.ln();
-                }
-                Part::Real { mean, log_std } => {
-                    let noise = rng.normal();
-                    *action = outputs[mean] + noise * outputs[log_std].exp();
-                    log_prob -= 0.5 * noise * noise + outputs[log_std] + HALF_LN_TAU;
+    fn summed(&self, term: impl Fn(&Part) -> Var) -> Var {
+        self.0.iter().map(|part| term(part).sum()).reduce(|sum, term| sum + term).expect("an action has a component")
+    }
+
+    fn joined(&self, columns: impl Fn(&Part) -> Var) -> Var {
+        Var::join(&self.0.iter().map(columns).collect::<Vec<_>>())
+    }
+
+    /// A real's is that of the sample, before any clipping.
+    pub fn log_prob(&self, action: Var) -> Var {
+        self.summed(|part| {
+            let taken = action.columns(part.in_action.clone());
+            match part.kind {
+                Kind::Choices { logits, n } => taken.one_hot(n) * log_softmax(logits, n),
+                Kind::Reals { mean, log_std } => {
+                    -0.5 * ((taken - mean) * (-log_std).exp()).square() - log_std - HALF_LN_TAU
                 }
             }
-        }
-        log_prob
+        })
+    }
+
+    pub fn entropy(&self) -> Var {
+        self.summed(|part| match part.kind {
+            Kind::Choices { logits, n } => {
+                let log_p = log_softmax(logits, n);
+                -(log_p.exp() * log_p)
+            }
+            Kind::Reals { log_std, .. } => log_std + (0.5 + HALF_LN_TAU),
+        })
     }
 
     /// The likeliest action. Of equal logits, the first.
-    pub fn greedy(&self, outputs: &[f32], masks: &[u8], action: &mut [f32]) {
-        for (part, action) in self.parts.iter().zip(action) {
-            *action = match *part {
-                Part::Choice { logits, n, mask } => {
-                    legal(&outputs[logits..][..n], masks.get(mask..).unwrap_or_default())
-                        .reduce(|best, next| if next.1 > best.1 { next } else { best })
-                        .map_or(0.0, |(i, _)| i as f32)
-                }
-                Part::Real { mean, .. } => outputs[mean],
-            };
-        }
+    pub fn mode(&self) -> Var {
+        self.joined(|part| match part.kind {
+            Kind::Choices { logits, n } => logits.argmax(n),
+            Kind::Reals { mean, .. } => mean,
+        })
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use troupe_common::space::{Space, Spaces};
+    /// An action, from a row that [`Distribution::draw_noise`] has filled. Choices use the Gumbel-max trick.
+    pub fn sample(&self, noise: Var) -> Var {
+        self.joined(|part| {
+            let noise = noise.columns(part.in_head.clone());
+            match part.kind {
+                Kind::Choices { logits, n } => (log_softmax(logits, n) - (-noise.ln()).ln()).argmax(n),
+                Kind::Reals { mean, log_std } => mean + noise * log_std.exp(),
+            }
+        })
+    }
 
-    use super::*;
-    use crate::Scorer;
-
-    #[test]
-    fn samples_follow_the_legal_probabilities_and_agree_with_their_score() {
-        let action = Space::Tuple { items: vec![Space::vector(&[-1.0], &[1.0]), Space::discrete(4)] };
-        let distribution = Distribution::new(&ActionLayout::new(&Spaces::new(Space::discrete(1), action).with_masks()));
-        let (outputs, mask) = ([0.5, 2f32.ln(), 50.0, 5f32.ln(), 3f32.ln(), -1.0, 0.0], [1, 0, 1, 1]);
-        let (mut rng, mut counts, mut squares, mut action) = (Rng(1), [0.0f32; 4], 0.0, [0.0; 2]);
-        for _ in 0..50_000 {
-            let drawn = distribution.sample(&outputs, &mask, &mut rng, &mut action);
-            let (scored, _) = Scorer::new(&distribution, &action, &mask).score(&outputs, &[0]);
-            assert!((drawn - scored.to_array()[0]).abs() < 1e-4);
-            counts[action[1] as usize] += 1.0 / 50_000.0;
-            squares += (action[0] - 0.5).powi(2) / 50_000.0;
+    /// A uniform number for each logit, and a standard normal one for each mean.
+    #[inline]
+    pub(crate) fn draw_noise(&self, rng: &mut Rng, noise: &mut [f32]) {
+        for part in &self.0 {
+            match part.kind {
+                Kind::Choices { .. } => noise[part.in_head.clone()].fill_with(|| rng.open_unit()),
+                Kind::Reals { .. } => noise[part.in_head.clone()].fill_with(|| rng.normal()),
+            }
         }
-        assert!(
-            counts[1] == 0.0 && counts.iter().zip([0.2, 0.0, 0.5, 0.3]).all(|(a, b)| (a - b).abs() < 0.01),
-            "{counts:?}"
-        );
-        assert!((squares.ln() / 2.0 + 1.0).abs() < 0.02);
-        distribution.greedy(&outputs, &mask, &mut action);
-        assert_eq!(action, [0.5, 2.0]);
     }
 }

@@ -8,9 +8,9 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use troupe_common::origin::{Origin, Rules};
 use troupe_common::{say, sha256};
+use troupe_graph::Later;
 
-use crate::autograd::Blueprint;
-use crate::{InputLayout, Moments, Network, Scaling};
+use crate::{Acting, Blueprint, InputLayout, MakeEngine, Moments, Network, Scaling};
 
 const FORMAT_KEY: &str = "troupe_policy_format";
 const NEWEST_FORMAT: u32 = 2;
@@ -24,7 +24,8 @@ const CONFIG_SUM: &str = "config_sha256";
 #[derive(Clone)]
 pub struct Policy {
     pub network: Arc<Network>,
-    pub parameters: Vec<f32>,
+    /// They may still be on their way back from a GPU.
+    pub parameters: Later<Vec<f32>>,
     /// Of the features, where they are normalised.
     pub observations: Option<Moments>,
     /// Of discounted returns, by whose standard deviation rewards are scaled.
@@ -39,6 +40,29 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// One that has seen nothing. Its config and origin are left for the caller.
+    pub fn untrained(network: Arc<Network>, seed: u64, normalizes: bool) -> Self {
+        Self {
+            parameters: Later::now(network.initial_parameters(seed)),
+            observations: normalizes.then(|| Moments::new(network.inputs.features)),
+            returns: Moments::new(1),
+            config: String::new(),
+            score: None,
+            origin: Origin::under(network.inputs.rules, network.inputs.rules),
+            step: Some(0),
+            network,
+        }
+    }
+
+    pub fn acting(&self, make: MakeEngine) -> Result<Acting> {
+        let mut acting = Acting::new(self.network.clone(), make)?;
+        acting.load(self.parameters.get()?, self.scaling()).map(|()| acting)
+    }
+
+    pub fn weights_sum(&self) -> Result<String> {
+        Ok(sha256(bytemuck::cast_slice(self.parameters.get()?)))
+    }
+
     pub fn scaling(&self) -> Scaling {
         self.network.inputs.scaling(self.observations.as_ref())
     }
@@ -64,7 +88,7 @@ impl Policy {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut tensors = Vec::new();
         for parameter in &self.network.parameters {
-            let bytes = bytemuck::cast_slice(&self.parameters[parameter.at.clone()]);
+            let bytes = bytemuck::cast_slice(&self.parameters.get()?[parameter.at.clone()]);
             tensors.push((parameter.name.clone(), TensorView::new(Dtype::F32, parameter.shape.clone(), bytes)?));
         }
         let normalizers =
@@ -85,7 +109,7 @@ impl Policy {
             ("network".into(), serde_json::to_string(&self.network.settings)?),
             ("config".into(), self.config.clone()),
             ("origin".into(), serde_json::to_string(&self.origin)?),
-            (WEIGHTS_SUM.into(), sha256(bytemuck::cast_slice(&self.parameters))),
+            (WEIGHTS_SUM.into(), self.weights_sum()?),
             (CONFIG_SUM.into(), sha256(self.config.as_bytes())),
         ]);
         metadata.insert(ACTING_SUM.into(), self.acting_sum(&metadata));
@@ -149,7 +173,7 @@ impl Policy {
         };
         let normalizes = tensors.tensor("normalizer.observations.count").is_ok();
         let policy = Self {
-            parameters,
+            parameters: Later::now(parameters),
             observations: normalizes.then(|| moments("observations", network.inputs.features)).transpose()?,
             returns: moments("returns", 1)?,
             config: field("config")?.clone(),
@@ -167,7 +191,7 @@ impl Policy {
             metadata.contains_key(WEIGHTS_SUM) && metadata.get(key).is_some_and(|own| *own != sum)
         };
         for (key, what, sum) in [
-            (WEIGHTS_SUM, "weights", sha256(bytemuck::cast_slice(&self.parameters))),
+            (WEIGHTS_SUM, "weights", self.weights_sum()?),
             (ACTING_SUM, "normaliser, spaces or network settings", self.acting_sum(metadata)),
         ] {
             ensure!(

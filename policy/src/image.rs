@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use troupe_common::config::Channels;
 use troupe_common::space::{Dtype, Leaf, Space};
+use troupe_graph::Picture;
 
 /// A side shorter than this is a table's, not a picture's.
 const SHORTEST_SIDE: usize = 4;
@@ -12,7 +13,7 @@ const WIDEST_BOUND: f64 = 1e8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pixels {
-    /// They stay bytes, in a row of frames.
+    /// They stay bytes, in frames that stacks may share.
     Bytes,
     /// They are among the features, divided by their largest bound.
     Bounded,
@@ -29,7 +30,7 @@ pub struct Image {
     pub planes: usize,
     pub depth: usize,
     pub pixels: Pixels,
-    /// Where it starts in a row of frames, or of features.
+    /// Where it starts among the features, unless it stays bytes.
     pub offset: usize,
     /// One over its largest value.
     pub scale: f32,
@@ -74,7 +75,12 @@ impl Image {
         self.planes * self.depth
     }
 
-    /// Its place in a row of frames, or of features.
+    pub fn picture(self) -> Picture {
+        let Self { height, width, planes, depth, scale, .. } = self;
+        Picture { height, width, planes, depth, scale }
+    }
+
+    /// Its place among the features.
     pub fn span(self) -> Range<usize> {
         self.offset..self.offset + self.height * self.width * self.channels()
     }
@@ -85,28 +91,6 @@ impl Image {
             dtype.read(raw, |i, x| {
                 picture[i / self.depth * self.channels() + plane * self.depth + i % self.depth] = x as f32 * self.scale;
             });
-        }
-    }
-
-    pub(crate) fn interleave(self, raw: &[u8], frame: &mut [u8]) {
-        let plane = |i: usize| &raw[i * raw.len() / self.planes..(i + 1) * raw.len() / self.planes];
-        match (self.planes, self.depth) {
-            (1, _) => frame.copy_from_slice(raw),
-            // The usual stack of four grey frames, in a form that the compiler vectorises.
-            (4, 1) => {
-                let planes = plane(0).iter().zip(plane(1)).zip(plane(2).iter().zip(plane(3)));
-                for (pixel, ((&a, &b), (&c, &d))) in frame.as_chunks_mut().0.iter_mut().zip(planes) {
-                    *pixel = (u32::from(a) | u32::from(b) << 8 | u32::from(c) << 16 | u32::from(d) << 24).to_le_bytes();
-                }
-            }
-            _ => {
-                for i in 0..self.planes {
-                    for (pixel, part) in frame.chunks_exact_mut(self.channels()).zip(plane(i).chunks_exact(self.depth))
-                    {
-                        pixel[i * self.depth..][..self.depth].copy_from_slice(part);
-                    }
-                }
-            }
         }
     }
 }

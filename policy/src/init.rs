@@ -1,8 +1,8 @@
 //! Initial weights, from the run's seed alone.
 
-use troupe_common::seed::{Purpose, Rng};
+use std::ops::Range;
 
-use crate::Network;
+use troupe_common::seed::{Purpose, Rng};
 
 /// Vectors are made orthogonal in blocks of this many, which keeps a very wide layer's start quick.
 const BLOCK: usize = 512;
@@ -22,21 +22,28 @@ pub(crate) enum Init {
     Orthogonal(f32),
 }
 
-impl Network {
-    pub fn initial_parameters(&self, seed: u64) -> Vec<f32> {
-        let mut flat = vec![0.0; self.len()];
-        for (position, parameter) in self.parameters.iter().enumerate() {
-            let (values, mut rng) =
-                (&mut flat[parameter.at.clone()], Rng::at(seed, Purpose::Weights, &[position as u64]));
-            match parameter.init {
-                Init::Constant(value) => values.fill(value),
-                Init::Normal { mean, deviation } => values.fill_with(|| mean + deviation * rng.normal()),
-                Init::Uniform { low, high } => values.fill_with(|| rng.between(low, high) as f32),
-                Init::Orthogonal(gain) => orthogonal(values, parameter.shape[0], gain, &mut rng),
-            }
+/// A named part of the flat vector.
+#[derive(Clone, Debug)]
+pub(crate) struct Parameter {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub at: Range<usize>,
+    pub init: Init,
+}
+
+pub(crate) fn values(parameters: &[Parameter], seed: u64) -> Vec<f32> {
+    let mut flat = vec![0.0; parameters.last().map_or(0, |last| last.at.end)];
+    for (position, parameter) in parameters.iter().enumerate() {
+        let values = &mut flat[parameter.at.clone()];
+        let mut rng = Rng::at(seed, Purpose::Weights, &[position as u64]);
+        match parameter.init {
+            Init::Constant(value) => values.fill(value),
+            Init::Normal { mean, deviation } => values.fill_with(|| mean + deviation * rng.normal()),
+            Init::Uniform { low, high } => values.fill_with(|| rng.between(low, high) as f32),
+            Init::Orthogonal(gain) => orthogonal(values, parameter.shape[0], gain, &mut rng),
         }
-        flat
     }
+    flat
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {

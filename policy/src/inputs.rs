@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use troupe_common::config::{self, Channels};
+use troupe_common::frames::{self, Stack};
 use troupe_common::origin::Rules;
 use troupe_common::space::{Dtype, Leaf, Space};
 
@@ -25,7 +26,6 @@ pub struct InputLayout {
     /// All floats of a row: first those that the dense layers read, and then the images that are not bytes.
     pub features: usize,
     pub dense_features: usize,
-    pub frame_bytes: usize,
     pub rules: Rules,
 }
 
@@ -39,7 +39,7 @@ impl InputLayout {
         let fewest_axes = if leaves.iter().any(|leaf| usual(leaf).is_some()) { 3 } else { 2 };
         let asked =
             |leaf: &Leaf| Image::of(leaf, settings.channels).filter(|_| is_asked && leaf.shape.len() >= fewest_axes);
-        let (mut features, mut frame_bytes) = (0, 0);
+        let mut features = 0;
         let take = |end: &mut usize, count: usize| std::mem::replace(end, *end + count)..*end;
         let mut parts = Vec::new();
         for leaf in &leaves {
@@ -53,17 +53,11 @@ impl InputLayout {
         }
         let dense_features = features;
         for (leaf, encoding) in &mut parts {
-            if let Encoding::Image(image) = encoding {
-                let end = if image.pixels == Pixels::Bytes { &mut frame_bytes } else { &mut features };
-                image.offset = take(end, leaf.elements()).start;
+            if let Encoding::Image(image @ Image { pixels: Pixels::Bounded | Pixels::Unbounded, .. }) = encoding {
+                image.offset = take(&mut features, leaf.elements()).start;
             }
         }
-        Self { parts, row_bytes: space.row_bytes(), features, dense_features, frame_bytes, rules }
-    }
-
-    /// The features that are images.
-    pub fn pictures(&self) -> Range<usize> {
-        self.dense_features..self.features
+        Self { parts, row_bytes: space.row_bytes(), features, dense_features, rules }
     }
 
     /// Whether some image is one that the first rules would read as plain numbers.
@@ -78,9 +72,25 @@ impl InputLayout {
         })
     }
 
-    /// Writes one checked observation's features, not yet normalised, and its frames.
+    pub fn byte_images(&self) -> impl Iterator<Item = (&Leaf, Image)> {
+        self.images().filter(|(_, image)| image.pixels == Pixels::Bytes)
+    }
+
+    pub fn stacks(&self) -> Vec<Stack> {
+        self.byte_images().map(|(leaf, image)| Stack { bytes: leaf.bytes.clone(), planes: image.planes }).collect()
+    }
+
+    /// The layout of the rows of a trajectory, which has its frames apart.
+    pub fn without_frames(&self) -> Self {
+        let stacks = self.stacks();
+        let moved = |(leaf, encoding): &(Leaf, Encoding)| Some((frames::outside(&stacks, leaf)?, encoding.clone()));
+        let row_bytes = self.row_bytes - stacks.iter().map(|stack| stack.bytes.len()).sum::<usize>();
+        Self { parts: self.parts.iter().filter_map(moved).collect(), row_bytes, ..*self }
+    }
+
+    /// Writes one checked observation's features, not yet normalised.
     #[inline]
-    pub fn encode(&self, row: &[u8], features: &mut [f32], frames: &mut [u8]) {
+    pub fn encode(&self, row: &[u8], features: &mut [f32]) {
         for (leaf, encoding) in &self.parts {
             let raw = &row[leaf.bytes.clone()];
             match encoding {
@@ -101,9 +111,7 @@ impl InputLayout {
                         first += count;
                     }
                 }
-                Encoding::Image(image) if image.pixels == Pixels::Bytes => {
-                    image.interleave(raw, &mut frames[image.span()])
-                }
+                Encoding::Image(Image { pixels: Pixels::Bytes, .. }) => {}
                 Encoding::Image(image) => image.convert(leaf.dtype, raw, &mut features[image.span()]),
             }
         }
@@ -139,13 +147,13 @@ pub struct Scaling {
 
 impl Scaling {
     /// Normalised features are clipped to this many standard deviations.
-    pub const CLIP: f32 = 10.0;
+    pub const CLIP: u16 = 10;
 
     #[inline]
     pub fn apply(&self, rows: &mut [f32]) {
         for row in rows.chunks_exact_mut(self.mean.len().max(1)) {
             for (x, (mean, scale)) in row.iter_mut().zip(self.mean.iter().zip(&self.scale)) {
-                *x = ((*x - mean) * scale).clamp(-Self::CLIP, Self::CLIP);
+                *x = ((*x - mean) * scale).clamp(-f32::from(Self::CLIP), Self::CLIP.into());
             }
         }
     }
@@ -170,19 +178,24 @@ mod tests {
         let space = Space::Tuple { items: vec![picture, Space::vector(&[0.0], &[1.0])] };
         assert_eq!(layout(&space, Channels::Auto).images().count(), 0);
         let (raw, mut features) = ((0..33).map(|i| i as f32).collect::<Vec<_>>(), [0.0; 33]);
-        layout(&space, Channels::First).encode(bytemuck::cast_slice(&raw), &mut features, &mut []);
+        layout(&space, Channels::First).encode(bytemuck::cast_slice(&raw), &mut features);
         assert_eq!(features[..5], [32.0, 0.0, 4.0, 0.25, 4.25]);
     }
 
     #[test]
     fn every_order_of_axes_gives_the_same_frame() {
         let frame = |shape: &[usize], place: &dyn Fn(usize, usize) -> usize| {
-            let (layout, mut raw, mut frame) = (layout(&pixels(shape), Channels::Auto), [0; 120], vec![0; 120]);
+            let picture = layout(&pixels(shape), Channels::Auto).byte_images().next().unwrap().1.picture();
+            let (mut raw, mut frame) = ([0; 120], vec![0.0; 120]);
             (0..120).for_each(|i| raw[place(i / 4, i % 4)] = i as u8);
-            layout.encode(&raw, &mut [], &mut frame);
+            troupe_graph::Picture { scale: 1.0, ..picture }.assemble(
+                &raw,
+                &Vec::from_iter(0..picture.planes as u32),
+                &mut frame,
+            );
             frame
         };
-        let expected: Vec<u8> = (0..120).collect();
+        let expected: Vec<f32> = (0..120u8).map(f32::from).collect();
         assert_eq!(frame(&[5, 6, 4], &|pixel, channel| pixel * 4 + channel), expected);
         assert_eq!(frame(&[4, 5, 6], &|pixel, channel| channel * 30 + pixel), expected);
         assert_eq!(frame(&[2, 2, 5, 6], &|pixel, channel| channel * 30 + pixel), expected);
@@ -193,8 +206,8 @@ mod tests {
     fn choices_become_one_hot_and_only_boxes_are_normalised() {
         let space = Space::Tuple { items: vec![Space::Discrete { n: 3, start: -1 }, pixels(&[2])] };
         let (layout, mut features) = (layout(&space, Channels::Auto), [9.0; 5]);
-        layout.encode(&[&1i64.to_le_bytes()[..], &[4, 200]].concat(), &mut features, &mut []);
+        layout.encode(&[&1i64.to_le_bytes()[..], &[4, 200]].concat(), &mut features);
         layout.scaling(Some(&Moments { count: 1.0, mean: vec![2.0; 5], variance: vec![4.0; 5] })).apply(&mut features);
-        assert_eq!(features, [0.0, 0.0, 1.0, 1.0, Scaling::CLIP]);
+        assert_eq!(features, [0.0, 0.0, 1.0, 1.0, 10.0]);
     }
 }

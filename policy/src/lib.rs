@@ -1,29 +1,31 @@
-//! Networks over one flat parameter vector: their description, backends, distributions and files.
+//! Networks over one flat parameter vector: their description, distributions, acting and files.
 //!
-//! This crate knows nothing of environments, losses or the wire.
+//! This crate knows nothing of environments, losses, devices or the wire.
 
 mod acting;
-pub mod autograd;
-mod backend;
+mod custom;
 mod distribution;
 mod file;
+mod forward;
 mod image;
 mod init;
 mod inputs;
 mod moments;
-mod native;
 mod network;
 mod onnx;
-pub mod parity;
-mod scorer;
 
-pub use self::acting::Acting;
-pub use self::backend::{Adam, Backend, Block, Heads, Inputs, Loss, MakeBackend, Sequence, Sequences, Tally, Use};
+use anyhow::Result;
+use troupe_graph::{Engine, Plan};
+
+pub use self::acting::{Acting, Decision, Manner};
+pub use self::custom::{Blueprint, CustomNetwork, Sizes};
 pub use self::distribution::Distribution;
 pub use self::file::Policy;
+pub use self::forward::{FrameColumns, Memory, ObservationColumns, Outputs};
 pub use self::image::{Image, Pixels};
 pub use self::inputs::{Encoding, InputLayout, Scaling};
 pub use self::moments::Moments;
-pub use self::native::Native;
-pub use self::network::{Dense, Layer, Network, Recurrence};
-pub use self::scorer::Scorer;
+pub use self::network::Network;
+
+/// How the program hands a device to whatever has made a plan for this network.
+pub type MakeEngine<'a> = &'a dyn Fn(&Plan, &Network) -> Result<Box<dyn Engine>>;

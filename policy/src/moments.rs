@@ -16,27 +16,41 @@ impl Moments {
         Self { count: 0.0, mean: vec![0.0; width], variance: vec![1.0; width] }
     }
 
-    /// Takes in a block of rows (Chan et al., 1979).
-    pub fn update(&mut self, rows: &[f32]) {
-        let width = self.mean.len();
-        if rows.is_empty() {
-            return;
-        }
-        // Sums are taken around the first row, so that a large offset costs no precision.
-        let (origin, mut sums, mut squares) = (&rows[..width], vec![0.0; width], vec![0.0; width]);
-        for row in rows.chunks_exact(width) {
-            for ((sum, square), (&x, &origin)) in sums.iter_mut().zip(&mut squares).zip(row.iter().zip(origin)) {
-                let x = f64::from(x) - f64::from(origin);
-                (*sum, *square) = (*sum + x, *square + x * x);
+    /// Of one block of rows.
+    pub fn of(rows: &[f32], width: usize) -> Self {
+        let mut own = Self::new(width);
+        let Some(origin) = rows.get(..width).filter(|_| width > 0) else { return own };
+        own.count = (rows.len() / width) as f64;
+        // Narrow rows are summed several at a time, so that the loop fills a vector.
+        let origins: Vec<f64> =
+            origin.iter().map(|&x| x.into()).cycle().take(width * 32usize.div_ceil(width)).collect();
+        let mut sums = vec![0.0; origins.len()];
+        let mut squares = sums.clone();
+        for run in rows.chunks(origins.len()) {
+            for ((sum, square), (&x, origin)) in sums.iter_mut().zip(&mut squares).zip(run.iter().zip(&origins)) {
+                // Sums are taken around the first row, so that a large offset costs no precision.
+                let x = f64::from(x) - origin;
+                *sum += x;
+                *square += x * x;
             }
         }
-        let (old, new) = (self.count, (rows.len() / width) as f64);
-        self.count += new;
         for i in 0..width {
-            let shift = f64::from(origin[i]) + sums[i] / new - self.mean[i];
-            let spread = (squares[i] - sums[i] * sums[i] / new).max(0.0);
-            self.variance[i] = (self.variance[i] * old + spread + shift * shift * old * new / self.count) / self.count;
-            self.mean[i] += shift * new / self.count;
+            let [shift, square] = [&sums, &squares].map(|all| all[i..].iter().step_by(width).sum::<f64>() / own.count);
+            own.mean[i] = origins[i] + shift;
+            own.variance[i] = (square - shift * shift).max(0.0);
+        }
+        own
+    }
+
+    /// Takes in the rows of another (Chan et al., 1979).
+    pub fn add(&mut self, other: &Self) {
+        let old = self.count;
+        self.count += other.count;
+        for i in 0..self.mean.len() {
+            let shift = other.mean[i] - self.mean[i];
+            let between = shift * shift * old * other.count / self.count;
+            self.variance[i] = (self.variance[i] * old + other.variance[i] * other.count + between) / self.count;
+            self.mean[i] += shift * other.count / self.count;
         }
     }
 
@@ -66,7 +80,7 @@ mod tests {
     fn blocks_give_the_moments_of_all_their_rows() {
         let rows: Vec<f32> = (0..60).map(|i| if i % 2 == 0 { 1e6 + i as f32 } else { (i * i % 7) as f32 }).collect();
         let mut moments = Moments::new(2);
-        rows.chunks(14).for_each(|block| moments.update(block));
+        rows.chunks(14).for_each(|block| moments.add(&Moments::of(block, 2)));
         for column in 0..2 {
             let values = || rows.iter().skip(column).step_by(2).map(|&x| f64::from(x));
             let mean = values().sum::<f64>() / 30.0;

@@ -2,7 +2,7 @@
 
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use troupe_common::space::{Dtype, Space, Spaces};
-use troupe_common::trajectory::{Trajectory, TrajectoryShape};
+use troupe_common::trajectory::{Trajectory, TrajectoryShape, WeightsVersion};
 use troupe_proto::{Weights, decode_trajectory, encode_trajectory};
 
 fn trajectories(criterion: &mut Criterion) {
@@ -21,13 +21,14 @@ fn trajectories(criterion: &mut Criterion) {
             truncated: vec![0; steps],
             ..Trajectory::default()
         };
-        let shape = TrajectoryShape::new(&Spaces::new(observation, Space::discrete(2)), length, 0);
-        let (encoded, mut group) = (encode_trajectory(trajectory.clone(), 0), criterion.benchmark_group(name));
+        let shape = TrajectoryShape::new(&Spaces::new(observation, Space::discrete(2)), Vec::new(), length, 0);
+        let (encoded, mut group) =
+            (encode_trajectory(trajectory.clone(), WeightsVersion(0)), criterion.benchmark_group(name));
         group.throughput(Throughput::Bytes(encoded.len() as u64));
         group.bench_function("encode", |run| {
             run.iter_batched(
                 || trajectory.clone(),
-                |trajectory| encode_trajectory(trajectory, 0),
+                |trajectory| encode_trajectory(trajectory, WeightsVersion(0)),
                 BatchSize::PerIteration,
             )
         });
@@ -40,9 +41,9 @@ fn trajectories(criterion: &mut Criterion) {
 /// As many as the Nature CNN has.
 fn weights(criterion: &mut Criterion) {
     let (parameters, mut group) = (vec![0.5; 1_687_719], criterion.benchmark_group("weights"));
-    let encoded = Weights::encode(0, &parameters, &[], &[]);
+    let encoded = Weights::encode(WeightsVersion(0), &parameters, &[], &[]);
     group.throughput(Throughput::Bytes(encoded.len() as u64));
-    group.bench_function("encode", |run| run.iter(|| Weights::encode(0, &parameters, &[], &[])));
+    group.bench_function("encode", |run| run.iter(|| Weights::encode(WeightsVersion(0), &parameters, &[], &[])));
     group.bench_function("decode", |run| run.iter(|| Weights::decode(encoded.clone()).unwrap()));
 }
 

@@ -1,7 +1,7 @@
 //! Curves as SVG: each series is the mean of its runs, with a band of one standard deviation.
 
 use maud::{Markup, html};
-use troupe_learner::report::mean_and_deviation;
+use troupe_common::metrics::mean_and_deviation;
 
 const SAMPLES: usize = 240;
 /// The plot's left, top, right and bottom in a picture of 560 by 340.

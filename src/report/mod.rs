@@ -6,13 +6,14 @@ mod page;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use troupe_common::config::Config;
 use troupe_common::error::Refusal;
+use troupe_common::metrics::mean_and_deviation;
 use troupe_common::say;
-use troupe_learner::report::{Outcome, Status, mean_and_deviation};
+use troupe_runs::{Folder, Outcome, Status};
 
 use crate::cli;
 
@@ -36,26 +37,23 @@ struct Run {
 
 impl Run {
     fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.toml");
-        let config = Config::from_toml(
-            &std::fs::read_to_string(&path).context("it has no config.toml to read")?,
-            &path.display().to_string(),
-        )?;
-        let (metrics, mut points) =
-            (std::fs::read_to_string(folder.join("metrics.jsonl")).unwrap_or_default(), Vec::new());
+        let folder = Folder(folder.into());
+        let config = folder.config()?;
+        let metrics = std::fs::read_to_string(folder.metrics_file()).unwrap_or_default();
+        let mut points = Vec::new();
         for (number, line) in metrics.split_inclusive('\n').enumerate() {
             match serde_json::from_str(line) {
                 Ok(point) => points.push(point),
                 // A live run may be in the middle of its last line.
                 Err(_) if !line.ends_with('\n') || line.trim().is_empty() => {}
                 Err(error) => say::warning(format_args!(
-                    "line {} of {}/metrics.jsonl is left out: {error}",
+                    "line {} of {} is left out: {error}",
                     number + 1,
-                    folder.display()
+                    folder.metrics_file().display()
                 )),
             }
         }
-        Ok(Self { name: folder.display().to_string(), config, status: Status::of_folder(folder)?, points })
+        Ok(Self { name: folder.to_string(), config, status: Status::of_folder(&folder)?, points })
     }
 
     fn is_unfinished(&self) -> bool {

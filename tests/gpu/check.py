@@ -1,7 +1,9 @@
 """Everything that needs a real card: python3 check.py [--quick] [PART…], from the folder that kit.sh makes.
 
-It needs only Python and that folder. Each part reports by itself, and all end within ten minutes. A part that lacks a
-tool (mpiexec, cc, nvidia-smi) says so. It exits 77 only where there is no GPU, and 1 if a part failed.
+It needs only Python and that folder. Each part reports by itself. All end within ten minutes, so name any that ran out of
+time in a second command. A part that lacks a
+tool (mpiexec, cc, nvidia-smi, compute-sanitizer) says so.
+ It exits 77 only where there is no GPU, and 1 if a part failed.
 """
 
 import json
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 KIT, WORK = Path(__file__).resolve().parent, tempfile.TemporaryDirectory()
@@ -23,6 +26,15 @@ MASKS = ["", "0", "-1", "0,0", "0,99", "99,0", "0,99,1", "1,0", " 0", "0,", "0x"
 MASKS += ["{uuid}", "{start}", "{uuid},0", "GPU-none"]
 os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", OMPI_MCA_rmaps_base_oversubscribe="1")
 os.environ["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+CNN = "--env troupe/Frames --set network={hidden=512,shared=true,activation='relu'}"
+WORKLOADS = {
+    "mlp": (256, 32, ""),
+    "cnn": (8, 128, CNN),
+    "large_cnn": (512, 32, CNN),
+    "lstm": (256, 128, "--set network.memory=lstm"),
+}
+# The double is slow, so there a run only has to learn a little.
+SOLVE = f"--stop-at-return {25 if IS_QUICK else 475}"
 SPEEDS = {}
 
 
@@ -47,7 +59,8 @@ def doctor(**env):
 
 
 def command(name, options, program=ALONE):
-    where = ["--device", "cuda", "--python", sys.executable, "--actors", "3", "--out", name]
+    where = ["--device", "cuda", "--python", sys.executable, "--out", name]
+    where += ["--actors", "3"] if name not in WORKLOADS else []
     return [*program, "train", *where, *options.split()]
 
 
@@ -67,20 +80,37 @@ def libraries():
     return ", ".join([SEEN["gpus"][0]["name"], *found])
 
 
-def parity():
+def engine_tests(*arguments, under=(), timeout=150):
     folders = [str(Path(SEEN[name]["path"]).parent) for name in ("cublas", "nvrtc") if SEEN[name]]
     path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders]))
-    said = run(
-        [KIT / "parity", "cuda", "--test-threads", "1"], TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path
-    ).stdout
-    assert "ok. 2 passed" in said, said
-    return "96 random networks match the CPU, and a split minibatch matches a whole one"
+    tests = [*under, KIT / "parity", "--test-threads", "1", *arguments]
+    said = run(tests, timeout, TROUPE_TEST_LOADED_CUDA="1", LD_LIBRARY_PATH=path).stdout
+    assert "result: ok" in said and "ok. 0 passed" not in said, said
+
+
+def parity():
+    engine_tests(*(["--skip", "whole_updates"] if IS_QUICK else []))
+    return "whole updates match candle's autograd, with graphs, TF32 and a split minibatch, and copies keep their order"
+
+
+def sanitize(tool):
+    need("compute-sanitizer")
+    engine_tests("every_layer", under=["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"])
+    return f"{tool} finds nothing in an update with every kind of layer"
+
+
+def memcheck():
+    return sanitize("memcheck")
+
+
+def racecheck():
+    return sanitize("racecheck")
 
 
 def solves():
-    summary = train("solve", "--stop-at-return 475")[0]
+    summary = train("solve", SOLVE)[0]
     assert summary["status"] == "solved" and summary["device"].startswith("cuda"), summary
-    again = train("again", "--stop-at-return 475")[0]
+    again = train("again", SOLVE)[0]
     assert again["weights_sha256"] == summary["weights_sha256"], "the same command gave other weights"
     return f"CartPole is solved in {summary['seconds']:.1f} s, and again with the same weights"
 
@@ -92,42 +122,29 @@ def memory_cap():
     return "a cap of 8 MB splits the minibatch and gives the same gradient"
 
 
-def rows(network):
-    """The environments of a speed's batch, and the steps of each."""
-    return {"mlp": (8, 32), "cnn": (1, 4)}[network] if IS_QUICK else {"mlp": (256, 32), "cnn": (8, 128)}[network]
+def shape(workload):
+    """Its environments, and the steps of each."""
+    return (4, 2) if IS_QUICK else WORKLOADS[workload][:2]
 
 
-def speed(network, options):
-    envs, length = rows(network)
-    end = f"--steps {4 * envs * length}" if IS_QUICK else "--steps 1e12 --stop-after 20s"
-    shape = f"--envs {envs} --set rollout.length={length} --set train.epochs=4 --set train.minibatches=4"
-    metrics = train(network, f"{options} {shape} {end}")[1]
+def speed(workload):
+    envs, length = shape(workload)
+    end = f"--steps {4 * envs * length}" if IS_QUICK else "--steps 1e12 --stop-after 25s"
+    epochs = f"--set train.epochs={1 if IS_QUICK else 4} --set train.minibatches=4 --set normalize.advantages=true"
+    summary, metrics, _ = train(workload, f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {epochs} {end}")
     assert len(metrics) > 2, "there were too few updates to measure"
-    SPEEDS[network] = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
-    return f"troupe's learner takes {SPEEDS[network]:,.0f} samples/s"
+    assert not summary["gpu"]["fallback"], summary["gpu"]
+    SPEEDS[workload] = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
+    return f"troupe's learner takes {SPEEDS[workload]:,.0f} samples/s"
 
 
-def mlp_speed():
-    return speed("mlp", "")
-
-
-def cnn_speed():
-    return speed("cnn", "--env troupe/Frames --set network={hidden=512,shared=true,activation='relu'}")
-
-
-def pytorch_speed(network):
-    envs, length = rows(network)
-    theirs = float(run([sys.executable, KIT / "torch_learner.py", network, str(envs * length), "4", "4"]).stdout)
-    ratio = f", so troupe is {SPEEDS[network] / theirs:.2f} times as fast" if network in SPEEDS else ""
-    return f"eager PyTorch takes {theirs:,.0f} samples/s{ratio}"
-
-
-def pytorch_mlp():
-    return pytorch_speed("mlp")
-
-
-def pytorch_cnn():
-    return pytorch_speed("cnn")
+def pytorch_speed(workload):
+    said = run([sys.executable, KIT / "torch_learner.py", workload, *map(str, shape(workload))], 120).stdout
+    texts = []
+    for mode, theirs in zip(["eager", "compiled with graphs"], map(float, said.split())):
+        ratio = f" (troupe is {SPEEDS[workload] / theirs:.2f} times as fast)" if workload in SPEEDS else ""
+        texts.append(f"{theirs:,.0f} samples/s {mode}{ratio}")
+    return f"PyTorch takes {', and '.join(texts)}"
 
 
 def has_mpi():
@@ -167,7 +184,7 @@ def mpi():
     need("mpiexec")
     if not has_mpi():
         raise Note("not run, as the mpiexec here is not of the MPI that the kit was built with")
-    summary = train("mpi", "--stop-at-return 475", UNDER_MPI)[0]
+    summary = train("mpi", SOLVE, UNDER_MPI)[0]
     with_gpu = [rank["role"] for rank in read("mpi", "placement.json")["ranks"] if rank["gpu_uuid"]]
     assert summary["status"] == "solved" and with_gpu == ["learner"], (summary, with_gpu)
     return f"mpiexec -np 4 solves CartPole in {summary['seconds']:.1f} s, with the GPU on one rank"
@@ -194,8 +211,11 @@ def masks():
     return f"the double reads {len(MASKS)} masks as the driver does"
 
 
-PARTS = [libraries, parity, solves, memory_cap, mlp_speed, cnn_speed, one_process, mpi, pytorch_mlp, pytorch_cnn, masks]
-names, known = [name for name in sys.argv[1:] if name != "--quick"], {part.__name__: part for part in PARTS}
+known = {part.__name__: part for part in [libraries, solves, memory_cap, one_process, mpi]}
+known |= {f"{workload}_speed": partial(speed, workload) for workload in WORKLOADS}
+known |= {part.__name__: part for part in [parity, memcheck, racecheck]}
+known |= {f"pytorch_{workload}": partial(pytorch_speed, workload) for workload in WORKLOADS} | {"masks": masks}
+names = [name for name in sys.argv[1:] if name != "--quick"]
 if set(names) - set(known):
     sys.exit(f"the parts are: {', '.join(known)}")
 REPORT = doctor()

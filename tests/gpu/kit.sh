@@ -9,7 +9,7 @@ strip -o "$kit/troupe" target/release/troupe
 # Last, so that target/release/troupe is left as `make build` makes it.
 cargo build --release --locked
 strip -o "$kit/troupe-mpi" target/release/troupe
-parity=$(cargo test --release --locked --workspace --test backends --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')
+parity=$(cargo test --release --locked --workspace --test cuda --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')
 strip -o "$kit/parity" "${parity:?the parity tests do not build}"
 cp -r tests/gpu/*.py tests/fake-cuda "$kit"
 du -sh "$kit"

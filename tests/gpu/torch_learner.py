@@ -1,4 +1,9 @@
-"""Prints the samples a second of PPO's update in eager PyTorch, on the network and batch that check.py gives troupe."""
+"""Prints the samples a second of PPO's update in PyTorch: eager, and then compiled and captured as a CUDA graph.
+
+    torch_learner.py WORKLOAD ENVS LENGTH [DEVICE]
+
+The networks, epochs and minibatches are those that check.py gives troupe. The rollout is uploaded for each update.
+"""
 
 import sys
 import time
@@ -6,58 +11,115 @@ import time
 import torch
 from torch import nn
 
-is_cnn, rows, epochs, minibatches = sys.argv[1] == "cnn", *map(int, sys.argv[2:5])
-device = torch.device(sys.argv[5] if sys.argv[5:] else "cuda")
+EPOCHS = MINIBATCHES = 4
+workload, envs, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+device = torch.device(sys.argv[4] if sys.argv[4:] else "cuda")
+torch.set_float32_matmul_precision("high")
+torch.backends.cudnn.benchmark = True
+# With memory, a minibatch is made of whole rollouts.
+sequences, steps = (envs, length) if workload == "lstm" else (envs * length, 1)
 
 
-def mlp(outputs):
-    return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+def mlp(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
 
 
-if is_cnn:
-    layers = [
-        nn.Conv2d(4, 32, 8, 4),
-        nn.Conv2d(32, 64, 4, 2),
-        nn.Conv2d(64, 64, 3),
-        nn.Sequential(nn.Flatten(), nn.Linear(3136, 512)),
-    ]
-    parts = [
-        nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))),
-        nn.Linear(512, 2),
-        nn.Linear(512, 1),
-    ]
-    rollout = torch.randint(256, (rows, 4, 84, 84), dtype=torch.uint8)
+if "cnn" in workload:
+    layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(3136, 512)]
+    parts = [nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))), nn.Linear(512, 2), nn.Linear(512, 1)]
+    del parts[0][7]
+    rollout = torch.randint(256, (sequences, steps, 4, 84, 84), dtype=torch.uint8)
 else:
-    parts, rollout = [nn.Identity(), mlp(2), mlp(1)], torch.randn(rows, 4)
+    torso, width = (nn.Sequential(nn.Linear(4, 64), nn.Tanh()), 64) if workload == "lstm" else (nn.Identity(), 4)
+    parts, rollout = [torso, mlp(width, 2), mlp(width, 1)], torch.randn(sequences, steps, 4)
+cell = nn.LSTMCell(64, 64).to(device)
 torso, policy, value = network = nn.ModuleList(parts).to(device)
-optimiser = torch.optim.Adam(network.parameters(), 1e-4, eps=1e-5, fused=True)
-actions, (old, advantages, targets) = torch.randint(2, (rows, 1), device=device), torch.randn(3, rows, device=device)
+parameters = [*network.parameters(), *(cell.parameters() if workload == "lstm" else [])]
+optimiser = torch.optim.Adam(parameters, 1e-4, eps=1e-5, fused=True, capturable=device.type == "cuda")
+rollout, observations = rollout.pin_memory() if device.type == "cuda" else rollout, rollout.to(device)
+actions = torch.randint(2, (sequences, steps), device=device)
+keep, old, advantages, targets = torch.rand(4, sequences, steps, device=device)
+picked = torch.arange(sequences // MINIBATCHES, device=device)
 
 
-def update():
-    observations = rollout.to(device)
-    features = lambda picked: torso(observations[picked] / 255 if is_cnn else observations[picked])  # noqa: E731
-    with torch.no_grad():
-        value(features(slice(None)))
-    for _ in range(epochs):
-        for picked in torch.randperm(rows, device=device).chunk(minibatches):
-            hidden, advantage = features(picked), advantages[picked]
-            logs, advantage = policy(hidden).log_softmax(1), (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-            ratio = (logs.gather(1, actions[picked])[:, 0] - old[picked]).exp()
-            loss = (
-                -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
-                + 0.01 * (logs.exp() * logs).sum(1).mean()
-            )
-            optimiser.zero_grad()
-            (loss + 0.5 * (value(hidden)[:, 0] - targets[picked]).square().mean()).backward()
-            nn.utils.clip_grad_norm_(network.parameters(), 0.5)
-            optimiser.step()
-    return loss.item()
+def embed(rows):
+    x = observations[rows].flatten(0, 1)
+    return torso(x / 255 if "cnn" in workload else x).unflatten(0, (-1, steps))
 
 
-update()
-began, updates = time.perf_counter(), 0
-while time.perf_counter() - began < 5:
+def remember(x, hidden, state, goes_on):
+    hidden, state = cell(x, (hidden, state))
+    return hidden, hidden * goes_on, state * goes_on
+
+
+def loss(hidden, rows):
+    logs, advantage = policy(hidden).log_softmax(-1), advantages[rows]
+    advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    ratio = (logs.gather(-1, actions[rows][..., None])[..., 0] - old[rows]).exp()
+    gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+    error = (value(hidden)[..., 0] - targets[rows]).square().mean()
+    return 0.5 * error - gain + 0.01 * (logs.exp() * logs).sum(-1).mean()
+
+
+def features(rows):
+    x = embed(rows)
+    if workload != "lstm":
+        return x
+    outputs, carried = [], x.new_zeros(2, len(x), 64).unbind()
+    for own, goes_on in zip(x.unbind(1), keep[rows, :, None].unbind(1)):
+        output, *carried = remember(own, *carried, goes_on)
+        outputs.append(output)
+    return torch.stack(outputs, 1)
+
+
+def descend():
+    optimiser.zero_grad()
+    loss(features(picked), picked).backward()
+    nn.utils.clip_grad_norm_(parameters, 0.5)
+    optimiser.step()
+
+
+everything = torch.arange(sequences, device=device)
+
+
+@torch.no_grad()
+def estimate():
+    value(features(everything))
+
+
+def captured(work):
+    if device.type != "cuda":
+        return work
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            work()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def samples_per_second(estimate, descend):
+    def update():
+        observations.copy_(rollout, non_blocking=True)
+        estimate()
+        for _ in range(EPOCHS):
+            for rows in torch.randperm(sequences, device=device).chunk(MINIBATCHES):
+                picked.copy_(rows)
+                descend()
+        parameters[0].sum().item()
+
     update()
-    updates += 1
-print(updates * rows / (time.perf_counter() - began))
+    began, updates = time.perf_counter(), 0
+    while time.perf_counter() - began < 3:
+        update()
+        updates += 1
+    return updates * envs * length / (time.perf_counter() - began)
+
+
+print(samples_per_second(estimate, descend), flush=True)
+# A whole unrolled rollout would take minutes to compile, so the cell is compiled by itself.
+embed, remember, loss = (torch.compile(part, dynamic=False) for part in (embed, remember, loss))
+print(samples_per_second(captured(estimate), captured(descend)))

@@ -132,6 +132,16 @@ pub struct Train {
     pub threads: Option<usize>,
     #[serde(with = "optional")]
     pub gpu_memory: Option<GpuMemory>,
+    pub precision: Precision,
+    pub graphs: bool,
+}
+
+/// Of a GPU's large matrix products.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Tf32,
+    F32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -207,6 +217,21 @@ impl Config {
     /// The text of `config.toml`.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("a config is made from TOML values")
+    }
+}
+
+/// For a field that takes a resolved config to another process. JSON alone could not hold every TOML value.
+pub mod as_toml {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Config;
+
+    pub fn serialize<S: Serializer>(config: &Config, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&config.to_toml())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Config, D::Error> {
+        toml::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 

@@ -60,7 +60,7 @@ impl Config {
             (&["network.log_std_init"], !run.has_real_actions, "no action is continuous"),
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
             (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
-            (&["train.gpu_memory"], !run.is_on_gpu, "the learner is on the CPU"),
+            (&["train.gpu_memory", "train.precision", "train.graphs"], !run.is_on_gpu, "the learner is on the CPU"),
             (&["train.threads"], run.is_on_gpu, "the learner is on a GPU"),
             (&["rollout.isolate"], !run.is_python, "the environment is not a Python one"),
         ];

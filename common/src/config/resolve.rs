@@ -14,7 +14,7 @@ const ENV_ARGS: &str = "env_args";
 /// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
 const INSIDE: &str = "env_args..";
 /// Keys whose values are words from a list, which users may type in any case.
-const WORDS: [&str; 8] = [
+const WORDS: [&str; 9] = [
     "algo",
     "preset",
     "network.activation",
@@ -23,7 +23,10 @@ const WORDS: [&str; 8] = [
     "train.lr_schedule",
     "train.clip_schedule",
     "train.backend",
+    "train.precision",
 ];
+/// Keys that the first release would refuse, and that matter only to the learner.
+const LEARNERS_OWN: [&str; 2] = ["train.precision", "train.graphs"];
 
 static DEFAULTS: LazyLock<Settings> =
     LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
@@ -218,6 +221,27 @@ impl Config {
     /// Reads what [`Config::to_toml`] wrote.
     pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
         Settings::parse(text, origin)?.resolve()
+    }
+
+    fn to_toml_without(&self, is_left_out: impl Fn(&str, &Value) -> bool) -> String {
+        let mut all = Table::try_from(self).expect("a config is made from TOML values");
+        for key in LEARNERS_OWN {
+            let (table, name) = key.split_once('.').expect("each is in a table");
+            all[table]
+                .as_table_mut()
+                .expect("a config has every table")
+                .retain(|own, value| own != name || !is_left_out(key, value));
+        }
+        all.to_string()
+    }
+
+    /// For a policy file. The first release can read it, unless the run sets a later key.
+    pub fn to_stored_toml(&self) -> String {
+        self.to_toml_without(|key, value| DEFAULTS.get(key) == Some(value))
+    }
+
+    pub fn to_toml_for_actors(&self) -> String {
+        self.to_toml_without(|_, _| true)
     }
 
     /// Reads a learner's config, less the keys of later releases. A learner turns away an actor that would need them.

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use troupe_common::config::Timeout;
 use troupe_common::error;
-use troupe_common::process::{self, Apart, Signal};
+use troupe_process::{self as process, Apart, Signal};
 
 use crate::{Fault, FaultKind};
 

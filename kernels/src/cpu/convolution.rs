@@ -1,10 +1,10 @@
 //! Convolutions as products that read each patch where it lies in its image, and copy none.
 
+use super::Cpu;
 use super::operands::{Activate, Add, Matrix, Packed};
 use super::product::{Product, Start};
 use super::sums::ColumnSums;
-use super::{Aligned, Cpu};
-use crate::{Convolution, Images, View, ViewMut, Weights, Window};
+use crate::{Convolution, Images, Picture, View, ViewMut, Weights, Window};
 
 /// Where each patch starts, in `count` images that are `step` apart.
 fn corners(window: Window, count: usize, step: usize) -> Vec<u32> {
@@ -25,18 +25,53 @@ fn lines(window: Window) -> (impl Iterator<Item = (usize, usize)>, usize) {
     ((0..window.size).map(move |down| (down * len, down * window.width * window.channels)), len)
 }
 
+impl Picture {
+    /// Writes the image that is made of these of `frames`, as `[height][width][channel]`.
+    #[inline(always)]
+    pub fn assemble(self, frames: &[u8], stack: &[u32], image: &mut [f32]) {
+        let frame = |number: u32| &frames[number as usize * self.frame_len()..][..self.frame_len()];
+        match (stack, self.depth) {
+            (&[only], _) => {
+                image.iter_mut().zip(frame(only)).for_each(|(to, &from)| *to = f32::from(from) * self.scale)
+            }
+            // The usual stack of four grey frames, in two loops that the compiler vectorises.
+            (&[a, b, c, d], 1) => {
+                const RUN: usize = 256;
+                let mut pixels = [0u32; RUN];
+                for (run, image) in image.chunks_mut(4 * RUN).enumerate() {
+                    let [a, b, c, d] = [a, b, c, d].map(|number| &frame(number)[run * RUN..]);
+                    for (pixel, ((&a, &b), (&c, &d))) in pixels.iter_mut().zip(a.iter().zip(b).zip(c.iter().zip(d))) {
+                        *pixel = u32::from(a) | u32::from(b) << 8 | u32::from(c) << 16 | u32::from(d) << 24;
+                    }
+                    let bytes: &[u8] = bytemuck::cast_slice(&pixels);
+                    image.iter_mut().zip(bytes).for_each(|(to, &from)| *to = f32::from(from) * self.scale);
+                }
+            }
+            (_, depth) => {
+                for (plane, &number) in stack.iter().enumerate() {
+                    for (pixel, own) in image.chunks_exact_mut(self.channels()).zip(frame(number).chunks_exact(depth)) {
+                        let pairs = pixel[plane * depth..].iter_mut().zip(own);
+                        pairs.for_each(|(to, &from)| *to = f32::from(from) * self.scale);
+                    }
+                }
+            }
+        }
+    }
+}
+
 impl Cpu {
     /// One image in each row. Frames are converted into `spare`.
     fn floats<'a>(&self, len: usize, count: usize, images: Images<'a, Self>, spare: &'a mut [f32]) -> Matrix<'a> {
         match images {
-            Images::Maps(maps) => maps.matrix(),
-            Images::Frames { frames, stride, offset, rows, first, scale } => {
+            Images::Maps(maps) => maps.operand(),
+            Images::Frames { picture, frames, stacks, rows } => {
+                let frames: &[u8] = bytemuck::cast_slice(frames.floats());
+                let stacks = stacks.table(picture.planes);
                 self.isa.loops(
                     #[inline(always)]
                     || {
-                        for (image, &row) in spare[..count * len].chunks_exact_mut(len).zip(&rows[first..]) {
-                            let frame = &frames[row as usize * stride + offset..][..len];
-                            image.iter_mut().zip(frame).for_each(|(to, &from)| *to = f32::from(from) * scale);
+                        for (i, image) in spare[..count * len].chunks_exact_mut(len).enumerate() {
+                            picture.assemble(frames, bytemuck::cast_slice(stacks.row(rows.listed(i))), image);
                         }
                     },
                 );
@@ -50,18 +85,18 @@ impl Cpu {
         Convolution { window, layer }: Convolution,
         weights: &Weights<Self>,
         images: Images<Self>,
-        spare: &mut Aligned<f32>,
+        spare: &mut [f32],
         y: ViewMut<Self>,
     ) {
-        let (count, (lines, len)) = (y.at.rows / window.positions(), lines(window));
+        let (count, (lines, len)) = (y.rows / window.positions(), lines(window));
         let images = self.floats(window.image_len(), count, images, spare);
         let mut within = Vec::with_capacity(layer.inputs);
         lines.for_each(|(_, start)| within.extend(start as u32..(start + len) as u32));
         self.isa.run(Product {
-            size: [y.at.rows, layer.outputs, layer.inputs],
+            size: [y.rows, layer.outputs, layer.inputs],
             a: Matrix { data: images.data, rows: &corners(window, count, images.rows)[..], cols: &within[..] },
             b: Packed(&weights.packed[layer.weight()]),
-            c_rows: y.at.stride,
+            c_rows: y.stride,
             c: y.into_slice(),
             start: Start::Bias(&weights.flat[layer.bias()]),
             finish: Activate::<false>,
@@ -72,18 +107,18 @@ impl Cpu {
         &self,
         Convolution { window, layer }: Convolution,
         images: Images<Self>,
-        spare: &mut Aligned<f32>,
+        spare: &mut [f32],
         dy: View<Self>,
-        gradient: &mut Aligned<f32>,
+        gradient: &mut [f32],
     ) {
-        let (rows, count, (lines, len)) = (dy.at.rows, dy.at.rows / window.positions(), lines(window));
+        let (rows, count, (lines, len)) = (dy.rows, dy.rows / window.positions(), lines(window));
         let images = self.floats(window.image_len(), count, images, spare);
         let corners = corners(window, count, images.rows);
-        self.isa.run(ColumnSums { rows, x: dy.matrix(), totals: &mut gradient[layer.bias()] });
+        self.isa.run(ColumnSums { rows, x: dy.operand(), totals: &mut gradient[layer.bias()] });
         for (in_patch, in_image) in lines {
             self.isa.run(Product {
                 size: [layer.outputs, len, rows],
-                a: dy.matrix().transposed(),
+                a: dy.operand().transposed(),
                 b: Matrix::of_rows(&images.data[in_image..], &corners[..]),
                 c: &mut gradient[layer.weight()][in_patch..],
                 c_rows: layer.inputs,
@@ -101,14 +136,14 @@ impl Cpu {
         maps: View<Self>,
         mut dx: ViewMut<Self>,
     ) {
-        let (corners, (lines, len)) = (corners(window, dx.at.rows, dx.at.stride), lines(window));
-        (0..dx.at.rows).for_each(|image| dx.row(image).fill(0.0));
+        let (corners, (lines, len)) = (corners(window, dx.rows, dx.stride), lines(window));
+        (0..dx.rows).for_each(|image| dx.row(image).fill(0.0));
         for (in_patch, in_image) in lines {
             self.isa.run(Product {
-                size: [dy.at.rows, len, layer.outputs],
-                a: dy.matrix(),
+                size: [dy.rows, len, layer.outputs],
+                a: dy.operand(),
                 b: Matrix::of_rows(&weights.flat[layer.weight()][in_patch..], layer.inputs),
-                c: &mut dx.buffer[dx.at.span()][in_image..],
+                c: &mut dx.reborrow().into_slice()[in_image..],
                 c_rows: &corners[..],
                 start: Start::Zero,
                 finish: Add,
@@ -117,7 +152,7 @@ impl Cpu {
         self.isa.loops(
             #[inline(always)]
             || {
-                for image in 0..dx.at.rows {
+                for image in 0..dx.rows {
                     let pairs = dx.row(image).iter_mut().zip(maps.row(image));
                     pairs.for_each(|(sum, &output)| *sum = if output > 0.0 { *sum } else { 0.0 });
                 }

@@ -3,7 +3,7 @@
 use super::operands::{Activate, Add, Derive, Matrix, Packed, Put};
 use super::product::{Product, Start};
 use super::sums::{ColumnSums, Dots};
-use super::{Aligned, Cpu, SHARE};
+use super::{Cpu, SHARE};
 use crate::{Activation, Affine, View, ViewMut, Weights};
 
 /// A layer with at most this many outputs uses dot products.
@@ -44,7 +44,7 @@ impl Cpu {
         by: Activation,
         y: ViewMut<Self>,
     ) {
-        let (rows, c_rows, a, bias) = (x.at.rows, y.at.stride, x.matrix(), &weights.flat[layer.bias()]);
+        let (rows, c_rows, a, bias) = (x.rows, y.stride, x.operand(), &weights.flat[layer.bias()]);
         let (size, c, start) = ([rows, layer.outputs, layer.inputs], y.into_slice(), Start::Bias(bias));
         let b = Packed(&weights.packed[layer.weight()]);
         match by {
@@ -66,10 +66,10 @@ impl Cpu {
         through: Option<(Activation, View<Self>)>,
         dx: ViewMut<Self>,
     ) {
-        let (size, c_rows, a) = ([dx.at.rows, dx.at.cols, layer.outputs], dx.at.stride, dy.matrix());
+        let (size, c_rows, a) = ([dx.rows, dx.cols, layer.outputs], dx.stride, dy.operand());
         let (b, c) = (Matrix::of_rows(&weights.flat[layer.weight()], layer.inputs), dx.into_slice());
         let start = if accumulate { Start::Output } else { Start::Zero };
-        match through.map(|(by, x)| (by, x.matrix())) {
+        match through.map(|(by, x)| (by, x.operand())) {
             None | Some((Activation::Identity, _)) => {
                 self.isa.run(Product { size, a, b, c, c_rows, start, finish: Put })
             }
@@ -82,14 +82,8 @@ impl Cpu {
         }
     }
 
-    pub(super) fn dense_weight_gradient(
-        &self,
-        layer: Affine,
-        x: View<Self>,
-        dy: View<Self>,
-        gradient: &mut Aligned<f32>,
-    ) {
-        let (rows, Affine { inputs, outputs, .. }, x, dy) = (x.at.rows, layer, x.matrix(), dy.matrix());
+    pub(super) fn dense_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut [f32]) {
+        let (rows, Affine { inputs, outputs, .. }, x, dy) = (x.rows, layer, x.operand(), dy.operand());
         self.isa.run(ColumnSums { rows, x: dy, totals: &mut gradient[layer.bias()] });
         let (weight, start, finish) = (&mut gradient[layer.weight()], Start::Zero, Add);
         if inputs > FEW_INPUTS || outputs <= inputs {

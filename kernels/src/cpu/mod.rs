@@ -1,12 +1,14 @@
 //! The kernels on the host: vectorised for the instruction set found at run time, and threaded.
 
 mod buffer;
-mod cells;
 mod convolution;
 mod dense;
+mod functions;
 mod operands;
 mod pool;
 mod product;
+mod recurrent;
+mod rows;
 mod simd;
 mod sums;
 
@@ -15,9 +17,11 @@ use anyhow::{Context, Result};
 pub use self::buffer::Aligned;
 use self::pool::Pool;
 pub use self::simd::Isa;
+use self::simd::Lanes;
+use crate::rows::{RowCall, RowProgram, Totals};
 use crate::{
-    Activation, AdamStep, Affine, Appetite, Cell, CellStep, Convolution, Element, Images, Kernels, View, ViewMut,
-    Weights,
+    Activation, AdamStep, Affine, Capacity, Convolution, Courier, Cursor, Delivery, Images, Kernels, Later, Normaliser,
+    Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window, Words, WordsMut,
 };
 
 /// Elements in one thread's share of a pass over all parameters.
@@ -48,55 +52,121 @@ impl Cpu {
 }
 
 impl Kernels for Cpu {
-    type Buffer<T: Element> = Aligned<T>;
+    type Buffer = Aligned;
+    type Program = rows::Program;
+    type Recording = std::convert::Infallible;
 
     const PACKS: bool = true;
     const KEEPS_ROWS_APART: bool = true;
 
-    fn appetite(&self) -> Appetite {
-        Appetite { threads: self.pool.threads(), spare_floats: 1 << 17, room: None }
+    fn capacity(&self) -> Capacity {
+        Capacity { threads: self.pool.threads(), spare_words: 1 << 17, memory: None }
     }
 
-    fn for_each<W: Send, T: Send>(
-        &self,
-        workers: &mut [W],
-        tasks: &mut [T],
-        work: impl Fn(&mut W, usize, &mut T) + Sync,
-    ) {
-        self.pool.for_each(workers, tasks, work);
+    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync) {
+        self.pool.for_each(workers, tasks, |worker, _, task| work(worker, task));
     }
 
-    fn alloc<T: Element>(&self, len: usize) -> Result<Aligned<T>> {
-        Aligned::zeroed(len)
+    fn alloc(&self, words: usize) -> Result<Aligned> {
+        Aligned::zeroed(words)
     }
 
-    fn upload<T: Element>(&self, from: &[T], to: &mut Aligned<T>) {
-        to[..from.len()].copy_from_slice(from);
+    fn upload(&self, from: &[u8], to: WordsMut<Self>) {
+        bytemuck::cast_slice_mut(to.into_floats())[..from.len()].copy_from_slice(from);
     }
 
-    fn download(&self, from: &Aligned<f32>, offset: usize, to: &mut [f32]) -> Result<()> {
-        to.copy_from_slice(&from[offset..][..to.len()]);
+    fn download(&self, from: Words<Self>, to: &mut [f32]) -> Result<()> {
+        to.copy_from_slice(&from.floats()[..to.len()]);
         Ok(())
     }
 
-    fn zero(&self, buffer: &mut Aligned<f32>) {
-        buffer.fill(0.0);
+    fn fetch(&self, from: Words<Self>) -> Result<Later<Vec<f32>>> {
+        Ok(Later::now(from.floats().to_vec()))
     }
 
-    fn copy(&self, from: View<Self>, scale: Option<View<Self>>, mut to: ViewMut<Self>) {
-        assert_eq!(from.at.size(), to.at.size());
-        for row in 0..from.at.rows {
-            let scale = scale.map_or(1.0, |scale| scale.row(row)[0]);
-            to.row(row).iter_mut().zip(from.row(row)).for_each(|(to, from)| *to = from * scale);
+    fn courier(&self) -> Courier {
+        Courier::default()
+    }
+
+    fn unpack(&self, deliveries: &[Delivery], buffers: &mut [Aligned]) -> Result<()> {
+        for delivery in deliveries {
+            let to: &mut [u8] = bytemuck::cast_slice_mut(&mut buffers[delivery.buffer]);
+            to[delivery.at..][..delivery.bytes().len()].copy_from_slice(delivery.bytes());
+        }
+        Ok(())
+    }
+
+    fn compile(&mut self, programs: &[&RowProgram], _: &[(Window, Option<Picture>)]) -> Result<Vec<rows::Program>> {
+        Ok(programs.iter().map(|program| rows::Program::new(program)).collect())
+    }
+
+    fn record(&self, _: impl FnOnce() -> Result<()>) -> Result<Option<Self::Recording>> {
+        Ok(None)
+    }
+
+    fn replay(&self, recording: &Self::Recording) {
+        match *recording {}
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn zero(&self, words: WordsMut<Self>) {
+        words.into_floats().fill(0.0);
+    }
+
+    fn copy(&self, from: View<Self>, mut to: ViewMut<Self>) {
+        assert_eq!(from.size(), to.size());
+        (0..from.rows).for_each(|row| to.row(row).copy_from_slice(from.row(row)));
+    }
+
+    fn count(&self, first: usize, rows: WordsMut<Self>) {
+        rows.into_floats().iter_mut().enumerate().for_each(|(i, row)| *row = f32::from_bits((first + i) as u32));
+    }
+
+    fn draw(&self, cursor: WordsMut<Self>, length: usize, rows: WordsMut<Self>) {
+        let cursor: &mut Cursor = &mut bytemuck::cast_slice_mut(cursor.into_floats())[0];
+        self.isa.loops(
+            #[inline(always)]
+            || cursor.draw(length, bytemuck::cast_slice_mut(rows.into_floats())),
+        );
+    }
+
+    fn gather(&self, from: View<Self>, rows: View<Self>, normaliser: Option<Normaliser<Self>>, mut to: ViewMut<Self>) {
+        assert_eq!(to.size(), (rows.rows, from.cols));
+        let Some(Normaliser { means, scales, choice, clip }) = normaliser else {
+            return (0..to.rows).for_each(|i| to.row(i).copy_from_slice(from.row(rows.listed(i))));
+        };
+        // With the baseline's short vectors, a narrow row does not fall to a loop of single numbers.
+        for i in 0..to.rows {
+            let row = rows.listed(i);
+            let chosen = choice.map_or(0, |choice| choice.floats()[row].to_bits() as usize);
+            let statistics = means.row(chosen).iter().zip(scales.row(chosen));
+            for ((to, x), (mean, scale)) in to.row(i).iter_mut().zip(from.row(row)).zip(statistics) {
+                *to = ((x - mean) * scale).at_least(-clip).at_most(clip);
+            }
         }
     }
 
-    fn gather(&self, from: View<Self>, rows: &Aligned<u32>, mut to: ViewMut<Self>) {
-        assert_eq!(from.at.cols, to.at.cols);
-        for (i, &row) in rows[..to.at.rows].iter().enumerate() {
-            match (to.row(i), from.row(row as usize)) {
-                ([to], [from]) => *to = *from,
-                (to, from) => to.copy_from_slice(from),
+    fn spare_words(program: &rows::Program, rows: usize) -> usize {
+        program.spare_words(rows)
+    }
+
+    fn run(&self, program: &rows::Program, call: RowCall<Self>) {
+        self.isa.loops(
+            #[inline(always)]
+            || program.run(call),
+        );
+    }
+
+    fn scan(&self, length: usize, terms: View<Self>, factors: View<Self>, mut sums: ViewMut<Self>) {
+        assert!([terms.size(), factors.size()] == [(sums.rows, 1); 2] && sums.rows.is_multiple_of(length));
+        for first in (0..sums.rows).step_by(length) {
+            let mut sum = 0.0;
+            for row in (first..first + length).rev() {
+                sum = terms.row(row)[0] + factors.row(row)[0] * sum;
+                sums.row(row)[0] = sum;
             }
         }
     }
@@ -106,8 +176,20 @@ impl Kernels for Cpu {
     }
 
     fn affine(&self, layer: Affine, weights: &Weights<Self>, x: View<Self>, activation: Activation, y: ViewMut<Self>) {
-        assert_eq!((x.at.cols, y.at.size()), (layer.inputs, (x.at.rows, layer.outputs)));
+        assert_eq!((x.cols, y.size()), (layer.inputs, (x.rows, layer.outputs)));
         self.dense(layer, weights, x, activation, y);
+    }
+
+    fn derive(&self, activation: Activation, y: View<Self>, dy: View<Self>, mut dx: ViewMut<Self>) {
+        assert_eq!([y.size(), dy.size()], [dx.size(); 2]);
+        for row in 0..dx.rows {
+            let each = dx.row(row).iter_mut().zip(y.row(row).iter().zip(dy.row(row)));
+            match activation {
+                Activation::Identity => each.for_each(|(dx, (_, dy))| *dx = *dy),
+                Activation::Tanh => each.for_each(|(dx, (y, dy))| *dx = dy * (1.0 - y * y)),
+                Activation::Relu => each.for_each(|(dx, (&y, &dy))| *dx = if y > 0.0 { dy } else { 0.0 }),
+            }
+        }
     }
 
     fn input_gradient(
@@ -119,13 +201,13 @@ impl Kernels for Cpu {
         through: Option<(Activation, View<Self>)>,
         dx: ViewMut<Self>,
     ) {
-        assert!(dy.at.size() == (dx.at.rows, layer.outputs) && dx.at.cols <= layer.inputs);
+        assert!(dy.size() == (dx.rows, layer.outputs) && dx.cols <= layer.inputs);
         self.dense_input_gradient(layer, weights, dy, accumulate, through, dx);
     }
 
-    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut Aligned<f32>) {
-        assert_eq!((x.at.cols, dy.at.size()), (layer.inputs, (x.at.rows, layer.outputs)));
-        self.dense_weight_gradient(layer, x, dy, gradient);
+    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+        assert_eq!((x.cols, dy.size()), (layer.inputs, (x.rows, layer.outputs)));
+        self.dense_weight_gradient(layer, x, dy, gradient.into_floats());
     }
 
     fn convolve(
@@ -133,21 +215,21 @@ impl Kernels for Cpu {
         convolution: Convolution,
         weights: &Weights<Self>,
         images: Images<Self>,
-        spare: &mut Aligned<f32>,
+        spare: WordsMut<Self>,
         y: ViewMut<Self>,
     ) {
-        self.convolve_in_place(convolution, weights, images, spare, y);
+        self.convolve_in_place(convolution, weights, images, spare.into_floats(), y);
     }
 
     fn convolution_weight_gradient(
         &self,
         convolution: Convolution,
         images: Images<Self>,
-        spare: &mut Aligned<f32>,
+        spare: WordsMut<Self>,
         dy: View<Self>,
-        gradient: &mut Aligned<f32>,
+        gradient: WordsMut<Self>,
     ) {
-        self.filter_gradient(convolution, images, spare, dy, gradient);
+        self.filter_gradient(convolution, images, spare.into_floats(), dy, gradient.into_floats());
     }
 
     fn convolution_input_gradient(
@@ -155,59 +237,40 @@ impl Kernels for Cpu {
         convolution: Convolution,
         weights: &Weights<Self>,
         dy: View<Self>,
-        _: &mut Aligned<f32>,
+        _: WordsMut<Self>,
         maps: View<Self>,
         dx: ViewMut<Self>,
     ) {
         self.map_gradient(convolution, weights, dy, maps, dx);
     }
 
-    fn cell(&self, mut step: CellStep<Self>, mut next_state: ViewMut<Self>) {
-        let (rows, size) = step.checked_size(next_state.at);
-        self.isa.loops(
-            #[inline(always)]
-            || {
-                for row in 0..rows {
-                    let (gates, from_state, state) =
-                        (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
-                    match step.cell {
-                        Cell::Lstm => cells::lstm(size, gates, from_state, state, next_state.row(row)),
-                        Cell::Gru => cells::gru(size, gates, from_state, state, next_state.row(row)),
-                    }
-                }
-            },
-        );
-    }
-
-    fn cell_gradient(
+    fn recur(
         &self,
-        mut step: CellStep<Self>,
-        output_gradient: View<Self>,
-        keep: View<Self>,
-        mut carried: ViewMut<Self>,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        inputs: [View<Self>; 3],
+        _: WordsMut<Self>,
+        unrolled: Unrolled<ViewMut<Self>>,
     ) {
-        let (rows, size) = step.checked_size(carried.at);
-        self.isa.loops(
-            #[inline(always)]
-            || {
-                for row in 0..rows {
-                    let (gates, from_state, state) =
-                        (step.from_input.row(row), step.from_state.row(row), step.state.row(row));
-                    let (carried, keep) = (carried.row(row), keep.row(row)[0]);
-                    carried.iter_mut().for_each(|x| *x *= keep);
-                    carried.iter_mut().zip(output_gradient.row(row)).for_each(|(x, output)| *x += output);
-                    match step.cell {
-                        Cell::Lstm => cells::lstm_gradient(size, gates, from_state, state, carried),
-                        Cell::Gru => cells::gru_gradient(size, gates, from_state, state, carried),
-                    }
-                }
-            },
-        );
+        self.unroll(core, weights, length, inputs, unrolled);
     }
 
-    fn add(&self, parts: &[&Aligned<f32>], total: &mut Aligned<f32>) {
+    fn recur_back(
+        &self,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        inputs: [View<Self>; 2],
+        unrolled: &Unrolled<View<Self>>,
+        gradients: UnrolledGradients<Self>,
+    ) {
+        self.unroll_back(core, weights, length, inputs, unrolled, gradients);
+    }
+
+    fn add(&self, parts: &[Aligned], total: WordsMut<Self>) {
         let len = (SHARE / parts.len().max(1)).next_multiple_of(1024);
-        self.share(total.chunks_mut(len), |share, total| {
+        self.share(total.into_floats().chunks_mut(len), |share, total| {
             self.isa.loops(
                 #[inline(always)]
                 || {
@@ -219,8 +282,15 @@ impl Kernels for Cpu {
         });
     }
 
-    fn sum_of_squares(&self, buffer: &Aligned<f32>) -> Result<f64> {
-        let (whole, rest) = buffer.as_chunks::<32>();
+    fn add_totals(&self, parts: &[Aligned], total: WordsMut<Self>) {
+        let total: &mut [Totals] = bytemuck::cast_slice_mut(total.into_floats());
+        for part in parts {
+            total.iter_mut().zip(bytemuck::cast_slice(part)).for_each(|(total, part)| *total += *part);
+        }
+    }
+
+    fn sum_squares(&self, values: Words<Self>, totals: WordsMut<Self>) {
+        let (whole, rest) = values.floats().as_chunks::<32>();
         let mut sums = [0.0; 32];
         self.isa.loops(
             #[inline(always)]
@@ -230,20 +300,15 @@ impl Kernels for Cpu {
                 }
             },
         );
-        Ok(sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum())
+        let totals: &mut [Totals] = bytemuck::cast_slice_mut(totals.into_floats());
+        totals[0].squares = sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum();
     }
 
-    fn adam(
-        &self,
-        step: AdamStep,
-        gradient: &Aligned<f32>,
-        moments: &mut [Aligned<f32>; 2],
-        parameters: &mut Aligned<f32>,
-    ) {
+    fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: &mut [Aligned; 2], parameters: WordsMut<Self>) {
+        let step: AdamStep = bytemuck::cast_slice(step.floats())[0];
         let [first, second] = moments;
-        let shares = parameters
-            .chunks_mut(SHARE)
-            .zip(gradient.chunks(SHARE))
+        let shares = (parameters.into_floats().chunks_mut(SHARE))
+            .zip(gradient.floats().chunks(SHARE))
             .zip(first.chunks_mut(SHARE).zip(second.chunks_mut(SHARE)));
         self.share(shares, |_, ((parameters, gradient), (first, second))| {
             self.isa.loops(
@@ -258,6 +323,9 @@ impl AdamStep {
     /// The step on host memory.
     #[inline(always)]
     pub fn apply(self, gradient: &[f32], first: &mut [f32], second: &mut [f32], parameters: &mut [f32]) {
+        if self.is_taken == 0.0 {
+            return;
+        }
         // An unused weight's moments would decay into denormal numbers, which many CPUs are slow on.
         let flushed = |x: f32| if x.abs() < 1e-30 { 0.0 } else { x };
         for ((parameter, gradient), (first, second)) in

@@ -1,4 +1,5 @@
 //! Where a product finds its factors, and what it does with its sums.
+#![allow(unsafe_code, reason = "the inner loops read with no bounds checks")]
 
 use super::simd::Vector;
 

@@ -2,6 +2,7 @@
 //!
 //! A minibatch takes a fraction of a millisecond, less than waking a sleeping thread may. So helpers
 //! stay awake briefly after a burst, and the caller never waits for one that has not begun.
+#![allow(unsafe_code, reason = "it lends work on the stack to threads that outlive it")]
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

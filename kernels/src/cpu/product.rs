@@ -3,6 +3,7 @@
 //! Reinforcement learning's matrices are small enough that packing them for each call costs as much
 //! as the product. So `A` is read in place, and `B` along its rows. Each output is summed in the
 //! order of `k`, so a row's result does not depend on the rows around it.
+#![allow(unsafe_code, reason = "the inner loops read with no bounds checks")]
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
 //! Vectors of `f32`s for each instruction set, and the choice among those at run time.
+#![allow(unsafe_code, reason = "vector instructions")]
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;

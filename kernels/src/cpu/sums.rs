@@ -1,4 +1,5 @@
 //! Sums along rows and down columns, where a product's tiles would be mostly empty.
+#![allow(unsafe_code, reason = "the inner loops read with no bounds checks")]
 
 use super::operands::{Matrix, Right};
 use super::simd::{Vector, Vectorised};

@@ -1,17 +1,16 @@
 //! The functions that troupe calls in the driver, cuBLAS and NVRTC, each from a file that the caller picks.
 //!
 //! Every one of them is in CUDA 12.0 and in 13, with the same signature.
+#![allow(unsafe_code, reason = "FFI")]
 #![allow(non_snake_case, clippy::too_many_arguments, reason = "the names and signatures are NVIDIA's")]
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::fmt;
 use std::path::PathBuf;
-use std::ptr::null_mut;
 
-/// A context, module, function, stream, program or cuBLAS handle.
+/// A context, module, function, stream, event, graph, program or cuBLAS handle.
 pub(super) type Handle = *mut c_void;
 
-pub(super) const DEFAULT_STREAM: Handle = null_mut();
 /// The code of a call whose library lacks the function, which is the driver's own for a missing name.
 const NOT_FOUND: i32 = 500;
 
@@ -121,7 +120,24 @@ library!(Driver {
     cuMemsetD8Async(start: u64, value: u8, bytes: usize, stream: Handle);
     cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: Handle);
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle);
+    cuMemHostAlloc(start: *mut *mut u8, bytes: usize, flags: u32);
+    cuMemFreeHost(start: *mut u8);
+    cuStreamCreate(stream: *mut Handle, flags: u32);
+    cuStreamDestroy_v2(stream: Handle);
     cuStreamSynchronize(stream: Handle);
+    cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
+    cuEventCreate(event: *mut Handle, flags: u32);
+    cuEventDestroy_v2(event: Handle);
+    cuEventRecord(event: Handle, stream: Handle);
+    cuEventQuery(event: Handle);
+    cuEventSynchronize(event: Handle);
+    cuStreamBeginCapture_v2(stream: Handle, mode: i32);
+    cuStreamEndCapture(stream: Handle, graph: *mut Handle);
+    cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
+    cuGraphDestroy(graph: Handle);
+    cuGraphLaunch(executable: Handle, stream: Handle);
+    cuGraphExecDestroy(executable: Handle);
     cuLaunchKernel(
         function: Handle, blocks_x: u32, blocks_y: u32, blocks_z: u32, threads_x: u32, threads_y: u32, threads_z: u32,
         shared_bytes: u32, stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
@@ -132,6 +148,9 @@ library!(Cublas {
     cublasGetProperty(which: i32, value: *mut i32);
     cublasCreate_v2(handle: *mut Handle);
     cublasDestroy_v2(handle: Handle);
+    cublasSetStream_v2(handle: Handle, stream: Handle);
+    cublasSetWorkspace_v2(handle: Handle, start: u64, bytes: usize);
+    cublasSetMathMode(handle: Handle, mode: i32);
     cublasSgemm_v2(
         handle: Handle, flip_a: i32, flip_b: i32, m: i32, n: i32, k: i32, alpha: *const f32, a: u64, a_stride: i32,
         b: u64, b_stride: i32, beta: *const f32, c: u64, c_stride: i32

@@ -2,6 +2,7 @@
 //!
 //! A broken driver can crash or hang its caller, and reads the mask only once. So call these from a
 //! short-lived process.
+#![allow(unsafe_code, reason = "FFI")]
 
 use std::ffi::CStr;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
 //! Picking the cuBLAS and the NVRTC that fit the driver and the card, of all that are installed.
+#![allow(unsafe_code, reason = "FFI")]
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -61,7 +62,7 @@ pub(super) fn nvrtc(architecture: i32, folders: &[PathBuf]) -> Option<(Nvrtc, Ch
         // SAFETY: both are valid places for the answer.
         let answered = unsafe { nvrtc.nvrtcVersion(&mut major, &mut minor) }.is_ok();
         let library = Library { path: nvrtc.path.clone(), version: answered.then_some((major, minor)) };
-        let trial = || nvrtc.compile(TRIAL, architecture).err().map(|error| Misfit::Fails(error.to_string()));
+        let trial = || nvrtc.compile(TRIAL, architecture, false).err().map(|error| Misfit::Fails(error.to_string()));
         let misfit = version_misfit(&library, architecture).or_else(trial);
         (nvrtc, Choice { library, misfit })
     }))

@@ -1,19 +1,18 @@
-//! Buffers on the card, and how much they may take.
+//! Memory on the card, how much of it may be taken, and host memory that the card copies by itself.
+#![allow(unsafe_code, reason = "FFI")]
 
-use std::marker::PhantomData;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
-use super::api::DEFAULT_STREAM;
-use super::card::{Card, Matrix};
-use crate::{Element, OutOfMemory, Region};
+use super::Cuda;
+use super::card::{Card, Stream};
+use crate::{Buffer, OutOfMemory, Words, WordsMut};
 
 pub(super) const FIX: &str = "free the card, or lower envs, rollout.length or network.hidden";
 
-/// What a card of `total` bytes has for buffers. The rest is for the context, and for the kernels that cuBLAS loads late.
+/// What a card of `total` bytes has for buffers. The rest is for the context, workspaces, and the kernels that cuBLAS loads late.
 pub(super) fn most_of(total: usize) -> usize {
     total - (total / 8).min(1 << 30)
 }
@@ -23,101 +22,115 @@ fn megabytes(bytes: usize) -> String {
 }
 
 /// Memory on the card.
-pub struct DeviceBuffer<T> {
+pub struct DeviceBuffer {
     card: Arc<Card>,
-    start: u64,
-    len: usize,
-    element: PhantomData<T>,
+    pub(super) start: u64,
+    pub(super) bytes: usize,
+    /// Its bytes that count towards the budget.
+    counted: usize,
 }
 
-impl<T: Element> DeviceBuffer<T> {
+impl DeviceBuffer {
     /// After an [`OutOfMemory`], the card is as it was.
-    pub(super) fn zeroed(card: &Arc<Card>, len: usize) -> Result<Self> {
-        let (bytes, mut start) = (len * size_of::<T>(), 0);
+    pub(super) fn new(card: &Arc<Card>, bytes: usize) -> Result<Self> {
         let needed = card.used.load(Relaxed) + bytes;
         let budget = card.budget.load(Relaxed);
-        let lacking = |limit: String, fix: &str| {
-            OutOfMemory(format!("{} of GPU memory are needed, and {limit}\n  fix: {fix}", megabytes(needed))).into()
-        };
         if needed > budget {
             let fix = "raise train.gpu_memory if it is set, or lower envs, rollout.length or network.hidden";
-            return Err(lacking(format!("{} may be used", megabytes(budget)), fix));
+            let [needed, budget] = [needed, budget].map(megabytes);
+            let text = format!("{needed} of GPU memory are needed, and {budget} may be used\n  fix: {fix}");
+            return Err(OutOfMemory(text).into());
         }
-        if bytes > 0 {
-            let (free, _) = card.context.free_and_total()?;
-            // SAFETY: the call above has entered the context, and the memory is zeroed before anything can read it.
-            match unsafe { card.context.driver.cuMemAlloc_v2(&mut start, bytes) } {
-                Err(failure) if failure.is_out_of_memory() => {
-                    let limit =
-                        format!("the card gives no more, with {} of {} free", megabytes(free), megabytes(card.total));
-                    return Err(lacking(limit, FIX));
-                }
-                allocated => allocated.context("the GPU failed")?,
-            }
-        }
+        let mut buffer = Self::workspace(card, bytes)?;
+        buffer.counted = bytes;
         card.used.fetch_add(bytes, Relaxed);
-        let mut buffer = Self { card: card.clone(), start, len, element: PhantomData };
-        buffer.zero();
         Ok(buffer)
     }
 
-    pub(super) fn len(&self) -> usize {
+    /// One that comes on top of the budget, as the driver's context does.
+    pub(super) fn workspace(card: &Arc<Card>, bytes: usize) -> Result<Self> {
+        let mut start = 0;
+        // SAFETY: `start` is a valid place for the answer.
+        match card.call(|driver| if bytes == 0 { Ok(()) } else { unsafe { driver.cuMemAlloc_v2(&mut start, bytes) } }) {
+            Err(failure) if failure.is_out_of_memory() => {
+                let (free, _) = card.context.free_and_total()?;
+                let [needed, free, total] = [card.used.load(Relaxed) + bytes, free, card.total].map(megabytes);
+                let text = format!(
+                    "{needed} of GPU memory are needed, and the card gives no more, with {free} of {total} free"
+                );
+                Err(OutOfMemory(format!("{text}\n  fix: {FIX}")).into())
+            }
+            allocated => {
+                allocated.context("the GPU failed").map(|()| Self { card: card.clone(), start, bytes, counted: 0 })
+            }
+        }
+    }
+}
+
+impl Buffer<Cuda> for DeviceBuffer {
+    fn words(&self) -> Words<'_, Cuda> {
+        Words::lent(self.start as usize, self.bytes / 4)
+    }
+
+    fn words_mut(&mut self) -> WordsMut<'_, Cuda> {
+        Words::lent(self.start as usize, self.bytes / 4)
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            let _no_capture = self.card.exclude_capture();
+            self.card.finish(Stream::Work);
+            // SAFETY: the address came from `cuMemAlloc`, and no work that uses it is left.
+            self.card.attempt("freeing memory", |driver| unsafe { driver.cuMemFree_v2(self.start) });
+            self.card.used.fetch_sub(self.counted, Relaxed);
+        }
+    }
+}
+
+/// Page-locked host memory. A copy reads or writes it at any time until the copy's stream has got past it.
+pub(super) struct Pinned {
+    card: Arc<Card>,
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: it owns its memory, as a `Vec` does.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    pub fn new(card: &Arc<Card>, len: usize) -> Result<Self> {
+        let mut start = std::ptr::null_mut();
+        // SAFETY: `start` is a valid place for the answer, and then has `len` bytes.
+        card.call(|driver| unsafe { driver.cuMemHostAlloc(&mut start, len, 0).map(|()| start.write_bytes(0, len)) })
+            .map_err(|failure| {
+                let fix = "free some of the host's memory, or lower envs or rollout.length";
+                anyhow::anyhow!("{} of host memory cannot be pinned: {failure}\n  fix: {fix}", megabytes(len))
+            })?;
+        Ok(Self { card: card.clone(), start, len })
+    }
+
+    pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The address of `range`, which must lie inside the buffer.
-    pub(super) fn address(&self, range: Range<usize>) -> u64 {
-        assert!(range.end <= self.len, "{range:?} is outside a buffer of {}", self.len);
-        self.start + (range.start * size_of::<T>()) as u64
-    }
-
-    pub(super) fn whole(&self) -> u64 {
-        self.start
-    }
-
-    pub(super) fn zero(&mut self) {
-        if self.len > 0 {
-            // SAFETY: exactly the buffer is written.
-            self.card.attempt("zeroing", |driver| unsafe {
-                driver.cuMemsetD8Async(self.start, 0, self.len * size_of::<T>(), DEFAULT_STREAM)
-            });
-        }
-    }
-
-    pub(super) fn write(&mut self, from: &[T]) {
-        let to = self.address(0..from.len());
-        if !from.is_empty() {
-            // SAFETY: the range was checked, and a copy from pageable memory has read it all when it returns.
-            self.card.attempt("an upload", |driver| unsafe {
-                driver.cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), size_of_val(from), DEFAULT_STREAM)
-            });
-        }
-    }
-
-    pub(super) fn read(&self, offset: usize, to: &mut [T]) -> Result<()> {
-        let from = self.address(offset..offset + to.len());
-        if !to.is_empty() {
-            // SAFETY: the range was checked, and `finish` waits for the copy while `to` is still borrowed.
-            self.card.attempt("a download", |driver| unsafe {
-                driver.cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, size_of_val(to), DEFAULT_STREAM)
-            });
-        }
-        self.card.finish()
+    /// # Safety
+    /// No copy that uses this range may be under way.
+    pub unsafe fn bytes(&mut self, range: std::ops::Range<usize>) -> &mut [u8] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is inside the allocation, and the caller vouches for the card.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 }
 
-impl DeviceBuffer<f32> {
-    pub(super) fn matrix(&self, at: Region) -> Matrix {
-        Matrix { start: self.address(at.span()), rows: at.rows, cols: at.cols, stride: at.stride }
-    }
-}
-
-impl<T> Drop for DeviceBuffer<T> {
+impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.len > 0 {
-            // SAFETY: the address came from `cuMemAlloc`, and freeing waits for work that uses it.
-            self.card.attempt("freeing memory", |driver| unsafe { driver.cuMemFree_v2(self.start) });
-            self.card.used.fetch_sub(self.len * size_of::<T>(), Relaxed);
-        }
+        let _no_capture = self.card.exclude_capture();
+        [Stream::Inbound, Stream::Work, Stream::Outbound].into_iter().for_each(|stream| self.card.finish(stream));
+        // SAFETY: the address came from `cuMemHostAlloc`, and no copy is left.
+        self.card.attempt("freeing memory", |driver| unsafe { driver.cuMemFreeHost(self.start) });
     }
 }

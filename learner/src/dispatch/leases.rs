@@ -4,12 +4,25 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use troupe_algorithms::Packed;
 use troupe_common::config::{Config, Lag};
 use troupe_common::seed;
 use troupe_common::trajectory::{GroupId, Groups, Trajectory, WeightsVersion};
+use troupe_graph::Later;
 
-pub type ActorId = u64;
-pub type LeaseId = u64;
+/// One stream's. An actor that connects again gets another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ActorId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LeaseId(pub u64);
+
+impl LeaseId {
+    /// Never 0, which stands for no lease.
+    pub fn random() -> Self {
+        Self(rand::random::<u64>().max(1))
+    }
+}
 
 /// A snapshot may be what kills its holders, so it is given up after this many.
 const LOSSES_PER_SNAPSHOT: u32 = 3;
@@ -23,7 +36,8 @@ pub struct Delivered {
     pub actor: Arc<str>,
     /// How often the group's episodes were started again since its last trajectory.
     pub restarts: u64,
-    pub trajectory: Trajectory,
+    pub trajectory: Arc<Trajectory>,
+    pub packed: Later<Packed>,
 }
 
 #[derive(Debug)]
@@ -200,7 +214,14 @@ impl Leases {
     }
 
     /// Takes the trajectory that a collecting group was asked for.
-    pub fn deliver(&mut self, id: GroupId, version: WeightsVersion, actor: Arc<str>, trajectory: Trajectory) {
+    pub fn deliver(
+        &mut self,
+        id: GroupId,
+        version: WeightsVersion,
+        actor: Arc<str>,
+        trajectory: Arc<Trajectory>,
+        packed: Later<Packed>,
+    ) {
         self.set_phase(id.0, Phase::Idle);
         let group = &mut self.groups[id.0];
         let (key, restarts) = (if self.lag == Lag::Free { 0 } else { group.rollout }, group.restarts);
@@ -213,7 +234,14 @@ impl Leases {
             snapshot: trajectory.snapshot.clone(),
             ..Group::default()
         };
-        self.waiting.entry(key).or_default().push(Delivered { group: id, version, actor, restarts, trajectory });
+        self.waiting.entry(key).or_default().push(Delivered {
+            group: id,
+            version,
+            actor,
+            restarts,
+            trajectory,
+            packed,
+        });
     }
 
     pub fn publish(&mut self, version: WeightsVersion) {
@@ -222,7 +250,7 @@ impl Leases {
 
     /// Whether the learner is at work on a batch, or not yet ready for its first.
     pub fn is_learning(&self) -> bool {
-        self.newest != Some(self.next_update)
+        self.newest != Some(WeightsVersion(self.next_update))
     }
 
     /// The next batch, once it is whole and the learner has finished the last.
@@ -234,7 +262,7 @@ impl Leases {
         let waiting = self.waiting.get_mut(&key)?;
         if self.lag == Lag::Free {
             self.dropped +=
-                waiting.extract_if(.., |part| part.version + self.max_lag < self.next_update).count() as u64;
+                waiting.extract_if(.., |part| part.version.0 + self.max_lag < self.next_update).count() as u64;
         }
         let rest = (waiting.len() >= self.groups.len()).then(|| waiting.split_off(self.groups.len()))?;
         let mut batch = self.waiting.remove(&key)?;
@@ -303,9 +331,10 @@ impl Leases {
             }
             let rollouts = own().map(|group| group.rollout);
             let next = match self.lag {
-                Lag::Fixed(lag) => {
-                    rollouts.min().filter(|&next| next < self.updates).map(|next| (next, next.saturating_sub(lag)))
-                }
+                Lag::Fixed(lag) => rollouts
+                    .min()
+                    .filter(|&next| next < self.updates)
+                    .map(|next| (next, WeightsVersion(next.saturating_sub(lag)))),
                 Lag::Free => rollouts.max().filter(|_| has_room).map(|next| (next, newest)),
             };
             let Some((rollout, version)) = next.filter(|(_, version)| *version <= newest) else { continue };
@@ -327,94 +356,4 @@ impl Leases {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::VecDeque;
-
-    use troupe_common::seed::Rng;
-
-    use super::*;
-
-    /// Actors that obey in order but at random times, and come, go and fail at random.
-    struct World {
-        leases: Leases,
-        inboxes: BTreeMap<ActorId, (VecDeque<Order>, Option<u64>)>,
-        ids: u64,
-    }
-
-    impl World {
-        fn plan(&mut self) {
-            let mut orders = self.leases.share_out(|| {
-                self.ids += 1;
-                self.ids
-            });
-            orders.extend(self.leases.set_to_work());
-            orders.into_iter().for_each(|(actor, order)| self.inboxes.get_mut(&actor).unwrap().0.push_back(order));
-        }
-
-        fn obey(&mut self, actor: ActorId, fails: bool) {
-            let (inbox, held) = self.inboxes.get_mut(&actor).unwrap();
-            let group = |leases: &Leases, lease| leases.find(actor, lease).unwrap().0;
-            match inbox.pop_front() {
-                Some(Order::Grant(grants)) => {
-                    grants.iter().for_each(|grant| self.leases.opened(actor, group(&self.leases, grant.lease)))
-                }
-                Some(Order::Weights(version)) => *held = Some(version),
-                Some(Order::Revoke(lease)) => self.leases.released(lease),
-                Some(Order::Collect { leases, .. }) if fails => {
-                    leases.into_iter().for_each(|lease| assert!(self.leases.failed(lease) > 0))
-                }
-                Some(Order::Collect { rollout, leases }) => {
-                    for lease in leases {
-                        let trajectory = Trajectory { rewards: vec![rollout as f32], ..Trajectory::default() };
-                        self.leases.deliver(group(&self.leases, lease), held.unwrap(), "".into(), trajectory);
-                    }
-                }
-                None => {}
-            }
-        }
-    }
-
-    #[test]
-    fn whatever_actors_do_each_batch_has_each_group_once_with_the_weights_of_its_lag() {
-        for seed in 0..200 {
-            let (mut rng, lag) =
-                (Rng(seed), [Lag::Fixed(0), Lag::Fixed(1), Lag::Fixed(3), Lag::Free][seed as usize % 4]);
-            let mut config = Config { envs: 1 + rng.below(9), lag, max_lag: 2, steps: 1 << 40, ..Config::default() };
-            config.rollout.group = Some(1);
-            let mut world = World { leases: Leases::new(&config, 0, &[]), inboxes: BTreeMap::new(), ids: 0 };
-            for turn in 0..3000 {
-                let (is_calm, count) = (turn >= 2000, world.inboxes.len());
-                let anyone = world.inboxes.keys().nth(rng.below(count.max(1))).copied();
-                match (rng.below(40), anyone) {
-                    (0, Some(actor)) if !is_calm => drop((world.leases.leave(actor), world.inboxes.remove(&actor))),
-                    (1, _) | (_, None) if count == 0 || !is_calm && count < 5 => {
-                        world.leases.join(turn);
-                        world.inboxes.insert(turn, Default::default());
-                    }
-                    (2..12, _) => world.leases.publish(world.leases.next_update),
-                    (dice, Some(actor)) => world.obey(actor, dice == 12 && !is_calm),
-                    _ => {}
-                }
-                let update = world.leases.next_update;
-                for (position, part) in world.leases.take_batch().iter().flatten().enumerate() {
-                    match lag {
-                        Lag::Fixed(lag) => {
-                            assert_eq!(
-                                (part.group.0, part.version, part.trajectory.rewards[0]),
-                                (position, update.saturating_sub(lag), update as f32)
-                            );
-                        }
-                        Lag::Free => assert!(update - part.version <= 2),
-                    }
-                }
-                world.plan();
-                assert!(world.leases.waiting.values().map(Vec::len).sum::<usize>() <= 4 * config.envs, "seed {seed}");
-            }
-            let loads = || world.leases.actors.values().map(|actor| actor.groups.len());
-            assert!(
-                world.leases.next_update > 30 && loads().max().unwrap() <= loads().min().unwrap() + 1,
-                "seed {seed}"
-            );
-        }
-    }
-}
+mod tests;

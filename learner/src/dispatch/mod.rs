@@ -1,31 +1,36 @@
 //! The thread that talks to actors, while the main one computes.
 
+mod agreement;
 mod dispatcher;
 mod evaluation;
+mod farewell;
 mod gate;
 mod leases;
+mod messenger;
+mod prometheus;
+mod reception;
 mod roster;
 mod server;
+mod waits;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use troupe_common::config::Config;
+use troupe_algorithms::Packer;
 use troupe_common::origin::{Details, Origin};
-use troupe_common::roles::Member;
 use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
 use troupe_proto::v1;
+use troupe_runs::{Checkpoint, Status, Version};
 
 use self::dispatcher::Dispatcher;
 pub use self::leases::Delivered;
 use self::leases::{ActorId, Leases};
-pub use self::server::{Identity, Listeners};
-use crate::Job;
-use crate::report::Status;
-use crate::state::{State, Version};
+use self::messenger::Messenger;
+use crate::{Job, Listeners};
 
 /// What the dispatcher acts on, from streams and from the main thread.
 enum Event {
@@ -34,14 +39,14 @@ enum Event {
     /// The stream is over, for this reason if the actor did not end it itself.
     Left(ActorId, Option<tonic::Status>),
     /// Trajectories can be checked from now on.
-    Begin(TrajectoryShape),
+    Begin(TrajectoryShape, Packer),
     /// The versions that actors may be asked to use, oldest first.
     Publish(Vec<Arc<Version>>),
     Evaluate(Arc<Version>),
     Finish(v1::Finish),
 }
 
-pub struct Handover {
+pub struct Batch {
     pub delivered: Vec<Delivered>,
     pub actors: usize,
     /// Trajectories dropped since the last batch.
@@ -53,7 +58,7 @@ pub struct Handover {
 pub enum News {
     /// The first actor has made its environments.
     Spaces(Spaces, Details),
-    Batch(Handover),
+    Batch(Batch),
     /// Each episode's return, or none if no actor can evaluate.
     Evaluated(Vec<f64>),
 }
@@ -75,21 +80,22 @@ pub struct Expected {
 impl Dispatch {
     pub fn start(
         job: &Job,
-        config: &Config,
         listeners: Listeners,
-        resumed: Option<&State>,
+        resumed: Option<&Checkpoint>,
         expected: Expected,
         status: Arc<Mutex<Status>>,
     ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let ((events, queue), (tell, news)) = (tokio::sync::mpsc::channel(64), mpsc::channel());
+        let (events, queue) = tokio::sync::mpsc::channel(64);
+        let (tell, news) = mpsc::channel();
+        let config = &job.config;
         let _inside = runtime.enter();
-        server::spawn(job, config, listeners, events.clone(), status.clone()).context("cannot serve gRPC")?;
+        server::spawn(job, listeners, events.clone(), status.clone()).context("cannot serve gRPC")?;
         let leases = resumed.map_or_else(
             || Leases::new(config, 0, &[]),
-            |state| Leases::new(config, state.progress.updates, &state.snapshots),
+            |checkpoint| Leases::new(config, checkpoint.progress.updates, &checkpoint.snapshots),
         );
-        let dispatcher = Dispatcher::new(job, config.clone(), leases, expected, status, tell);
+        let dispatcher = Dispatcher::new(job, leases, expected, Messenger::new(tell, status));
         let thread = std::thread::Builder::new()
             .name("dispatch".into())
             .spawn(move || runtime.block_on(dispatcher.run(queue)))?;
@@ -110,19 +116,16 @@ impl Dispatch {
         let _ = self.events.blocking_send(event);
     }
 
-    pub fn begin(&self, shape: TrajectoryShape) {
-        self.send(Event::Begin(shape));
+    pub fn begin(&self, shape: TrajectoryShape, packer: Packer) {
+        self.send(Event::Begin(shape, packer));
     }
 
-    pub fn publish(&self, state: &State) {
-        self.send(Event::Publish(
-            state.versions.iter().filter(|version| !version.encoded.is_empty()).cloned().collect(),
-        ));
+    pub fn publish(&self, versions: &VecDeque<Arc<Version>>) {
+        self.send(Event::Publish(versions.iter().filter(|version| version.encoded.is_some()).cloned().collect()));
     }
 
-    /// Asks for an evaluation of the newest weights. Call it before they are published, so that no batch comes first.
-    pub fn evaluate(&self, state: &State) {
-        self.send(Event::Evaluate(state.versions.back().expect("there is always one").clone()));
+    pub fn evaluate(&self, version: Arc<Version>) {
+        self.send(Event::Evaluate(version));
     }
 
     /// Tells the actors, and gives them a few seconds to close their environments.
@@ -130,13 +133,4 @@ impl Dispatch {
         self.send(Event::Finish(v1::Finish { status: status.into(), may_return }));
         let _ = self.thread.join();
     }
-}
-
-fn is_launched(member: &Member) -> bool {
-    member.rank.is_some() && member.role == troupe_common::roles::Role::Actor
-}
-
-/// Never 0, which stands for no lease.
-fn new_lease() -> leases::LeaseId {
-    rand::random::<u64>().max(1)
 }

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use anyhow::Result;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
-use troupe_common::roles::{Member, Rank};
+use troupe_common::limits;
+use troupe_common::roles::{Member, Rank, Role};
 use troupe_proto::v1::to_actor::Message;
 use troupe_proto::{Assembly, CHUNK_BYTES, v1};
+use troupe_runs::{Placement, Version};
 
 use super::leases::{ActorId, Granted};
-use crate::report::Placement;
 
 pub struct Peer {
     pub member: Member,
@@ -31,8 +33,11 @@ impl Peer {
         let _ = self.outbox.send(Ok(message.into()));
     }
 
-    pub fn send_weights(&self, version: &crate::state::Version) {
-        troupe_proto::chunks(0, &version.encoded).for_each(|chunk| self.send(Message::Weights(chunk)));
+    /// It waits for weights that are still on their way back from a GPU.
+    pub fn send_weights(&self, version: &Version) -> Result<()> {
+        let encoded = version.encoded.as_ref().expect("only versions that are kept whole are published").get()?;
+        troupe_proto::chunks(0, encoded).for_each(|chunk| self.send(Message::Weights(chunk)));
+        Ok(())
     }
 
     /// Sends leases together, so that their environments start together, in messages of bounded size.
@@ -51,7 +56,7 @@ impl Peer {
                 }
                 size += 32 + 5 * seeds.len() + snapshot.len();
                 leases.push(v1::Lease {
-                    id: lease,
+                    id: lease.0,
                     first_env: first_env as u32,
                     seeds,
                     snapshot,
@@ -63,18 +68,38 @@ impl Peer {
     }
 }
 
+fn is_launched(member: &Member) -> bool {
+    member.rank.is_some() && member.role == Role::Actor
+}
+
 pub struct Roster {
     pub peers: BTreeMap<ActorId, Peer>,
     /// The learner and the launched actors, whether they are connected or not.
     planned: Placement,
     pub resigned: BTreeSet<Rank>,
+    /// The most peers that there are descriptors for.
+    most: usize,
     /// Whether [`Roster::placement`] has changed.
     pub is_new: bool,
 }
 
 impl Roster {
     pub fn new(planned: Placement) -> Self {
-        Self { peers: BTreeMap::new(), planned, resigned: BTreeSet::new(), is_new: true }
+        Self { peers: BTreeMap::new(), planned, resigned: BTreeSet::new(), most: super::gate::places().1, is_new: true }
+    }
+
+    pub fn check_room(&self) -> Result<(), tonic::Status> {
+        if self.peers.len() < self.most {
+            return Ok(());
+        }
+        let fix = if self.most < limits::ACTORS { "\n  fix: raise the learner's `ulimit -Hn`" } else { "" };
+        Err(tonic::Status::resource_exhausted(format!("the learner has {} actors, which is its limit{fix}", self.most)))
+    }
+
+    /// Another stream of the launched actor that has this one.
+    pub fn twin(&self, id: ActorId) -> Option<ActorId> {
+        let rank = self.peers[&id].member.rank?;
+        self.peers.iter().find(|(other, peer)| **other != id && peer.member.rank == Some(rank)).map(|(other, _)| *other)
     }
 
     pub fn has_launcher(&self) -> bool {
@@ -82,13 +107,12 @@ impl Roster {
     }
 
     pub fn launched(&self) -> impl Iterator<Item = &Member> {
-        self.planned.ranks.iter().filter(|member| super::is_launched(member))
+        self.planned.ranks.iter().filter(|member| is_launched(member))
     }
 
     /// Adds a peer, which keeps a rank only if one was launched under it.
     pub fn add(&mut self, id: ActorId, mut peer: Peer) {
-        match self.planned.ranks.iter_mut().find(|member| super::is_launched(member) && member.rank == peer.member.rank)
-        {
+        match self.planned.ranks.iter_mut().find(|member| is_launched(member) && member.rank == peer.member.rank) {
             Some(planned) => planned.pid = peer.member.pid,
             None => peer.member.rank = None,
         }

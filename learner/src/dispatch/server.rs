@@ -3,58 +3,26 @@
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::{Server, ServerTlsConfig};
+use tonic::transport::Server;
 use tonic::{Code, Request, Response, Status, Streaming};
-use troupe_common::config::{Config, Span};
-use troupe_common::roles::{Member, Role};
+use troupe_common::config::Span;
+use troupe_common::roles::{Member, Rank, Role};
 use troupe_common::say;
 use troupe_proto::v1::from_actor::Message;
 use troupe_proto::v1::learner_server::{Learner, LearnerServer};
 use troupe_proto::{DESCRIPTORS, PROTOCOL, WINDOW_BYTES, v1};
 
-use super::Event;
 use super::gate::{self, Gate};
+use super::leases::ActorId;
 use super::roster::Peer;
-use crate::{Job, report};
-
-/// Sockets that the supervisor has bound, and holds across restarts.
-pub struct Listeners {
-    pub grpc: TcpListener,
-    pub metrics: Option<TcpListener>,
-}
-
-/// A certificate chain and its key, as PEM. It has no `Debug`, so that it cannot end up in a log.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub certificate: String,
-    pub key: String,
-}
-
-impl Identity {
-    /// A certificate for one run, which its actors are given and trust alone.
-    pub fn make(name: &str) -> Result<Self> {
-        let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
-        Ok(Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() })
-    }
-
-    /// Fails if they are not a certificate and its key.
-    pub fn check(&self) -> Result<()> {
-        self.secure(Server::builder()).map(drop)
-    }
-
-    fn secure(&self, server: Server) -> Result<Server> {
-        let identity = tonic::transport::Identity::from_pem(&self.certificate, &self.key);
-        Ok(server.tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?)
-    }
-}
+use super::{Event, prometheus};
+use crate::{Job, Listeners};
 
 struct Service {
     /// The `authorization` that clients must show.
@@ -62,25 +30,25 @@ struct Service {
     silence: Span,
     gate: Gate,
     events: mpsc::Sender<Event>,
-    status: Arc<Mutex<report::Status>>,
+    status: Arc<Mutex<troupe_runs::Status>>,
     streams: AtomicU64,
     refusals: AtomicU64,
 }
 
 pub(super) fn spawn(
     job: &Job,
-    config: &Config,
     listeners: Listeners,
     events: mpsc::Sender<Event>,
-    status: Arc<Mutex<report::Status>>,
+    status: Arc<Mutex<troupe_runs::Status>>,
 ) -> Result<()> {
+    let config = &job.config;
     let asynchronous = |listener: TcpListener| {
         listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener))
     };
     if let Some(listener) = listeners.metrics {
         let status = status.clone();
         let page =
-            axum::routing::get(move || std::future::ready(status.lock().expect("no holder panics").prometheus()));
+            axum::routing::get(move || std::future::ready(prometheus::page(&status.lock().expect("no holder panics"))));
         let (_, arrivals) = Gate::open(asynchronous(listener)?, gate::METRICS_PLACES);
         tokio::spawn(axum::serve(arrivals, axum::Router::new().route("/metrics", page)).into_future());
     }
@@ -154,7 +122,7 @@ impl Service {
         }
         let label = |text: String| text.chars().filter(|c| !c.is_control()).take(255).collect::<String>();
         let member = Member {
-            rank: hello.rank.map(|rank| rank as usize),
+            rank: hello.rank.map(|rank| Rank(rank as usize)),
             host: label(hello.host),
             pid: Some(hello.pid),
             role: Role::Actor,
@@ -189,8 +157,11 @@ impl Learner for Service {
             .await
             .map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
         self.gate.admit(from);
-        let (id, events, silence) = (self.streams.fetch_add(1, Ordering::Relaxed), self.events.clone(), self.silence);
-        let ((outbox, outgoing), (reader, mut dismissed)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let id = ActorId(self.streams.fetch_add(1, Ordering::Relaxed));
+        let events = self.events.clone();
+        let silence = self.silence;
+        let (outbox, outgoing) = mpsc::unbounded_channel();
+        let (reader, mut dismissed) = oneshot::channel();
         let peer = Peer {
             name: member.name().into(),
             member,

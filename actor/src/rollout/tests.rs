@@ -1,0 +1,102 @@
+use std::sync::Arc;
+
+use troupe_common::config::Config;
+use troupe_common::origin::Rules;
+use troupe_common::space::{Space, Spaces};
+use troupe_envs::{Env, Observation, Registered, Setup, Step, Supplies};
+use troupe_graph::{Later, Native};
+use troupe_kernels::cpu::Cpu;
+use troupe_policy::{Network, Policy};
+
+use super::*;
+
+/// Shows its step, pays its first action, and is cut off after three steps. Choice 1 is never legal.
+struct Counter(f32);
+
+impl Env for Counter {
+    fn spaces(&self) -> Spaces {
+        let action = Space::Tuple { items: vec![Space::discrete(4), Space::vector(&[-1.0], &[1.0])] };
+        Spaces::new(Space::vector(&[0.0], &[3.0]), action).with_masks()
+    }
+
+    fn reset(&mut self, _: u64) -> Result<()> {
+        self.0 = 0.0;
+        Ok(())
+    }
+
+    fn step(&mut self, action: &[f32]) -> Result<Step> {
+        self.0 += 1.0;
+        Ok(Step::new(action[0].into(), false, self.0 == 3.0))
+    }
+
+    fn observe(&self, observation: &mut Observation) {
+        observation.push(&[self.0]);
+    }
+
+    fn mask(&self, legal: &mut [u8]) {
+        legal[1] = 0;
+    }
+}
+
+/// One rollout of each group, all held by one actor. `change` may edit the parameters.
+fn rollouts(settings: &str, groups: &[Range<usize>], length: u64, change: fn(&mut [f32])) -> Vec<Trajectory> {
+    let config = Config::from_toml(&format!("env = 'Counter'\n{settings}"), "").unwrap();
+    let supplies =
+        Supplies { python: "unused".into(), registered: vec![Registered::new("Counter", |_| Ok(Counter(0.0)))] };
+    let mut environments = Environments::load(&config, &supplies, Setup::default(), Arc::default()).unwrap();
+    let hold = |envs: &Range<usize>| Held::new(1, Group::new(envs.start, vec![0; envs.len()], Vec::new()), Vec::new());
+    let mut held: Vec<Held> = groups.iter().map(hold).collect();
+    environments.open(&mut held.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
+    let network = Arc::new(Network::new(environments.spaces().unwrap(), &config.network, Rules::NEWEST, &[]).unwrap());
+    let mut parameters = network.initial_parameters(0);
+    change(&mut parameters);
+    let policy = Policy { parameters: Later::now(parameters), ..Policy::untrained(network, 0, false) };
+    let mut acting = policy.acting(&|plan, _| Ok(Box::new(Native::new(Cpu::new(1)?, plan)?))).unwrap();
+    collect(&mut held.iter_mut().collect::<Vec<_>>(), &mut environments, &mut acting, 0, 0..length, &false.into())
+        .unwrap();
+    held.iter_mut()
+        .map(|held| Trajectory { time: ActorTime::default(), ..held.finish(&environments).unwrap() })
+        .collect()
+}
+
+#[test]
+fn a_cut_episode_keeps_its_last_observation_and_memory_and_the_next_starts_with_none() {
+    let t = &rollouts("network = { memory = 'gru', memory_size = 2 }", &[0..1, 1..2], 6, |_| ())[0];
+    let floats = bytemuck::pod_collect_to_vec::<u8, f32>;
+    assert_eq!(floats(&t.observations), [0.0, 1.0, 2.0, 0.0, 1.0, 2.0, 0.0]);
+    assert_eq!((floats(&t.cut_observations), &t.truncated[..]), (vec![3.0; 2], &[0, 0, 1, 0, 0, 1][..]));
+    assert!(t.cut_states[..2] == t.cut_states[2..] && t.cut_states[0] != 0.0 && t.last_states == [0.0; 2]);
+    assert!(t.actions.iter().step_by(2).eq(&t.rewards));
+}
+
+#[test]
+fn a_group_plays_the_same_whichever_others_its_actor_holds() {
+    let play = |groups| rollouts("network.memory = 'lstm'", groups, 7, |_| ());
+    assert_eq!(play(&[0..3, 3..5])[1], play(&[3..5, 9..30])[0]);
+}
+
+#[test]
+fn actions_follow_the_legal_probabilities_and_come_with_their_own() {
+    // With no hidden layer: the head's weights and biases, the value's, and the log standard deviation.
+    let set = |all: &mut [f32]| {
+        all.fill(0.0);
+        all[5..10].copy_from_slice(&[2f32.ln(), 50.0, 5f32.ln(), 3f32.ln(), 0.5]);
+        all[12] = -1.0;
+    };
+    let t = &rollouts("network.hidden = []", &[0..100, 100..101], 500, set)[0];
+    let right = [0.2, 0.0, 0.5, 0.3];
+    let mut shares = [0.0f32; 4];
+    let mut variance = 0.0;
+    for (action, log_prob) in t.actions.chunks(2).zip(&t.log_probs) {
+        let z = (action[1] - 0.5) * 1f32.exp();
+        let density = (1.0 - 0.5 * z * z).exp() / std::f32::consts::TAU.sqrt();
+        assert!((log_prob - (right[action[0] as usize] * density).ln()).abs() < 1e-4);
+        shares[action[0] as usize] += 1.0 / 50_000.0;
+        variance += z * z / 50_000.0;
+    }
+    assert!(
+        shares[1] == 0.0 && shares.iter().zip(right).all(|(found, right)| (found - right).abs() < 0.01),
+        "{shares:?}"
+    );
+    assert!((variance - 1.0).abs() < 0.03);
+}

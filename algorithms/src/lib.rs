@@ -1,0 +1,70 @@
+//! The learning algorithms, each as its formulas, and what they share.
+//!
+//! This crate knows nothing of devices, the wire or files.
+
+mod appo;
+mod impala;
+pub mod on_policy;
+pub mod ppo;
+mod store;
+pub mod trial;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use troupe_common::config::{self, Config};
+use troupe_common::metrics::Metrics;
+use troupe_common::parts::Parts;
+use troupe_common::trajectory::Trajectory;
+use troupe_policy::{MakeEngine, Policy, Scaling};
+
+use self::on_policy::OnPolicy;
+pub use self::store::{Packed, Packer};
+
+/// One group's rollout, as an update gets it.
+pub struct Rollout<'a> {
+    /// The run's indices of its environments.
+    pub envs: Range<usize>,
+    /// Whether their episodes were started again since their last rollout.
+    pub is_restarted: bool,
+    /// The normaliser that its actor had.
+    pub scaling: &'a Scaling,
+    pub trajectory: &'a Trajectory,
+    /// What the algorithm's [`Packer`] made of it.
+    pub packed: &'a Packed,
+}
+
+/// How far a run is, before an update.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Clock {
+    pub updates: u64,
+    pub steps: u64,
+}
+
+/// All that the learner's loop knows of learning.
+pub trait Algorithm {
+    /// Trajectories can be packed on any thread, as they arrive.
+    fn packer(&self) -> Packer;
+
+    /// After an error, [`Algorithm::policy`] is as it was before, and nothing else may be called.
+    fn update(&mut self, batch: &[Rollout], at: Clock) -> Result<Metrics>;
+
+    fn policy(&self) -> Policy;
+
+    fn gradient_steps(&self) -> u64;
+
+    /// Adds all that a resume needs, but for the policy and the count of gradient steps.
+    fn save(&self, parts: &mut Parts) -> Result<()>;
+
+    fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()>;
+}
+
+/// The config's algorithm, starting from this policy.
+pub fn make(config: &Config, policy: Policy, engine: MakeEngine) -> Result<Box<dyn Algorithm>> {
+    let train = &config.train;
+    Ok(Box::new(match config.algo {
+        config::Algorithm::Ppo => OnPolicy::new(&ppo::Ppo(train), config, policy, engine)?,
+        config::Algorithm::Appo => OnPolicy::new(&appo::Appo(train), config, policy, engine)?,
+        config::Algorithm::Impala => OnPolicy::new(&impala::Impala(train), config, policy, engine)?,
+    }))
+}

@@ -1,0 +1,211 @@
+//! One update's rollouts, as raw columns on the learner's device.
+//!
+//! Row `env × length + t` is a step. After all steps come the ends, which are only valued: each environment's last
+//! observation, and the last of each episode that was cut off. A row's place follows from the batch's order alone.
+
+mod pack;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytemuck::cast_slice;
+use troupe_common::config::{Config, Lag};
+use troupe_graph::{Column, Courier, Delivery, Engine, Normaliser, Parameters, Plan, Rows};
+use troupe_policy::{InputLayout, Memory, Network, ObservationColumns, Outputs, Policy, Scaling};
+
+use self::pack::{Each, by_environment};
+pub use self::pack::{Packed, Packer};
+use crate::Rollout;
+
+pub(crate) struct Columns {
+    observations: ObservationColumns,
+    pub actions: Column,
+    pub log_probs: Column,
+    pub rewards: Column,
+    pub terminated: Column,
+    /// 0 where a step ended its episode, and else 1.
+    pub goes_on: Column,
+    /// The row of the observation that a step led to. Where it terminated, any row.
+    pub next: Column,
+    /// The memory at each end, and then at the start of each environment's steps.
+    states: Column,
+    /// The row of `states` that a row's sequence starts from.
+    state_rows: Column,
+}
+
+pub(crate) struct Store {
+    columns: Arc<Columns>,
+    /// Of rows that have their frames apart.
+    layout: Arc<InputLayout>,
+    length: usize,
+}
+
+impl std::ops::Deref for Store {
+    type Target = Columns;
+
+    fn deref(&self) -> &Columns {
+        &self.columns
+    }
+}
+
+/// Where one rollout's rows start, each counted among those of its kind.
+#[derive(Clone, Default)]
+struct Start {
+    env: usize,
+    end: usize,
+    frames: Vec<usize>,
+}
+
+/// Where all rollouts of a batch go.
+struct Places {
+    starts: Vec<Start>,
+    /// Where another would start.
+    total: Start,
+    steps: usize,
+    /// With padding, so that a GPU, which captures each count anew, meets few counts.
+    ends: usize,
+}
+
+impl Store {
+    pub fn new(plan: &mut Plan, config: &Config, policy: &Policy) -> Self {
+        let network = &policy.network;
+        let mut observations = ObservationColumns::new(plan, network);
+        observations.normaliser = policy.observations.as_ref().map(|_| Normaliser {
+            statistics: plan.column(2 * network.inputs.features),
+            // With a fixed lag, all of a batch was collected with one normaliser.
+            choice: (config.lag == Lag::Free).then(|| plan.column(1)),
+            clip: Scaling::CLIP,
+        });
+        let columns = Columns {
+            observations,
+            actions: plan.column(network.actions.width()),
+            log_probs: plan.column(1),
+            rewards: plan.column(1),
+            terminated: plan.byte_column(1),
+            goes_on: plan.byte_column(1),
+            next: plan.column(1),
+            states: plan.column(network.state_width()),
+            state_rows: plan.column(1),
+        };
+        Self {
+            columns: Arc::new(columns),
+            layout: Arc::new(network.inputs.without_frames()),
+            length: config.rollout.length,
+        }
+    }
+
+    pub fn packer(&self, courier: Courier) -> Packer {
+        Packer { columns: self.columns.clone(), layout: self.layout.clone(), length: self.length, courier }
+    }
+
+    /// The network on these rows. Each is normalised as its actor normalised it.
+    pub fn forward(&self, network: &Network, parameters: Parameters, rows: Rows) -> Outputs {
+        let first = rows.follow(self.state_rows).gather(self.states, 0..self.states.width(), None);
+        network.forward(parameters, &self.observations, rows, Memory { first, keep: rows.get(self.goes_on) })
+    }
+
+    fn places(&self, batch: &[Rollout]) -> Places {
+        let mut total = Start { frames: vec![0; self.observations.images.len()], ..Start::default() };
+        let mut starts = Vec::with_capacity(batch.len());
+        for Rollout { envs, trajectory, .. } in batch {
+            starts.push(total.clone());
+            total.env += envs.len();
+            total.end += envs.len() + trajectory.cuts();
+            for ((count, own), image) in total.frames.iter_mut().zip(&trajectory.frames).zip(&self.observations.images)
+            {
+                *count += own.pixels.len() / image.frames.width();
+            }
+        }
+        let cuts = total.end - total.env;
+        let ends = total.env + if cuts == 0 { 0 } else { cuts.next_power_of_two() };
+        Places { starts, steps: total.env * self.length, ends, total }
+    }
+
+    /// Replaces all rows, and gives the number of ends. Padding holds earlier rows, or zeros, and nothing links to it.
+    pub fn fill(&self, engine: &mut dyn Engine, batch: &[Rollout]) -> Result<usize> {
+        let places = self.places(batch);
+        let Places { steps, ends, .. } = places;
+        for column in [self.observations.masks, self.actions, self.log_probs, self.rewards, self.terminated] {
+            engine.reserve(column, steps)?;
+        }
+        engine.reserve(self.observations.features, steps + ends)?;
+        engine.reserve(self.goes_on, steps + ends)?;
+        engine.reserve(self.states, ends + places.total.env)?;
+        for (position, image) in self.observations.images.iter().enumerate() {
+            engine.reserve(image.frames, places.total.frames[position])?;
+            engine.write(image.stacks, cast_slice(&self.stacks(batch, &places, position)))?;
+        }
+        engine.write(self.next, cast_slice(&self.next_rows(batch, &places)))?;
+        if self.states.width() > 0 {
+            let of_steps = (0..places.total.env).flat_map(|env| std::iter::repeat_n((ends + env) as u32, self.length));
+            engine.write(self.state_rows, cast_slice(&of_steps.chain(0..ends as u32).collect::<Vec<_>>()))?;
+        }
+        if let Some(normaliser) = self.observations.normaliser {
+            self.write_normalisers(engine, normaliser, batch, &places)?;
+        }
+        let mut deliveries = Vec::new();
+        for (Rollout { packed, .. }, start) in batch.iter().zip(&places.starts) {
+            for (part, &(column, each)) in packed.parts.iter().enumerate() {
+                let row = match each {
+                    Each::Step => start.env * self.length,
+                    Each::End if column == self.states => start.end,
+                    Each::End => steps + start.end,
+                    Each::Environment => ends + start.env,
+                    Each::Frame(position) => start.frames[position],
+                };
+                deliveries.push(Delivery { parcel: &packed.parcel, part, column, row });
+            }
+        }
+        engine.unpack(&deliveries).map(|()| ends)
+    }
+
+    fn next_rows(&self, batch: &[Rollout], places: &Places) -> Vec<u32> {
+        let mut next: Vec<u32> = (1..places.steps as u32 + 1).collect();
+        for (Rollout { envs, trajectory: t, .. }, start) in batch.iter().zip(&places.starts) {
+            let lasts = t.rewards.len() - envs.len()..t.rewards.len();
+            let cuts = (0..if t.cuts() > 0 { t.rewards.len() } else { 0 }).filter(|&at| t.is_cut(at));
+            for (at, end) in lasts.chain(cuts).zip(places.steps + start.end..) {
+                next[(start.env + at % envs.len()) * self.length + at / envs.len()] = end as u32;
+            }
+        }
+        next
+    }
+
+    fn stacks(&self, batch: &[Rollout], places: &Places, image: usize) -> Vec<u32> {
+        let planes = self.observations.images[image].stacks.width();
+        let mut of_steps = Vec::new();
+        let mut of_ends = Vec::new();
+        for (Rollout { envs, trajectory, .. }, start) in batch.iter().zip(&places.starts) {
+            let (steps, ends) = trajectory.frames[image].stacks.split_at(trajectory.rewards.len() * planes);
+            let moved = |number: &u32| number + start.frames[image] as u32;
+            of_steps.extend(by_environment(steps, envs.len(), planes).iter().map(moved));
+            of_ends.extend(ends.iter().map(moved));
+        }
+        of_ends.resize(places.ends * planes, 0);
+        [of_steps, of_ends].concat()
+    }
+
+    fn write_normalisers(
+        &self,
+        engine: &mut dyn Engine,
+        to: Normaliser,
+        batch: &[Rollout],
+        places: &Places,
+    ) -> Result<()> {
+        let distinct = if to.choice.is_some() { batch } else { &batch[..1] };
+        let statistics: Vec<&[f32]> =
+            distinct.iter().flat_map(|own| [&own.scaling.mean[..], &own.scaling.scale]).collect();
+        engine.write(to.statistics, cast_slice(&statistics.concat()))?;
+        let Some(column) = to.choice else { return Ok(()) };
+        let mut choice = vec![0u32; places.steps + places.ends];
+        let next_starts = places.starts.iter().skip(1).chain([&places.total]);
+        for ((start, next), position) in places.starts.iter().zip(next_starts).zip(0..) {
+            choice[start.env * self.length..next.env * self.length].fill(position);
+            choice[places.steps + start.end..places.steps + next.end].fill(position);
+        }
+        engine.write(column, cast_slice(&choice))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,113 @@
+//! From a trajectory to the store's rows, on their way to its device.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytemuck::Pod;
+use bytes::Bytes;
+use troupe_common::trajectory::Trajectory;
+use troupe_graph::{Column, Courier, Parcel};
+use troupe_policy::{InputLayout, Moments};
+
+use super::Columns;
+
+/// What a part of a parcel has a row for.
+#[derive(Clone, Copy)]
+pub(super) enum Each {
+    Step,
+    End,
+    /// The start of each environment's sequence.
+    Environment,
+    /// Of the image at this position.
+    Frame(usize),
+}
+
+/// A trajectory that is on the learner's device, or will be when it is needed.
+pub struct Packed {
+    pub(super) parcel: Parcel,
+    pub(super) parts: Vec<(Column, Each)>,
+    /// Of its steps' features, where they are normalised.
+    pub(crate) moments: Option<Moments>,
+}
+
+#[derive(Clone)]
+pub struct Packer {
+    pub(super) columns: Arc<Columns>,
+    pub(super) layout: Arc<InputLayout>,
+    pub(super) length: usize,
+    pub(super) courier: Courier,
+}
+
+struct Owned<T>(Vec<T>);
+
+impl<T: Pod> AsRef<[u8]> for Owned<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+fn bytes<T: Pod + Send>(values: Vec<T>) -> Bytes {
+    Bytes::from_owner(Owned(values))
+}
+
+/// From `[step][environment][column]` to `[environment][step][column]`.
+pub(super) fn by_environment<T: Copy>(by_step: &[T], envs: usize, width: usize) -> Vec<T> {
+    let mut rows = Vec::with_capacity(by_step.len());
+    for env in (0..envs).filter(|_| width > 0) {
+        let steps = by_step.chunks_exact(envs * width);
+        match width {
+            1 => rows.extend(steps.map(|step| step[env])),
+            _ => steps.for_each(|step| rows.extend_from_slice(&step[env * width..][..width])),
+        }
+    }
+    rows
+}
+
+impl Packer {
+    /// Whether packing early saves time later.
+    pub fn has_far_to_go(&self) -> bool {
+        self.courier.has_far_to_go()
+    }
+
+    fn features<'a>(&self, count: usize, row: impl Fn(usize) -> &'a [u8]) -> Vec<f32> {
+        let mut features = vec![0.0; count * self.layout.features];
+        for (i, features) in features.chunks_exact_mut(self.layout.features.max(1)).enumerate() {
+            self.layout.encode(row(i), features);
+        }
+        features
+    }
+
+    /// The trajectory must have been split and checked.
+    pub fn pack(&self, t: &Trajectory) -> Result<Packed> {
+        let Columns { observations, actions, log_probs, rewards, terminated, goes_on, states, .. } = &*self.columns;
+        let steps = t.rewards.len();
+        let envs = steps / self.length;
+        let row_bytes = self.layout.row_bytes;
+        let (own, last) = t.observations.split_at(steps * row_bytes);
+        let ends = [last, &t.cut_observations].concat();
+        let places: Vec<usize> =
+            (0..envs).flat_map(|env| (0..self.length).map(move |step| step * envs + env)).collect();
+        let of_steps = self.features(steps, |row| &own[places[row] * row_bytes..][..row_bytes]);
+        let of_ends = self.features(envs + t.cuts(), |row| &ends[row * row_bytes..][..row_bytes]);
+        let moments = observations.normaliser.map(|_| Moments::of(&of_steps, self.layout.features));
+        let mut parts = vec![
+            (observations.features, Each::Step, bytes(of_steps)),
+            (observations.features, Each::End, bytes(of_ends)),
+            (observations.masks, Each::Step, bytes(by_environment(&t.masks, envs, observations.masks.width()))),
+            (*actions, Each::Step, bytes(by_environment(&t.actions, envs, actions.width()))),
+            (*log_probs, Each::Step, bytes(by_environment(&t.log_probs, envs, 1))),
+            (*rewards, Each::Step, bytes(by_environment(&t.rewards, envs, 1))),
+            (*terminated, Each::Step, bytes(by_environment(&t.terminated, envs, 1))),
+            (*goes_on, Each::Step, places.iter().map(|&at| u8::from(!t.ends(at))).collect()),
+            (*states, Each::Environment, bytes(t.first_states.clone())),
+            (*states, Each::End, bytes([&t.last_states[..], &t.cut_states].concat())),
+        ];
+        let images = observations.images.iter().zip(&t.frames).enumerate();
+        parts.extend(
+            images.map(|(position, (image, frames))| (image.frames, Each::Frame(position), frames.pixels.clone())),
+        );
+        parts.retain(|(_, _, bytes)| !bytes.is_empty());
+        let (parts, contents) = parts.into_iter().map(|(column, each, bytes)| ((column, each), bytes)).unzip();
+        Ok(Packed { parcel: self.courier.send(contents)?, parts, moments })
+    }
+}

@@ -1,0 +1,97 @@
+//! Seeded trials that go through every algorithm, kind of layer and space.
+
+use anyhow::Result;
+use troupe_algorithms::trial::{Findings, Trial};
+use troupe_common::config::{self, Activation, Algorithm, Config, Lag, Memory};
+use troupe_common::seed::Rng;
+use troupe_common::space::{Dtype, Space, Spaces};
+use troupe_graph::{Engine, Native, Plan};
+use troupe_kernels::cpu::Cpu;
+use troupe_policy::Network;
+
+pub fn on_cpu(plan: &Plan, _: &Network) -> Result<Box<dyn Engine>> {
+    Ok(Box::new(Native::new(Cpu::new(1)?, plan)?))
+}
+
+pub fn image(shape: &[usize]) -> Space {
+    Space::Box { dtype: Dtype::Uint8, shape: shape.into(), low: vec![Some(0.0)], high: vec![Some(255.0)] }
+}
+
+pub fn vector(n: usize) -> Space {
+    Space::vector(&vec![-1.0; n], &vec![1.0; n])
+}
+
+pub fn config(text: &str) -> Config {
+    Config::from_toml(&format!("preset = 'none'\ntrain.lr = 1e-4\n{text}"), "the test's config").unwrap()
+}
+
+/// On either side of each vector's, tile's and panel's width.
+fn size(rng: &mut Rng) -> usize {
+    [1, 2, 3, 4, 5, 7, 15, 16, 17, 31, 33, 48, 63, 64, 65, 70, 130, 259][rng.below(18)]
+}
+
+fn spaces(seed: u64, rng: &mut Rng) -> Spaces {
+    let mut parts = vec![vector(size(rng)), Space::discrete(3), Space::MultiBinary { shape: vec![2] }];
+    parts.truncate(1 + rng.below(3));
+    for _ in 0..seed % 4 / 2 * (1 + seed % 2) {
+        let [height, width, depth] = [7 + rng.below(6), 7 + rng.below(6), 1 + rng.below(4)];
+        parts.push(image(
+            [&[height, width, depth][..], &[depth, height, width], &[2, height, width, depth]][rng.below(3)],
+        ));
+    }
+    if seed % 5 == 3 {
+        let floats = |shape: [usize; 3]| Space::Box {
+            dtype: Dtype::Float32,
+            shape: shape.into(),
+            low: vec![None],
+            high: vec![None],
+        };
+        parts.extend([floats([7, 9, 2]), vector(2), floats([8, 7, 3])]);
+    }
+    if seed % 8 == 2 {
+        parts.drain(..parts.len() - 1);
+    }
+    let actions = [
+        Space::discrete(size(rng).min(70)),
+        vector(1 + rng.below(6)),
+        Space::MultiBinary { shape: vec![3] },
+        Space::MultiDiscrete { shape: vec![3], n: vec![3, 3, 5], start: vec![0, 1, -2] },
+    ];
+    let action = Space::Tuple { items: (0..=rng.below(3)).map(|_| actions[rng.below(4)].clone()).collect() };
+    let spaces = Spaces::new(Space::Tuple { items: parts }, action);
+    if rng.below(2) == 0 { spaces.with_masks() } else { spaces }
+}
+
+pub fn random(seed: u64) -> Trial {
+    let rng = &mut Rng(seed);
+    let mut config = config("");
+    config.seed = seed;
+    config.algo = [Algorithm::Ppo, Algorithm::Appo, Algorithm::Impala][seed as usize / 3 % 3];
+    config.lag = [Lag::Fixed(0), Lag::Free][rng.below(2)];
+    config.envs = size(rng).min(33);
+    config.rollout.length = 2 + rng.below(6);
+    config.rollout.group = Some(1 + rng.below(5));
+    config.network = config::Network {
+        hidden: (0..rng.below(3)).map(|_| size(rng)).collect(),
+        activation: [Activation::Tanh, Activation::Relu][rng.below(2)],
+        shared: rng.below(2) == 0,
+        memory: [Memory::None, Memory::Lstm, Memory::Gru][seed as usize % 3],
+        memory_size: size(rng).min(35),
+        convolutions: Some(vec![
+            [size(rng).min(18), 2 + rng.below(2), 1 + rng.below(2)],
+            [1 + rng.below(9), 2, 1 + rng.below(2)],
+        ]),
+        ..config.network
+    };
+    config.train.epochs = 1 + rng.below(2);
+    config.train.minibatches = 1 + rng.below(2);
+    config.train.entropy = 0.1;
+    config.train.max_grad_norm = [0.5, 100.0][rng.below(2)];
+    config.train.value_clip = [None, Some(0.003)][rng.below(2)];
+    config.normalize.observations = rng.below(4) > 0;
+    Trial::new(&spaces(seed, rng), config, &on_cpu).unwrap()
+}
+
+pub fn expect_agreement(found: Result<Findings>, expected: &Findings, case: impl std::fmt::Debug) {
+    found.and_then(|found| found.agree_with(expected, 1e-3)).unwrap_or_else(|error| panic!("{case:?}: {error:#}"));
+}

@@ -1,0 +1,82 @@
+//! Whole updates on the CPU's kernels: against candle's autograd, and bit for bit against themselves.
+
+mod cases;
+
+use troupe_algorithms::trial::Trial;
+use troupe_common::seed::Rng;
+use troupe_common::space::{Space, Spaces};
+use troupe_graph::{CandleDevice, Native};
+use troupe_kernels::cpu::{Cpu, Isa};
+use troupe_policy::Manner;
+
+use self::cases::{config, expect_agreement, image, on_cpu, random};
+
+fn matches_autograd(trial: &Trial, name: u64) {
+    let expected = trial.run(&|plan, network| Ok(Box::new(network.candle_engine(plan, CandleDevice::Cpu)?))).unwrap();
+    for isa in Isa::available() {
+        expect_agreement(
+            trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::with(isa, 1)?, plan)?))),
+            &expected,
+            (name, isa),
+        );
+    }
+}
+
+#[test]
+fn every_instruction_set_matches_autograd_on_random_runs() {
+    (0..90).for_each(|seed| matches_autograd(&random(seed), seed));
+}
+
+/// Large layers take several passes, and look ahead. These have them in each shape of product.
+#[test]
+fn every_instruction_set_matches_autograd_on_the_nature_cnn() {
+    let config = config(
+        "envs = 1\nrollout.length = 13\ntrain.epochs = 1\ntrain.minibatches = 1\nnetwork = { hidden = [300], shared = true }",
+    );
+    matches_autograd(&Trial::new(&Spaces::new(image(&[4, 84, 84]), Space::discrete(6)), config, &on_cpu).unwrap(), 0);
+}
+
+/// An actor runs all its groups in one call, so a run's result rests on this.
+#[test]
+fn neighbouring_rows_change_no_bit_of_a_decision() {
+    for (seed, isa) in (0..48).flat_map(|seed| Isa::available().into_iter().map(move |isa| (seed, isa))) {
+        let policy = random(seed).policy;
+        let network = &policy.network;
+        let mut acting = policy.acting(&|plan, _| Ok(Box::new(Native::new(Cpu::with(isa, 1)?, plan)?))).unwrap();
+        let mut rng = Rng(seed);
+        // With its top bits clear, any four bytes are a small float.
+        let row = |_| (0..network.inputs.row_bytes).map(|_| rng.next_u64() as u8 & 0x3f).collect();
+        let rows: Vec<Vec<u8>> = (0..23).map(row).collect();
+        let mut decide = |together: usize| {
+            let mut all = Vec::new();
+            for (i, row) in rows.iter().enumerate() {
+                acting.add(
+                    row,
+                    &vec![1; network.actions.mask_width],
+                    &vec![0.03 * i as f32; network.state_width()],
+                    |_| Rng(i as u64),
+                );
+                if (i + 1) % together == 0 || i + 1 == rows.len() {
+                    let decisions = acting.decide(Manner::Sampled).unwrap();
+                    all.extend(decisions.flat_map(|own| [own.action, &[own.log_prob], own.state].concat()));
+                }
+            }
+            all
+        };
+        let whole = decide(rows.len());
+        (1..9).for_each(|together| {
+            assert_eq!(decide(together), whole, "seed {seed}, {isa:?}, {together} rows at a time")
+        });
+    }
+}
+
+#[test]
+fn threads_change_no_bit() {
+    for seed in 0..24 {
+        let Trial { mut config, policy, .. } = random(seed);
+        config.envs = 101;
+        let trial = Trial::new(&policy.network.spaces, config, &on_cpu).unwrap();
+        let run = |threads| trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::new(threads)?, plan)?))).unwrap();
+        assert!(run(2) == run(1) && run(5) == run(1), "seed {seed}");
+    }
+}

@@ -1,0 +1,53 @@
+//! The real NVRTC needs no GPU. `make test` puts the one from its wheel on the loader's path.
+
+#[allow(dead_code, reason = "other tests use the rest")]
+mod cases;
+
+use std::cell::RefCell;
+
+use troupe_algorithms::trial::Trial;
+use troupe_common::space::{Space, Spaces};
+use troupe_kernels::cuda::{KERNELS, compile};
+
+use self::cases::{config, image, on_cpu, random, vector};
+
+fn expect_no_spill(source: &str, architecture: i32) {
+    let compiled = compile(source, architecture).expect("run this through `make test`");
+    // An ELF file whose machine is EM_CUDA, which the test double's is not.
+    assert_eq!((&compiled.cubin[..4], compiled.cubin[18]), (&b"\x7fELF"[..], 190), "sm_{architecture}");
+    let clean = compiled.log.matches(" 0 bytes spill stores, 0 bytes spill loads").count();
+    assert_eq!(clean, compiled.log.matches("spill stores").count(), "sm_{architecture}:\n{}", compiled.log);
+    assert!(clean >= source.matches("__global__").count(), "{}", compiled.log);
+}
+
+#[test]
+fn the_fixed_kernels_compile_with_no_spill_from_turing_to_blackwell() {
+    [75, 80, 86, 89, 90, 100, 120].into_iter().for_each(|architecture| expect_no_spill(KERNELS, architecture));
+}
+
+#[test]
+fn printed_kernels_compile_with_no_spill() {
+    let usual = [
+        (vector(4), Space::discrete(2), ""),
+        (vector(4), Space::discrete(2), "network.memory = 'lstm'"),
+        (vector(4), Space::MultiDiscrete { shape: vec![9], n: (12..21).collect(), start: vec![0; 9] }, ""),
+        (vector(348), vector(17), "algo = 'appo'"),
+        (image(&[4, 84, 84]), Space::discrete(18), "network = { hidden = [512], shared = true }"),
+    ];
+    let usual = usual.map(|(observation, action, more)| {
+        Trial::new(&Spaces::new(observation, action), config(&format!("envs = 1\nrollout.length = 8\n{more}")), &on_cpu)
+            .unwrap()
+    });
+    let sources = RefCell::new(Vec::new());
+    let note = |plan: &_, network: &_| {
+        sources.borrow_mut().push(troupe_graph::cuda_source(plan));
+        on_cpu(plan, network)
+    };
+    for trial in usual.into_iter().chain([3, 4].map(random)) {
+        trial.policy.acting(&note).unwrap();
+        troupe_algorithms::make(&trial.config, trial.policy, &note).unwrap();
+    }
+    for source in sources.take() {
+        [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&source, architecture));
+    }
+}

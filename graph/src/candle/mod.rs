@@ -1,0 +1,211 @@
+//! The engine of candle's tensors and autograd. It runs users' own networks, and tests hold the native engine to it.
+//!
+//! Columns, scalars and Adam stay on the host.
+
+mod interpreter;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use troupe_kernels::rows::Totals;
+use troupe_kernels::{AdamStep, Courier, Cursor, Later};
+
+use self::interpreter::Interpreter;
+use crate::plan::{Action, Pass, SCALARS};
+use crate::{Column, Delivery, Engine, Parameters, Plan, Scalar, Scalars, Selection, Task, Vector};
+
+/// Rows in one of candle's graphs, which holds every intermediate result.
+const BLOCK: usize = 1024;
+
+/// The network of [`crate::Var::custom`]: from its inputs to its result, each `[rows, columns]`.
+pub type Custom = Box<dyn Fn(&[Tensor]) -> Result<Tensor>>;
+/// Makes that network from the tensors of its parameters.
+pub type BuildCustom<'a> = &'a dyn Fn(&[Tensor]) -> Result<Custom>;
+
+/// One flat vector, and its tensors on the device.
+struct Weights {
+    flat: Vec<f32>,
+    /// Each with its place in `flat`.
+    tensors: Vec<(usize, candle_core::Var)>,
+    gradient: Vec<f32>,
+    moments: [Vec<f32>; 2],
+    custom: Option<Custom>,
+}
+
+impl Weights {
+    fn refresh(&self) -> Result<()> {
+        for (start, tensor) in &self.tensors {
+            let values = &self.flat[*start..][..tensor.elem_count()];
+            tensor.set(&Tensor::from_slice(values, tensor.shape(), tensor.device())?)?;
+        }
+        Ok(())
+    }
+}
+
+pub struct Candle {
+    plan: Plan,
+    device: Device,
+    columns: Vec<Vec<f32>>,
+    weights: Vec<Weights>,
+    cursor: Cursor,
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.flatten_all()?.to_vec1()?)
+}
+
+impl Candle {
+    /// `custom` is for a plan whose first parameters are those of a custom network.
+    pub fn new(device: Device, plan: &Plan, mut custom: Option<BuildCustom>) -> Result<Self> {
+        let mut columns = vec![Vec::new(); plan.columns.len()];
+        plan.fixed_columns().for_each(|column| columns[column.id].resize(column.width, 0.0));
+        let mut weights = Vec::new();
+        for (number, shapes) in plan.shapes.iter().enumerate() {
+            let mut tensors = Vec::new();
+            let mut len = 0;
+            for shape in shapes {
+                tensors.push((len, candle_core::Var::zeros(shape.as_slice(), DType::F32, &device)?));
+                len += shape.iter().product::<usize>();
+            }
+            let plain: Vec<Tensor> = tensors.iter().map(|(_, tensor)| tensor.as_tensor().clone()).collect();
+            let custom = custom.take().map(|build| build(&plain)).transpose()?;
+            let gradient = vec![0.0; if plan.is_trained(Parameters(number)) { len } else { 0 }];
+            let moments = [gradient.clone(), gradient.clone()];
+            weights.push(Weights { flat: vec![0.0; len], tensors, gradient, moments, custom });
+        }
+        Ok(Self { plan: plan.clone(), device, columns, weights, cursor: Cursor::new(0, 1) })
+    }
+
+    fn pass(&mut self, pass: &Pass, listed: &[u32], length: usize) -> Result<()> {
+        let mut totals = vec![Totals::default(); pass.summaries.len()];
+        let mut gradient = pass.loss.map_or(Vec::new(), |loss| vec![0.0; self.plan.len(loss.parameters)]);
+        for block in listed.chunks(BLOCK.next_multiple_of(length)) {
+            let mut interpreter = Interpreter::new(self, block, length);
+            for (totals, &summary) in totals.iter_mut().zip(&pass.summaries) {
+                for x in values(&interpreter.value(summary)?)?.into_iter().map(f64::from) {
+                    *totals += Totals { sum: x, squares: x * x, count: 1.0 };
+                }
+            }
+            if let Some(loss) = pass.loss {
+                let found = (interpreter.value(loss.value)?.sum_all()? / listed.len() as f64)?.backward()?;
+                for (start, tensor) in &self.weights[loss.parameters.0].tensors {
+                    let part = found.get(tensor).map(values).transpose()?.unwrap_or_default();
+                    gradient[*start..].iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+                }
+            }
+            let results = pass.writes.iter().map(|write| values(&interpreter.value(write.value)?));
+            for (write, result) in pass.writes.iter().zip(results.collect::<Result<Vec<_>>>()?) {
+                let start = block[0] as usize * self.plan.columns[write.column].width + write.offset;
+                self.columns[write.column][start..][..result.len()].copy_from_slice(&result);
+            }
+        }
+        self.columns[pass.totals.id] = bytemuck::cast_slice(&totals).into();
+        if let Some(loss) = pass.loss {
+            let squares = gradient.iter().map(|&x| f64::from(x).powi(2)).sum();
+            self.columns[loss.totals.id] = bytemuck::cast_slice(&[Totals { squares, ..Totals::default() }]).into();
+            self.weights[loss.parameters.0].gradient = gradient;
+        }
+        Ok(())
+    }
+
+    fn bytes(&mut self, column: usize) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.columns[column])
+    }
+}
+
+impl Engine for Candle {
+    fn keeps_rows_apart(&self) -> bool {
+        false
+    }
+
+    fn courier(&self) -> Courier {
+        Courier::default()
+    }
+
+    fn reserve(&mut self, column: Column, rows: usize) -> Result<()> {
+        let words = (rows * column.row_bytes()).div_ceil(4);
+        if self.columns[column.id].len() < words {
+            self.columns[column.id] = vec![0.0; words];
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, column: Column, bytes: &[u8]) -> Result<()> {
+        self.reserve(column, bytes.len().checked_div(column.row_bytes()).unwrap_or(0))?;
+        self.bytes(column.id)[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn unpack(&mut self, deliveries: &[Delivery]) -> Result<()> {
+        for delivery in deliveries.iter().map(Delivery::in_bytes) {
+            self.bytes(delivery.buffer)[delivery.at..][..delivery.bytes().len()].copy_from_slice(delivery.bytes());
+        }
+        Ok(())
+    }
+
+    fn read(&self, column: Column, to: &mut [f32]) -> Result<()> {
+        to.copy_from_slice(&self.columns[column.id][..to.len()]);
+        Ok(())
+    }
+
+    fn write_scalars(&mut self, scalars: &Scalars) {
+        self.columns[SCALARS].copy_from_slice(&scalars.0);
+    }
+
+    fn read_scalars(&self, scalars: &mut Scalars) -> Result<()> {
+        self.read(self.plan.columns[SCALARS], &mut scalars.0)
+    }
+
+    fn peek(&self, scalar: Scalar) -> Option<f32> {
+        Some(self.columns[SCALARS][scalar.0])
+    }
+
+    fn load(&mut self, parameters: Parameters, vector: Vector, values: &[f32]) -> Result<()> {
+        let weights = &mut self.weights[parameters.0];
+        match vector {
+            Vector::Values => weights.flat.copy_from_slice(values),
+            Vector::Gradient => weights.gradient.copy_from_slice(values),
+            Vector::Moment(which) => weights.moments[which].copy_from_slice(values),
+        }
+        weights.refresh()
+    }
+
+    fn fetch(&self, parameters: Parameters, vector: Vector) -> Result<Later<Vec<f32>>> {
+        let weights = &self.weights[parameters.0];
+        Ok(Later::now(match vector {
+            Vector::Values => weights.flat.clone(),
+            Vector::Gradient => weights.gradient.clone(),
+            Vector::Moment(which) => weights.moments[which].clone(),
+        }))
+    }
+
+    fn shuffle(&mut self, key: u64, sequences: usize) {
+        self.cursor = Cursor::new(key, sequences);
+    }
+
+    fn run(&mut self, task: Task, selection: Selection) -> Result<()> {
+        let actions = self.plan.tasks[task.0].clone();
+        let mut listed = vec![0; selection.count() * actions.length];
+        match selection {
+            Selection::Range { first, .. } => {
+                listed.iter_mut().zip(first as u32..).for_each(|(row, number)| *row = number)
+            }
+            Selection::Shuffled(_) => self.cursor.draw(actions.length, &mut listed),
+        }
+        for action in actions.all {
+            match action {
+                Action::Pass(pass) => match self.plan.passes[pass].clone() {
+                    pass if pass.is_scalar => self.pass(&pass, &[0], 1)?,
+                    pass => self.pass(&pass, &listed, actions.length)?,
+                },
+                Action::Adam(parameters, Scalar(first)) => {
+                    let step: AdamStep =
+                        bytemuck::cast_slice(&self.columns[SCALARS][first..][..size_of::<AdamStep>() / 4])[0];
+                    let Weights { flat, gradient, moments: [first, second], .. } = &mut self.weights[parameters.0];
+                    step.apply(gradient, first, second, flat);
+                    self.weights[parameters.0].refresh()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

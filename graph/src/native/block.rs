@@ -1,0 +1,231 @@
+//! Taking one block of rows through a pass's stages.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use troupe_kernels::rows::RowCall;
+use troupe_kernels::{
+    Activation, Buffer, Convolution, Images, Kernels, Normaliser, Recurrence, Unrolled, UnrolledGradients, View,
+    Weights, Words, WordsMut,
+};
+
+use super::schedule::{Binding, Home, Schedule, Work};
+use crate::Var;
+use crate::node::Op;
+
+/// One thread's room for a block's matrices, and for what single operations need.
+pub(super) struct Scratch<K: Kernels> {
+    pub matrices: K::Buffer,
+    pub spare: K::Buffer,
+}
+
+/// Rows for which each matrix has room, so that all start on a cache line.
+pub(super) fn padded(rows: usize) -> usize {
+    rows.next_multiple_of(16)
+}
+
+/// All that a pass reads and none of its blocks changes.
+pub(super) struct Shared<'a, K: Kernels> {
+    pub kernels: &'a K,
+    pub columns: &'a [K::Buffer],
+    pub weights: &'a [Weights<K>],
+    pub schedule: &'a Schedule,
+    pub programs: &'a [K::Program],
+    pub length: usize,
+    pub share: f32,
+    /// The most spare words for one call of a convolution.
+    pub patch_words: usize,
+}
+
+/// Rows whose results are summed in order, and all that they write.
+pub(super) struct Lane<'a, K> {
+    pub listed: Words<'a, K>,
+    pub written: SmallVec<[WordsMut<'a, K>; 4]>,
+    pub totals: WordsMut<'a, K>,
+    pub gradient: WordsMut<'a, K>,
+}
+
+/// What one stage may read.
+struct Inputs<'a, K: Kernels> {
+    shared: &'a Shared<'a, K>,
+    listed: Words<'a, K>,
+    earlier: Words<'a, K>,
+}
+
+impl<K: Kernels> Shared<'_, K> {
+    pub fn run(&self, scratch: &mut Scratch<K>, lane: &mut Lane<K>, block_rows: usize) {
+        self.kernels.zero(lane.gradient.reborrow());
+        for first in (0..lane.listed.len()).step_by(block_rows) {
+            let listed = lane.listed.part(first..lane.listed.len().min(first + block_rows));
+            for stage in &self.schedule.stages {
+                let (earlier, own) = scratch.matrices.words_mut().split_at(stage.first_column * padded(listed.len()));
+                let inputs = Inputs { shared: self, listed, earlier: earlier.shared() };
+                let spare = scratch.spare.words_mut();
+                match &stage.work {
+                    Work::Layer(var, homes) => inputs.layer(*var, homes, own, spare, lane.gradient.reborrow()),
+                    Work::Rows(program, bindings) => {
+                        let written = lane.written.iter_mut().zip(&self.schedule.written);
+                        let written = written.map(|(column, (_, width))| column.reborrow().skip(first * width));
+                        let mut writes: SmallVec<[_; 8]> = [own].into_iter().chain(written).collect();
+                        let reads: SmallVec<[_; 24]> =
+                            bindings[writes.len()..].iter().map(|&to| inputs.bound(to)).collect();
+                        let call = RowCall {
+                            rows: listed.len(),
+                            share: self.share,
+                            writes: &mut writes,
+                            reads: &reads,
+                            totals: lane.totals.reborrow(),
+                            accumulate: first > 0,
+                            spare,
+                        };
+                        self.kernels.run(&self.programs[*program], call);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The parts of a recurrence's matrix.
+fn unrolled<K, Access>(core: Recurrence, rows: usize, words: Words<K, Access>) -> Unrolled<View<K, Access>> {
+    let (states, gates) = words.split_at(2 * core.state_width() * padded(rows));
+    let (after, before) = states.split_at(core.state_width() * padded(rows));
+    let (gates, from_state) = gates.split_at(core.gate_width() * padded(rows));
+    let [after, before] = [after, before].map(|words| words.matrix(rows, core.state_width()));
+    let [gates, from_state] = [gates, from_state].map(|words| words.matrix(rows, core.gate_width()));
+    Unrolled { after, before, gates, from_state }
+}
+
+impl<'a, K: Kernels> Inputs<'a, K> {
+    fn bound(&self, binding: Binding) -> Words<'a, K> {
+        match binding {
+            Binding::Listed => self.listed,
+            Binding::Scratch(column) => self.earlier.skip(column * padded(self.listed.len())),
+            Binding::Column(column) => self.shared.columns[column].words(),
+            Binding::Weights(parameters) => self.shared.weights[parameters.0].flat.words(),
+        }
+    }
+
+    fn view(&self, home: Home) -> View<'a, K> {
+        self.bound(home.binding).skip(home.start).strided(self.listed.len(), home.width, home.stride)
+    }
+
+    /// The runs of images that one call of a convolution has room for.
+    fn runs(&self, convolution: Convolution) -> impl Iterator<Item = Range<usize>> + use<K> {
+        let (rows, count) = (self.listed.len(), self.shared.patch_words / convolution.spare_words());
+        (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
+    }
+
+    fn images(&self, source: Var, home: Home, run: Range<usize>) -> Images<'a, K> {
+        let view = self.view(home).rows(run);
+        let Op::Frames { picture, frames, stacks } = *source.op() else { return Images::Maps(view) };
+        let [frames, stacks] = [frames, stacks].map(|column| self.shared.columns[column.id].words());
+        Images::Frames { picture, frames, stacks, rows: view }
+    }
+
+    fn layer(&self, var: Var, homes: &[Home], mut own: WordsMut<K>, mut spare: WordsMut<K>, mut gradient: WordsMut<K>) {
+        let Shared { kernels, columns, weights, length, .. } = *self.shared;
+        let rows = self.listed.len();
+        let input = |position: usize| self.view(homes[position]);
+        let mut result = own.reborrow().matrix(rows, var.width());
+        match *var.op() {
+            Op::Gather { column, start, normaliser } => {
+                let range = start..start + var.width();
+                let normaliser = normaliser.map(|own| {
+                    let table = columns[own.statistics.id].words().table(2 * column.width);
+                    Normaliser {
+                        means: table.cols(range.clone()),
+                        scales: table.cols(column.width..2 * column.width).cols(range.clone()),
+                        choice: own.choice.map(|choice| columns[choice.id].words()),
+                        clip: own.clip.into(),
+                    }
+                });
+                kernels.gather(
+                    columns[column.id].words().table(column.width).cols(range),
+                    input(0),
+                    normaliser,
+                    result,
+                );
+            }
+            Op::SideBySide => {
+                let mut start = 0;
+                for &home in homes {
+                    kernels.copy(self.view(home), result.reborrow().cols(start..start + home.width));
+                    start += home.width;
+                }
+            }
+            Op::Scan => kernels.scan(length, input(0), input(1), result),
+            Op::Dense { parameters, layer, activation } => {
+                kernels.affine(layer, &weights[parameters.0], input(0), activation, result);
+            }
+            Op::Derive(activation) => kernels.derive(activation, input(0), input(1), result),
+            Op::InputGradient { ref layers, through } => {
+                for (position, &(parameters, layer)) in layers.iter().enumerate() {
+                    let is_last = position + 1 == layers.len() && through != Activation::Identity;
+                    let through = is_last.then(|| (through, input(layers.len())));
+                    let weights = &weights[parameters.0];
+                    kernels.input_gradient(layer, weights, input(position), position > 0, through, result.reborrow());
+                }
+            }
+            Op::WeightGradient(layer) => {
+                let x = if layer.inputs > 0 { input(1) } else { input(0).cols(0..0) };
+                kernels.weight_gradient(layer, x, input(0), gradient);
+            }
+            Op::Convolution { parameters, convolution } => {
+                for run in self.runs(convolution) {
+                    let images = self.images(var.inputs()[0], homes[0], run.clone());
+                    let y = result.reborrow().rows(run).reshaped(convolution.layer.outputs);
+                    kernels.convolve(convolution, &weights[parameters.0], images, spare.reborrow(), y);
+                }
+            }
+            Op::FilterGradient(convolution) => {
+                for run in self.runs(convolution) {
+                    let images = self.images(var.inputs()[1], homes[1], run.clone());
+                    let dy = input(0).rows(run).reshaped(convolution.layer.outputs);
+                    kernels.convolution_weight_gradient(convolution, images, spare.reborrow(), dy, gradient.reborrow());
+                }
+            }
+            Op::MapGradient { parameters, convolution } => {
+                for run in self.runs(convolution) {
+                    let dy = input(0).rows(run.clone()).reshaped(convolution.layer.outputs);
+                    let (maps, dx) = (input(1).rows(run.clone()), result.reborrow().rows(run));
+                    kernels.convolution_input_gradient(
+                        convolution,
+                        &weights[parameters.0],
+                        dy,
+                        spare.reborrow(),
+                        maps,
+                        dx,
+                    );
+                }
+            }
+            Op::Recurrence { parameters, core } => {
+                kernels.recur(
+                    core,
+                    &weights[parameters.0],
+                    length,
+                    [0, 1, 2].map(input),
+                    spare,
+                    unrolled(core, rows, own),
+                );
+            }
+            Op::RecurrenceGradient { parameters, core, is_trained } => {
+                let kept = unrolled(core, rows, self.bound(homes[2].binding));
+                let [from_input, mut from_state] =
+                    [(); 2].map(|()| own.take(core.gate_width() * padded(rows)).matrix(rows, core.gate_width()));
+                let carried = own.matrix(rows / length, core.state_width());
+                let gradients = UnrolledGradients { from_input, from_state: from_state.reborrow(), carried };
+                kernels.recur_back(core, &weights[parameters.0], length, [0, 1].map(input), &kept, gradients);
+                if is_trained {
+                    kernels.weight_gradient(
+                        core.layer,
+                        kept.before.cols(0..core.size()),
+                        from_state.shared(),
+                        gradient,
+                    );
+                }
+            }
+            ref op => unreachable!("{op:?} has no stage of its own"),
+        }
+    }
+}

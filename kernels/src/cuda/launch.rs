@@ -1,0 +1,129 @@
+//! Putting kernels and cuBLAS's products on the work's stream.
+#![allow(unsafe_code, reason = "FFI")]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use super::card::Stream;
+use super::handles::Function;
+use super::{Cuda, Precision};
+use crate::{Unrolled, View, ViewMut, Words};
+
+/// Threads in every block, as in `shared.cu`.
+pub(super) const BLOCK: usize = 256;
+const TF32_MATH: i32 = 3;
+
+/// A kernel's argument, laid out as `shared.cu` declares its type.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Argument([u64; 12]);
+
+impl Argument {
+    pub fn of(fields: &[u64]) -> Self {
+        Self(std::array::from_fn(|i| fields.get(i).copied().unwrap_or(0)))
+    }
+
+    /// A matrix with no rows, or no words.
+    pub fn none() -> Self {
+        Self::of(&[])
+    }
+}
+
+/// An `unsigned`.
+impl From<usize> for Argument {
+    fn from(number: usize) -> Self {
+        Self::of(&[u32::try_from(number).expect("a kernel's sizes are below 2^32").into()])
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(number: f32) -> Self {
+        Self::of(&[number.to_bits().into()])
+    }
+}
+
+/// `Words`, or a pointer to the first.
+impl<Access> From<Words<'_, Cuda, Access>> for Argument {
+    fn from(words: Words<Cuda, Access>) -> Self {
+        Self::of(&[words.address() as u64, words.len() as u64])
+    }
+}
+
+fn fields(view: View<Cuda>) -> [u64; 3] {
+    let [rows, cols] = [view.rows, view.cols].map(|side| Argument::from(side).0[0]);
+    [view.span.address() as u64, view.stride as u64, rows | cols << 32]
+}
+
+impl<Access> From<View<'_, Cuda, Access>> for Argument {
+    fn from(view: View<Cuda, Access>) -> Self {
+        Self::of(&fields(view.shared()))
+    }
+}
+
+impl<Access> From<&Unrolled<View<'_, Cuda, Access>>> for Argument {
+    fn from(kept: &Unrolled<View<Cuda, Access>>) -> Self {
+        let all = [&kept.after, &kept.before, &kept.gates, &kept.from_state];
+        Self::of(all.map(|view| fields(view.shared())).as_flattened())
+    }
+}
+
+/// Blocks for a thread on each of so many elements.
+pub(super) fn threads(count: usize) -> [usize; 3] {
+    assert!(count < 1 << 31, "a kernel has fewer than 2^31 threads");
+    [count.div_ceil(BLOCK), 1, 1]
+}
+
+impl Cuda {
+    /// # Safety
+    /// `arguments` must be the kernel's parameters in order, with the shapes that it expects of each other.
+    pub(super) unsafe fn launch(&self, function: &Function, blocks: [usize; 3], arguments: &[Argument]) {
+        let mut places: Vec<*mut c_void> =
+            arguments.iter().map(|own| std::ptr::from_ref(own).cast_mut().cast()).collect();
+        let [x, y, z] = blocks.map(|count| count as u32);
+        if x.min(y).min(z) > 0 {
+            let stream = self.card.stream(Stream::Work);
+            // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+            self.card.attempt("a kernel", |driver| unsafe {
+                driver.cuLaunchKernel(
+                    function.handle(),
+                    x,
+                    y,
+                    z,
+                    BLOCK as u32,
+                    1,
+                    1,
+                    0,
+                    stream,
+                    places.as_mut_ptr(),
+                    null_mut(),
+                )
+            });
+        }
+    }
+
+    /// `c = a b`, plus `c` if `accumulate`, where a flag says that the operand is transposed first.
+    pub(super) fn multiply(
+        &self,
+        (a, flip_a): (View<Self>, bool),
+        (b, flip_b): (View<Self>, bool),
+        accumulate: bool,
+        c: ViewMut<Self>,
+    ) {
+        let size = |view: View<Self>, flip| if flip { (view.cols, view.rows) } else { view.size() };
+        let (m, k) = size(a, flip_a);
+        let (depth, n) = size(b, flip_b);
+        assert!((m, n, k) == (c.rows, c.cols, depth) && m * n * k > 0);
+        let int = |n: usize| i32::try_from(n).expect("a side of a matrix is below 2^31");
+        let [m, n, k, a_step, b_step, c_step] = [m, n, k, a.stride, b.stride, c.stride].map(int);
+        let [a, b, c] = [a.span.address(), b.span.address(), c.span.address()].map(|address| address as u64);
+        let [flip_a, flip_b] = [flip_a, flip_b].map(i32::from);
+        let beta = f32::from(accumulate);
+        let (cublas, handle) = (&self.card.cublas, self.card.blas);
+        // cuBLAS is column-major, so it is asked for the transpose: cᵀ = bᵀ aᵀ.
+        // SAFETY: each view lies inside its buffer, and their sizes agree.
+        self.card.attempt("a matrix product", |_| unsafe {
+            cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::Tf32 { TF32_MATH } else { 0 })?;
+            cublas.cublasSgemm_v2(handle, flip_b, flip_a, n, m, k, &1.0, b, b_step, a, a_step, &beta, c, c_step)
+        });
+    }
+}

@@ -1,0 +1,490 @@
+//! Each of [`Kernels`]' operations as launches, once its shapes have been checked.
+#![allow(unsafe_code, reason = "FFI")]
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+
+use super::card::Stream;
+use super::handles::{Function, Recording};
+use super::launch::{Argument, BLOCK, threads};
+use super::transit::Staged;
+use super::{Cuda, DeviceBuffer, SHARES, print};
+use crate::rows::{Place, RowCall, RowProgram, Source, Totals};
+use crate::transfer::Contents;
+use crate::{
+    Activation, AdamStep, Affine, Buffer, Capacity, Cell, Convolution, Courier, Cursor, Delivery, Images, Kernels,
+    Later, Normaliser, Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window, Words,
+    WordsMut,
+};
+
+/// A layer with more weights goes to cuBLAS.
+const SMALL_LAYER: usize = 128 * 128;
+/// The side of a block's square in `dense.cu`.
+const TILE: usize = 32;
+/// The most blocks along a grid's second axis.
+const GRID_HEIGHT: usize = 65_535;
+
+/// Launches a kernel by name.
+macro_rules! launch {
+    ($cuda:expr, $name:expr, $blocks:expr, $($argument:expr),+) => {{
+        let (function, blocks) = (&$cuda.functions[$name], $blocks);
+        let arguments = [$(Argument::from($argument)),+];
+        // SAFETY: each use lists its kernel's parameters in order, after asserting that their shapes agree.
+        // Tests run every kernel against its twin on the CPU.
+        unsafe { $cuda.launch(function, blocks, &arguments) }
+    }};
+}
+
+pub struct Program {
+    function: Function,
+    source: RowProgram,
+    wide_columns: usize,
+}
+
+fn is_small(layer: Affine) -> bool {
+    layer.inputs * layer.outputs <= SMALL_LAYER
+}
+
+/// A layer's weight and bias, or their gradients.
+fn parts<Access>(layer: Affine, flat: Words<Cuda, Access>) -> (View<Cuda, Access>, Words<Cuda, Access>) {
+    let (weight, bias) = flat.part(layer.offset..layer.bias().end).split_at(layer.weight().len());
+    (weight.matrix(layer.outputs, layer.inputs), bias)
+}
+
+fn tiles(rows: usize, cols: usize) -> [usize; 3] {
+    [rows.div_ceil(TILE), cols.div_ceil(TILE), 1]
+}
+
+/// Those tiles, with a sum's rows shared out among as many blocks as help and as the workspace has room for.
+fn shared_out([x, y, _]: [usize; 3], rows: usize, least_rows: usize) -> [usize; 3] {
+    [x, y, (rows / least_rows).min(SHARES / (x * y)).clamp(1, 256)]
+}
+
+fn elements<Access>(view: &View<Cuda, Access>) -> [usize; 3] {
+    threads(view.rows * view.cols)
+}
+
+impl Cuda {
+    /// Writes one row for each position of the window on each image, and gives them.
+    fn patches<'a>(
+        &self,
+        window: Window,
+        rows: usize,
+        images: Images<Self>,
+        spare: &'a mut WordsMut<Self>,
+    ) -> View<'a, Self> {
+        let count = rows.div_ceil(window.positions());
+        let patches = spare.reborrow().matrix(rows, window.patch_len());
+        match images {
+            Images::Maps(maps) => {
+                assert_eq!(maps.size(), (count, window.image_len()));
+                launch!(self, &print::cut_name(window, None), elements(&patches), maps, patches);
+            }
+            Images::Frames { picture, frames, stacks, rows } => {
+                assert_eq!((rows.size(), picture.image_len()), ((count, 1), window.image_len()));
+                let name = print::cut_name(window, Some(picture));
+                launch!(self, &name, elements(&patches), frames, stacks, rows, picture.scale, patches);
+            }
+        }
+        spare.shared().matrix(rows, window.patch_len())
+    }
+
+    fn large_affine(
+        &self,
+        layer: Affine,
+        weights: &Weights<Self>,
+        x: View<Self>,
+        by: Activation,
+        mut y: ViewMut<Self>,
+    ) {
+        let (weight, bias) = parts(layer, weights.flat.words());
+        self.multiply((x, false), (weight, true), false, y.reborrow());
+        launch!(self, "activate", elements(&y), bias, by as usize, y);
+    }
+
+    fn large_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+        let (weight, bias) = parts(layer, gradient);
+        self.multiply((dy, true), (x, false), true, weight);
+        launch!(self, "bias_gradient", shared_out(tiles(dy.cols, 1), dy.rows, 256), dy, bias, self.workspace());
+    }
+}
+
+impl Kernels for Cuda {
+    type Buffer = DeviceBuffer;
+    type Program = Program;
+    type Recording = Recording;
+
+    const PACKS: bool = false;
+    /// cuBLAS picks its kernels by the shape of a product.
+    const KEEPS_ROWS_APART: bool = false;
+
+    fn capacity(&self) -> Capacity {
+        let memory = self.card.budget.load(Relaxed);
+        Capacity { threads: 1, spare_words: (memory / 32).min(1 << 29), memory: Some(memory) }
+    }
+
+    fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync) {
+        tasks.iter_mut().for_each(|task| work(&mut workers[0], task));
+    }
+
+    fn alloc(&self, words: usize) -> Result<DeviceBuffer> {
+        let mut buffer = DeviceBuffer::new(&self.card, 4 * words)?;
+        self.zero(buffer.words_mut());
+        Ok(buffer)
+    }
+
+    fn upload(&self, from: &[u8], to: WordsMut<Self>) {
+        if !from.is_empty() {
+            self.transit.upload(from, to);
+        }
+    }
+
+    fn download(&self, from: Words<Self>, to: &mut [f32]) -> Result<()> {
+        if to.is_empty() { Ok(()) } else { self.transit.download(from, bytemuck::cast_slice_mut(to)) }
+    }
+
+    fn fetch(&self, from: Words<Self>) -> Result<Later<Vec<f32>>> {
+        self.transit.fetch(from)
+    }
+
+    fn courier(&self) -> Courier {
+        Courier(Some(self.transit.clone()))
+    }
+
+    fn unpack(&self, deliveries: &[Delivery], buffers: &mut [DeviceBuffer]) -> Result<()> {
+        let mut parcels: Vec<&Staged> = Vec::new();
+        let mut moves = Vec::new();
+        for delivery in deliveries {
+            let Contents::Card(parcel) = &delivery.parcel.0 else { panic!("the parcel was not sent to a GPU") };
+            let (from, bytes) = parcel.part(delivery.part);
+            assert!(delivery.at + bytes <= buffers[delivery.buffer].bytes);
+            moves.push([from, buffers[delivery.buffer].start + delivery.at as u64, bytes as u64]);
+            parcels.push(parcel);
+        }
+        parcels.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        moves.retain(|[_, _, bytes]| *bytes > 0);
+        Staged::around(&parcels, || {
+            for moves in moves.chunks(GRID_HEIGHT) {
+                // Kernels on one stream run in turn, so the partial sums' workspace is free.
+                let table = WordsMut::<Self>::lent(self.workspaces[1].start as usize, self.workspaces[1].bytes / 4);
+                self.upload(bytemuck::cast_slice(moves), table);
+                let longest = moves.iter().map(|[_, _, bytes]| *bytes as usize).max().unwrap_or(0);
+                launch!(
+                    self,
+                    "unpack",
+                    [longest.div_ceil(256 * BLOCK).min(256), moves.len(), 1],
+                    self.workspaces[1].words()
+                );
+            }
+        });
+        self.card.check()
+    }
+
+    fn compile(
+        &mut self,
+        programs: &[&RowProgram],
+        convolutions: &[(Window, Option<Picture>)],
+    ) -> Result<Vec<Program>> {
+        let source = print::source(programs, convolutions);
+        let mut modules = self.modules.lock().expect("no holder panics");
+        if !modules.contains_key(&source) {
+            modules.insert(source.clone(), Function::load_all(&self.card, &source)?);
+        }
+        self.functions.extend(modules[&source].clone());
+        let program = |(number, &source): (usize, &&RowProgram)| Program {
+            function: self.functions[&print::rows_name(number)].clone(),
+            source: source.clone(),
+            wide_columns: print::wide_columns(source),
+        };
+        Ok(programs.iter().enumerate().map(program).collect())
+    }
+
+    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Recording>> {
+        self.mode.captures.then(|| Recording::capture(&self.card, work)).transpose()
+    }
+
+    fn replay(&self, recording: &Recording) {
+        recording.launch();
+    }
+
+    fn check(&self) -> Result<()> {
+        self.card.check()
+    }
+
+    fn zero(&self, words: WordsMut<Self>) {
+        if !words.is_empty() {
+            // SAFETY: exactly these words are written.
+            self.card.attempt("zeroing", |driver| unsafe {
+                driver.cuMemsetD8Async(words.address() as u64, 0, 4 * words.len(), self.card.stream(Stream::Work))
+            });
+        }
+    }
+
+    fn copy(&self, from: View<Self>, to: ViewMut<Self>) {
+        assert_eq!(from.size(), to.size());
+        launch!(self, "copy_rows", elements(&to), from, to);
+    }
+
+    fn count(&self, first: usize, rows: WordsMut<Self>) {
+        launch!(self, "count_rows", threads(rows.len()), first, rows);
+    }
+
+    fn draw(&self, cursor: WordsMut<Self>, length: usize, rows: WordsMut<Self>) {
+        assert!(cursor.len() == Cursor::WORDS && rows.len().is_multiple_of(length));
+        launch!(self, "draw", threads(rows.len()), cursor, length, rows, self.workspace());
+    }
+
+    fn gather(&self, from: View<Self>, rows: View<Self>, normaliser: Option<Normaliser<Self>>, to: ViewMut<Self>) {
+        assert!(rows.cols == 1 && to.size() == (rows.rows, from.cols));
+        let [means, scales, choice, clip] = normaliser.map_or([Argument::none(); 4], |own| {
+            assert!(own.means.size() == own.scales.size() && own.means.cols == from.cols && own.means.rows > 0);
+            [own.means.into(), own.scales.into(), own.choice.map_or(Argument::none(), Argument::from), own.clip.into()]
+        });
+        launch!(self, "gather", elements(&to), from, rows, means, scales, choice, clip, to);
+    }
+
+    fn spare_words(program: &Program, rows: usize) -> usize {
+        program.wide_columns * rows
+    }
+
+    fn run(&self, program: &Program, call: RowCall<Self>) {
+        let RowProgram { steps, writes, summaries } = &program.source;
+        let holds = |place: Place, width: usize| {
+            place.offset + (call.rows - 1) * place.stride + width <= call.buffer(place.buffer).len()
+        };
+        assert!(steps.iter().all(|step| match step.source {
+            Source::Read(place) => holds(place, step.width),
+            Source::Statistic { buffer, index, .. } => (index + 1) * Totals::WORDS <= call.buffer(buffer).len(),
+            _ => true,
+        }));
+        assert!(
+            writes.iter().all(|&(step, place)| place.buffer < call.writes.len() && holds(place, steps[step].width))
+        );
+        assert!(call.totals.len() >= summaries.len() * Totals::WORDS);
+        assert!(call.spare.len() >= Self::spare_words(program, call.rows));
+        let mut arguments = vec![
+            call.rows.into(),
+            call.share.into(),
+            usize::from(call.accumulate).into(),
+            call.totals.shared().into(),
+            self.workspace(),
+            call.spare.shared().into(),
+        ];
+        arguments.extend((0..print::buffers(&program.source)).map(|number| Argument::from(call.buffer(number))));
+        // SAFETY: these are the parameters that `print` gives it. It checks its own look-ups, and the rest is checked above.
+        unsafe { self.launch(&program.function, [call.rows.div_ceil(BLOCK).min(SHARES), 1, 1], &arguments) }
+    }
+
+    fn scan(&self, length: usize, terms: View<Self>, factors: View<Self>, sums: ViewMut<Self>) {
+        assert_eq!([terms.size(), factors.size(), sums.size()], [(sums.rows, 1); 3]);
+        launch!(self, "scan", threads(sums.rows / length), length, terms, factors, sums);
+    }
+
+    fn pack(&self, _: Affine, _: &mut Weights<Self>) {}
+
+    fn affine(&self, layer: Affine, weights: &Weights<Self>, x: View<Self>, activation: Activation, y: ViewMut<Self>) {
+        assert_eq!((x.cols, y.size()), (layer.inputs, (x.rows, layer.outputs)));
+        if !is_small(layer) {
+            return self.large_affine(layer, weights, x, activation, y);
+        }
+        let (weight, bias) = parts(layer, weights.flat.words());
+        launch!(self, "dense", tiles(y.rows, y.cols), x, weight, bias, activation as usize, y);
+    }
+
+    fn derive(&self, activation: Activation, y: View<Self>, dy: View<Self>, dx: ViewMut<Self>) {
+        assert_eq!([y.size(), dy.size()], [dx.size(); 2]);
+        launch!(self, "derive", elements(&dx), activation as usize, y, dy, dx);
+    }
+
+    fn input_gradient(
+        &self,
+        layer: Affine,
+        weights: &Weights<Self>,
+        dy: View<Self>,
+        accumulate: bool,
+        through: Option<(Activation, View<Self>)>,
+        mut dx: ViewMut<Self>,
+    ) {
+        assert_eq!((dy.cols, dx.size()), (layer.outputs, (dy.rows, layer.inputs)));
+        assert!(through.is_none_or(|(_, x)| x.size() == dx.size()));
+        let (weight, _) = parts(layer, weights.flat.words());
+        let (activation, x) = through.map_or((Activation::Identity, Argument::none()), |(by, x)| (by, x.into()));
+        if is_small(layer) {
+            let accumulate = usize::from(accumulate);
+            launch!(
+                self,
+                "dense_input_gradient",
+                tiles(dx.rows, dx.cols),
+                dy,
+                weight,
+                accumulate,
+                activation as usize,
+                x,
+                dx
+            );
+        } else {
+            self.multiply((dy, false), (weight, false), accumulate, dx.reborrow());
+            if activation != Activation::Identity {
+                launch!(self, "derive", elements(&dx), activation as usize, x, dx.shared(), dx);
+            }
+        }
+    }
+
+    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+        assert_eq!((x.cols, dy.size()), (layer.inputs, (x.rows, layer.outputs)));
+        if !is_small(layer) {
+            return self.large_weight_gradient(layer, x, dy, gradient);
+        }
+        let (weight, bias) = parts(layer, gradient);
+        let blocks = shared_out(tiles(layer.outputs, layer.inputs + 1), dy.rows, 128);
+        launch!(self, "dense_weight_gradient", blocks, x, dy, weight, bias, self.workspace());
+    }
+
+    fn convolve(
+        &self,
+        convolution: Convolution,
+        weights: &Weights<Self>,
+        images: Images<Self>,
+        mut spare: WordsMut<Self>,
+        y: ViewMut<Self>,
+    ) {
+        let patches = self.patches(convolution.window, y.rows, images, &mut spare);
+        self.large_affine(convolution.layer, weights, patches, Activation::Relu, y);
+    }
+
+    /// Patches are cut again: keeping them would take several times the memory of the maps.
+    fn convolution_weight_gradient(
+        &self,
+        convolution: Convolution,
+        images: Images<Self>,
+        mut spare: WordsMut<Self>,
+        dy: View<Self>,
+        gradient: WordsMut<Self>,
+    ) {
+        let patches = self.patches(convolution.window, dy.rows, images, &mut spare);
+        self.large_weight_gradient(convolution.layer, patches, dy, gradient);
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        Convolution { window, layer }: Convolution,
+        weights: &Weights<Self>,
+        dy: View<Self>,
+        spare: WordsMut<Self>,
+        maps: View<Self>,
+        dx: ViewMut<Self>,
+    ) {
+        assert!(
+            [maps.size(), dx.size()] == [(dx.rows, window.image_len()); 2] && dy.rows == dx.rows * window.positions()
+        );
+        let mut patches = spare.matrix(dy.rows, window.patch_len());
+        self.multiply((dy, false), (parts(layer, weights.flat.words()).0, false), false, patches.reborrow());
+        launch!(self, &print::unpatch_name(window), elements(&dx), patches, maps, dx);
+    }
+
+    fn recur(
+        &self,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        [from_input, keep, first]: [View<Self>; 3],
+        spare: WordsMut<Self>,
+        unrolled: Unrolled<ViewMut<Self>>,
+    ) {
+        let rows = keep.rows;
+        assert_eq!([first.size(), unrolled.after.size(), unrolled.before.size()], [(rows, core.state_width()); 3]);
+        assert_eq!(
+            [from_input.size(), unrolled.gates.size(), unrolled.from_state.size()],
+            [(rows, core.gate_width()); 3]
+        );
+        let (weight, bias) = parts(core.layer, weights.flat.words());
+        let transposed = spare.matrix(weight.cols, weight.rows);
+        launch!(self, "transpose", elements(&weight), weight, transposed.shared());
+        let is_lstm = usize::from(core.cell == Cell::Lstm);
+        launch!(
+            self,
+            "recur",
+            [rows / length, 1, 1],
+            is_lstm,
+            length,
+            transposed,
+            bias,
+            from_input,
+            keep,
+            first,
+            &unrolled
+        );
+    }
+
+    fn recur_back(
+        &self,
+        core: Recurrence,
+        weights: &Weights<Self>,
+        length: usize,
+        [output_gradient, keep]: [View<Self>; 2],
+        unrolled: &Unrolled<View<Self>>,
+        UnrolledGradients { from_input, from_state, carried }: UnrolledGradients<Self>,
+    ) {
+        let rows = keep.rows;
+        assert_eq!([unrolled.after.size(), unrolled.before.size()], [(rows, core.state_width()); 2]);
+        let gates = [from_input.size(), from_state.size(), unrolled.gates.size(), unrolled.from_state.size()];
+        assert_eq!(gates, [(rows, core.gate_width()); 4]);
+        assert_eq!(
+            [output_gradient.size(), carried.size()],
+            [(rows, core.size()), (rows / length, core.state_width())]
+        );
+        let (weight, _) = parts(core.layer, weights.flat.words());
+        let is_lstm = usize::from(core.cell == Cell::Lstm);
+        let blocks = [rows / length, 1, 1];
+        launch!(
+            self,
+            "recur_back",
+            blocks,
+            is_lstm,
+            length,
+            weight,
+            output_gradient,
+            keep,
+            unrolled,
+            from_input,
+            from_state,
+            carried
+        );
+    }
+
+    fn add(&self, parts: &[DeviceBuffer], _: WordsMut<Self>) {
+        assert!(parts.is_empty(), "a GPU takes a minibatch in one lane");
+    }
+
+    fn add_totals(&self, parts: &[DeviceBuffer], total: WordsMut<Self>) {
+        self.add(parts, total);
+    }
+
+    fn sum_squares(&self, values: Words<Self>, totals: WordsMut<Self>) {
+        assert!(totals.len() >= Totals::WORDS);
+        launch!(
+            self,
+            "sum_squares",
+            [values.len().div_ceil(8 * BLOCK).min(SHARES), 1, 1],
+            values,
+            totals,
+            self.workspace()
+        );
+    }
+
+    fn adam(
+        &self,
+        step: Words<Self>,
+        gradient: Words<Self>,
+        moments: &mut [DeviceBuffer; 2],
+        parameters: WordsMut<Self>,
+    ) {
+        let [first, second] = moments.each_mut().map(DeviceBuffer::words_mut);
+        assert!(
+            [gradient.len(), first.len(), second.len()] == [parameters.len(); 3]
+                && 4 * step.len() == size_of::<AdamStep>()
+        );
+        launch!(self, "adam", threads(parameters.len()), step, gradient, first, second, parameters);
+    }
+}

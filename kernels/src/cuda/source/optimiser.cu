@@ -1,0 +1,23 @@
+// Passes over all parameters.
+
+struct AdamStep {
+    float is_taken, gradient_scale, beta1, beta2, rate, root_correction, epsilon;
+};
+
+extern "C" __global__ void sum_squares(Words values, Totals *totals, Workspace workspace) {
+    double own[2] = {};
+    for (unsigned i = thread_number(); i < values.len; i += gridDim.x * BLOCK)
+        own[1] += (double)values.start[i] * values.start[i];
+    summarise(own, workspace, totals, false, values.len);
+}
+
+extern "C" __global__ void adam(const AdamStep *settings, const float *gradient, float *first, float *second,
+                                Words parameters) {
+    const AdamStep step = *settings;
+    const unsigned i = thread_number();
+    if (i >= parameters.len || step.is_taken == 0.0f) return;
+    const float g = gradient[i] * step.gradient_scale;
+    const float m = first[i] = step.beta1 * first[i] + (1.0f - step.beta1) * g;
+    const float v = second[i] = step.beta2 * second[i] + (1.0f - step.beta2) * g * g;
+    parameters.start[i] -= step.rate * m / (sqrtf(v) * step.root_correction + step.epsilon);
+}

@@ -1,0 +1,92 @@
+//! Holding every actor to one environment: the same spaces, the same code, and the abilities that the run needs.
+
+use anyhow::{Context, Result, bail};
+use troupe_common::config::{self, Config};
+use troupe_common::origin::{Details, Rules};
+use troupe_common::space::Spaces;
+use troupe_policy::InputLayout;
+use troupe_proto::ability;
+
+use super::Expected;
+use super::roster::Peer;
+
+pub struct Agreement {
+    env: String,
+    network: (config::Network, Rules),
+    /// Both have the name of the file or the actor that they are from.
+    spaces: Option<(Spaces, String)>,
+    code: (Details, Option<String>),
+    /// The last description of spaces that was found to agree.
+    agreed: Option<String>,
+    /// Each ability, and what the run has that needs it.
+    needs: Vec<(&'static str, &'static str)>,
+}
+
+impl Agreement {
+    pub fn new(config: &Config, Expected { spaces, origin }: Expected) -> Self {
+        let values = (ability::PYTHON_VALUES, "a tuple, None or an array among its arguments");
+        Self {
+            env: config.env.clone(),
+            network: (config.network.clone(), origin.rules),
+            spaces,
+            code: (origin.details, None),
+            agreed: None,
+            needs: config.has_python_values().then_some(values).into_iter().collect(),
+        }
+    }
+
+    pub fn is_reached(&self) -> bool {
+        self.agreed.is_some()
+    }
+
+    pub fn check_abilities(&self, peer: &Peer) -> Result<()> {
+        match self.needs.iter().find(|(name, _)| !peer.abilities.iter().any(|own| own == name)) {
+            Some((name, what)) => {
+                bail!(
+                    "this run has {what}, and the actor lacks the ability `{name}`\n  fix: upgrade the actor's troupe"
+                )
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Gives the spaces, if they are the first to be agreed on. An error turns the actor away.
+    pub fn check_spaces(&mut self, peer: &Peer, text: String) -> Result<Option<Spaces>> {
+        if self.agreed.as_ref() == Some(&text) {
+            return self.check_abilities(peer).map(|()| None);
+        }
+        let spaces: Spaces = serde_json::from_str(&text).context("its spaces cannot be read")?;
+        spaces.check()?;
+        let (expected, source) = self.spaces.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
+        if spaces != *expected {
+            let theirs = expected.against(&spaces);
+            bail!(
+                "its {} has {spaces}, and {source} has {theirs}\n  fix: use the same version of the environment",
+                self.env
+            );
+        }
+        let images = (ability::ANY_IMAGES, "an image that is not uint8");
+        if InputLayout::new(&spaces.observation, &self.network.0, self.network.1).has_unusual_images()
+            && !self.needs.contains(&images)
+        {
+            self.needs.push(images);
+        }
+        self.check_abilities(peer)?;
+        Ok(self.agreed.replace(text).is_none().then_some(spaces))
+    }
+
+    /// A warning, if the actor's code is not the first actor's or, for that one, the checkpoint's.
+    pub fn check_code(&mut self, peer: &Peer, details: &Details) -> Option<String> {
+        let changed = details.changed_code(&self.code.0);
+        match &self.code.1 {
+            Some(first) => changed.map(|files| {
+                format!("the environment's code differs between {} and {first}: {files}\n  fix: give all actors the same files", peer.name)
+            }),
+            None if details.code.is_empty() => None,
+            None => {
+                self.code = (details.clone(), Some(peer.name.to_string()));
+                changed.map(|files| format!("the environment's code has changed since the checkpoint: {files}"))
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What a learner is started with.
+
+use std::net::TcpListener;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tonic::transport::{Server, ServerTlsConfig};
+use troupe_common::config::{self, Config};
+use troupe_common::roles::StopSignal;
+use troupe_policy::{Blueprint, MakeEngine};
+use troupe_runs::{Folder, GpuMode, Placement};
+
+/// What the supervisor settles once, and gives to each learner that it starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub run_id: String,
+    #[serde(with = "config::as_toml")]
+    pub config: Config,
+    pub folder: Folder,
+    pub placement: Placement,
+    /// Actors that the first leases wait for.
+    pub actors: usize,
+    pub token: Option<String>,
+    pub identity: Option<Identity>,
+    /// When the command started, which `stop_after` counts from.
+    pub started: SystemTime,
+}
+
+impl Job {
+    /// Whether it was started alone, by `troupe learner`.
+    pub(crate) fn is_service(&self) -> bool {
+        self.placement.ranks.len() == 1
+    }
+}
+
+/// What the process gives its learner.
+pub struct Resources<'a> {
+    pub blueprints: &'a [Blueprint],
+    pub engine: MakeEngine<'a>,
+    /// Tries the device out, while the actors make their environments.
+    pub check_device: &'a dyn Fn() -> Result<Option<GpuMode>>,
+    pub stop: StopSignal,
+    /// Called after each checkpoint.
+    pub progress: &'a dyn Fn(),
+}
+
+/// Sockets that the supervisor has bound, and holds across restarts.
+pub struct Listeners {
+    pub grpc: TcpListener,
+    pub metrics: Option<TcpListener>,
+}
+
+/// A certificate chain and its key, as PEM. It has no `Debug`, so that it cannot end up in a log.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Identity {
+    /// A certificate for one run, which its actors are given and trust alone.
+    pub fn make(name: &str) -> Result<Self> {
+        let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
+        Ok(Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() })
+    }
+
+    /// Fails if they are not a certificate and its key.
+    pub fn check(&self) -> Result<()> {
+        self.secure(Server::builder()).map(drop)
+    }
+
+    pub(crate) fn secure(&self, server: Server) -> Result<Server> {
+        let identity = tonic::transport::Identity::from_pem(&self.certificate, &self.key);
+        Ok(server.tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?)
+    }
+}

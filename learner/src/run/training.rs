@@ -1,0 +1,165 @@
+//! The learner's loop: collect, update, publish, save.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use troupe_algorithms::{Algorithm, Clock, Rollout};
+use troupe_common::metrics::Metrics;
+use troupe_common::parts::Parts;
+use troupe_common::say;
+use troupe_common::trajectory::ActorTime;
+use troupe_runs::{Checkpoint, Outcome, Saver};
+
+use super::Run;
+use super::evaluation::Evaluations;
+use super::state::State;
+use crate::dispatch::{Batch, News};
+use crate::timing::Times;
+use crate::unseen;
+
+pub(super) struct Training<'r, 'a> {
+    run: &'r mut Run<'a>,
+    algorithm: Box<dyn Algorithm>,
+    state: State,
+    saver: Saver<'a>,
+    evaluations: Evaluations,
+}
+
+enum Failure {
+    /// The optimiser is half way through an update, so nothing can be resumed from it. The policy is whole.
+    InUpdate(anyhow::Error),
+    BetweenUpdates(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::BetweenUpdates(error)
+    }
+}
+
+impl<'r, 'a> Training<'r, 'a> {
+    pub fn new(run: &'r mut Run<'a>, algorithm: Box<dyn Algorithm>, state: State) -> Self {
+        let saver = Saver::new(run.job.folder.clone(), &run.job.config.checkpoint, run.resources.progress);
+        let evaluations = Evaluations::new(run, &state);
+        Self { run, algorithm, state, saver, evaluations }
+    }
+
+    fn train(&mut self) -> Result<Outcome, Failure> {
+        self.publish();
+        while self.outcome().is_none() {
+            let asked = Instant::now();
+            let Some(News::Batch(batch)) = self.run.next_news()? else { return Ok(Outcome::Stopped) };
+            let began = Instant::now();
+            let mut metrics = self.update(&batch).map_err(Failure::InUpdate)?;
+            let times = times(&batch, began - asked, began.elapsed());
+            let evaluated = self.evaluations.play_if_due(self.run, &self.state, &*self.algorithm, &mut metrics);
+            self.publish();
+            self.run.recorder.update(&self.state.progress, metrics, times, batch.actors);
+            evaluated?;
+            self.save_if_due()?;
+        }
+        Ok(self.outcome().unwrap_or_default())
+    }
+
+    /// Trains to the end, and saves what there is to save.
+    pub fn finish(mut self) -> Result<Outcome> {
+        let first_update = self.state.progress.updates;
+        let outcome = self.train();
+        self.run.recorder.write_line(&self.state.progress);
+        let policy = self.algorithm.policy();
+        self.run.weights_sum = policy.weights_sum().ok();
+        let saved = match &outcome {
+            Err(_) if self.state.progress.updates == first_update => Ok(()),
+            Err(Failure::InUpdate(_)) => self.saver.save_policy_alone(&policy),
+            _ => self.checkpoint().and_then(|last| self.saver.save_last(&last)),
+        };
+        match outcome {
+            Ok(outcome) => saved.map(|()| outcome).map_err(|error| self.run.blame(error)),
+            Err(Failure::InUpdate(error)) => Err(self.run.blame(anyhow!("{error:#}"))),
+            Err(Failure::BetweenUpdates(error)) => Err(error),
+        }
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        let config = &self.run.job.config;
+        if config.stop_at_return.is_some_and(|target| self.state.progress.reaches(target)) {
+            return Some(Outcome::Solved);
+        }
+        (self.state.progress.steps >= config.steps).then_some(Outcome::Finished)
+    }
+
+    fn update(&mut self, Batch { delivered, dropped, .. }: &Batch) -> Result<Metrics> {
+        let config = &self.run.job.config;
+        let at = Clock { updates: self.state.progress.updates, steps: self.state.progress.steps };
+        let mut rollouts = Vec::new();
+        for part in delivered {
+            rollouts.push(Rollout {
+                envs: config.groups().members(part.group),
+                is_restarted: part.restarts > 0,
+                scaling: self.state.scaling(part.version),
+                trajectory: &part.trajectory,
+                packed: part.packed.get()?,
+            });
+        }
+        let mut metrics = self.algorithm.update(&rollouts, at)?;
+        let lags = delivered.iter().map(|part| at.updates - part.version.0);
+        metrics.add("lag_mean", lags.sum::<u64>() as f64 / delivered.len() as f64);
+
+        let policy = self.algorithm.policy();
+        self.state.advance(config, delivered, &policy);
+        self.state.progress.gradient_steps = self.algorithm.gradient_steps();
+        if at.updates == 0 {
+            unseen::warnings(&policy, delivered).iter().for_each(say::warning);
+        }
+        if *dropped > 0 && self.state.progress.dropped == 0 {
+            let limit = config.max_lag;
+            say::warning(format_args!(
+                "a trajectory more than {limit} updates old (max_lag) was dropped; summary.json counts them"
+            ));
+        }
+        self.state.progress.dropped += dropped;
+        Ok(metrics)
+    }
+
+    fn publish(&self) {
+        if self.outcome().is_none() {
+            self.run.dispatch.publish(&self.state.versions);
+        }
+    }
+
+    fn save_if_due(&mut self) -> Result<()> {
+        if self.outcome().is_none() && self.saver.is_due()? {
+            self.run.recorder.write_line(&self.state.progress);
+            self.saver.start(self.checkpoint()?)?;
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        let State { progress, versions, snapshots } = &self.state;
+        let mut checkpoint = Checkpoint {
+            policy: self.algorithm.policy(),
+            progress: progress.clone(),
+            versions: versions.clone(),
+            snapshots: snapshots.clone(),
+            parts: Parts::default(),
+        };
+        checkpoint.progress.seconds = self.run.recorder.seconds();
+        self.algorithm.save(&mut checkpoint.parts).map(|()| checkpoint)
+    }
+}
+
+fn times(batch: &Batch, waiting: Duration, learning: Duration) -> Times {
+    let actors = batch.delivered.iter().map(|part| &part.actor).collect::<BTreeSet<_>>().len() as f64;
+    let mean = |of: fn(ActorTime) -> f32| {
+        batch.delivered.iter().map(|part| f64::from(of(part.trajectory.time))).sum::<f64>() / actors
+    };
+    Times {
+        environment: mean(|time| time.environment),
+        inference: mean(|time| time.inference),
+        transfer: batch.transfer.as_secs_f64(),
+        waiting: waiting.as_secs_f64(),
+        learning: learning.as_secs_f64(),
+    }
+}

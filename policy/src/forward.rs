@@ -1,0 +1,116 @@
+//! A network as formulas: from the columns that hold observations to a distribution and a value.
+
+use anyhow::Result;
+use troupe_graph::{Candle, CandleDevice, Column, Normaliser, Parameters, Plan, Rows, Var};
+
+use crate::network::{Body, Dense};
+use crate::{Distribution, Image, Network, Pixels, Sizes};
+
+/// One image of bytes: all its frames, and for each row the numbers of those in its stack.
+#[derive(Clone, Copy)]
+pub struct FrameColumns {
+    pub frames: Column,
+    pub stacks: Column,
+}
+
+/// Where an engine keeps observations.
+#[derive(Clone)]
+pub struct ObservationColumns {
+    pub features: Column,
+    pub images: Vec<FrameColumns>,
+    pub masks: Column,
+    /// With `None`, the features are read as they are.
+    pub normaliser: Option<Normaliser>,
+}
+
+impl ObservationColumns {
+    pub fn new(plan: &mut Plan, network: &Network) -> Self {
+        let image = |(_, image): (_, Image)| FrameColumns {
+            frames: plan.byte_column(image.picture().frame_len()),
+            stacks: plan.column(image.planes),
+        };
+        Self {
+            images: network.inputs.byte_images().map(image).collect(),
+            features: plan.column(network.inputs.features),
+            masks: plan.byte_column(network.actions.mask_width),
+            normaliser: None,
+        }
+    }
+}
+
+/// What a network with memory needs of each row.
+#[derive(Clone, Copy)]
+pub struct Memory {
+    /// The state that its sequence starts from.
+    pub first: Var,
+    /// 0 where its episode ends, so that the next row starts with no memory, and else 1.
+    pub keep: Var,
+}
+
+pub struct Outputs {
+    pub policy: Distribution,
+    pub value: Var,
+    /// The memory after each row.
+    pub state: Option<Var>,
+}
+
+impl Network {
+    pub fn add_parameters(&self, plan: &mut Plan) -> Parameters {
+        plan.parameters(self.parameters.iter().map(|parameter| parameter.shape.clone()).collect())
+    }
+
+    /// Each image, and then the other features if there are any.
+    fn read(&self, columns: &ObservationColumns, rows: Rows) -> Vec<Var> {
+        let features = |range| rows.gather(columns.features, range, columns.normaliser);
+        let mut of_bytes = columns.images.iter();
+        let image = |(_, image): (_, Image)| match (image.pixels == Pixels::Bytes).then(|| of_bytes.next()).flatten() {
+            Some(own) => rows.image(image.picture(), own.frames, own.stacks),
+            None => features(image.span()),
+        };
+        let dense = (self.inputs.dense_features > 0).then(|| features(0..self.inputs.dense_features));
+        self.inputs.images().map(image).chain(dense).collect()
+    }
+
+    /// Only what is used of the outputs is ever computed.
+    pub fn forward(&self, parameters: Parameters, columns: &ObservationColumns, rows: Rows, memory: Memory) -> Outputs {
+        let mut inputs = self.read(columns, rows);
+        let through =
+            |layers: &[Dense], x: Var| layers.iter().fold(x, |x, own| x.dense(parameters, own.layer, own.activation));
+        let mut state = None;
+        let (head, value) = match &self.body {
+            Body::Custom(_) => {
+                let width = self.actions.head_width();
+                let both = Var::custom(parameters, &inputs, width + 1);
+                (both.columns(0..width), both.columns(width..width + 1))
+            }
+            Body::BuiltIn(layers) => {
+                for (image, tower) in inputs.iter_mut().zip(&layers.towers) {
+                    *image = tower.iter().fold(*image, |x, &convolution| x.convolve(parameters, convolution));
+                }
+                let mut trunk = Var::side_by_side(&inputs);
+                if let Some((before, core)) = &layers.memory {
+                    let (output, after) = through(before, trunk).recur(parameters, *core, memory.keep, memory.first);
+                    trunk = output;
+                    state = Some(after);
+                }
+                (through(&layers.policy, trunk), through(&layers.value, trunk))
+            }
+        };
+        let mask = (self.actions.mask_width > 0).then(|| rows.get(columns.masks));
+        Outputs {
+            policy: Distribution::new(&self.actions, head, parameters.get(self.log_std.clone()), mask),
+            value,
+            state,
+        }
+    }
+
+    /// The one engine that can run a custom network. The plan's first parameters must be this network's.
+    pub fn candle_engine(&self, plan: &Plan, device: CandleDevice) -> Result<Candle> {
+        match &self.body {
+            Body::BuiltIn(_) => Candle::new(device, plan, None),
+            Body::Custom(blueprint) => {
+                blueprint.engine(&Sizes::new(&self.inputs, &self.actions), &self.parameters, plan, device)
+            }
+        }
+    }
+}

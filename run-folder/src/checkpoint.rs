@@ -1,0 +1,255 @@
+//! The checkpoint's format: the line `troupe-checkpoint FORMAT SHA256`, then a safetensors file with that hash.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+use troupe_common::error::Refusal;
+use troupe_common::parts::Parts;
+use troupe_common::trajectory::WeightsVersion;
+use troupe_common::{refuse, say, sha256, sha256_of_all};
+use troupe_graph::Later;
+use troupe_policy::{Blueprint, Policy, Scaling};
+
+use crate::files::replace;
+use crate::folder::{CHECKPOINTS, POLICY};
+use crate::{Folder, Progress};
+
+pub(crate) const MAGIC: &str = "troupe-checkpoint";
+const FORMAT: u32 = 1;
+
+/// A file, and what is wrong with it.
+type Damaged = (PathBuf, String);
+
+/// One version of the weights.
+pub struct Version {
+    pub number: WeightsVersion,
+    pub scaling: Scaling,
+    /// As all actors get it. `None` once none can be asked to use it.
+    pub encoded: Option<Later<Bytes>>,
+}
+
+/// All that a run is at the edge between two updates.
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub policy: Policy,
+    pub progress: Progress,
+    /// The versions that a trajectory may still name, oldest first.
+    pub versions: VecDeque<Arc<Version>>,
+    /// Each group's snapshot after the last batch.
+    pub snapshots: Vec<Bytes>,
+    /// The algorithm's own.
+    pub parts: Parts,
+}
+
+/// The pieces of a safetensors file that holds these, so that they need never be copied into one.
+fn as_safetensors(parts: Parts) -> Result<Vec<Bytes>> {
+    let mut end = 0;
+    let info = |(name, bytes): (&String, &Bytes)| {
+        end += bytes.len();
+        (
+            name.clone(),
+            TensorInfo { dtype: Dtype::U8, shape: vec![bytes.len()], data_offsets: (end - bytes.len(), end) },
+        )
+    };
+    let header = serde_json::to_vec(&Metadata::new(None, parts.0.iter().map(info).collect())?)?;
+    let length = Bytes::copy_from_slice(&(header.len() as u64).to_le_bytes());
+    Ok([length, header.into()].into_iter().chain(parts.0.into_values()).collect())
+}
+
+impl Checkpoint {
+    /// The first line, and the pieces of the rest. `policy` is the file of `self.policy`.
+    fn encode(&self, policy: Bytes) -> Result<(String, Vec<Bytes>)> {
+        let mut parts = self.parts.clone();
+        parts.put("policy", policy);
+        parts.put("progress", serde_json::to_vec(&self.progress)?);
+        for (group, snapshot) in self.snapshots.iter().enumerate() {
+            parts.put(format!("snapshot.{group}"), snapshot.clone());
+        }
+        for (age, version) in self.versions.iter().rev().enumerate() {
+            let encoded = version.encoded.as_ref().map(Later::get).transpose()?;
+            parts.put(format!("version.{age}.weights"), encoded.cloned().unwrap_or_default());
+            parts.put_floats(format!("version.{age}.mean"), &version.scaling.mean);
+            parts.put_floats(format!("version.{age}.scale"), &version.scaling.scale);
+        }
+        let body = as_safetensors(parts)?;
+        let sum = sha256_of_all(&body.iter().map(Bytes::as_ref).collect::<Vec<_>>());
+        Ok((format!("{MAGIC} {FORMAT} {sum}\n"), body))
+    }
+
+    /// A [`Refusal`] for one that is whole but not for this program, and another error for a damaged one.
+    pub(crate) fn decode(file: Bytes, blueprints: &[Blueprint]) -> Result<Self> {
+        let (line, body) = file.split_at(file.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+        let line = String::from_utf8_lossy(line);
+        let [MAGIC, format, sum] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            anyhow::bail!("it does not start with a checkpoint's header")
+        };
+        ensure!(sum == sha256(body), "it does not match its checksum");
+        if format.parse::<u32>()? != FORMAT {
+            refuse!("it has format {format}, and this troupe reads format {FORMAT}\n  fix: upgrade troupe");
+        }
+        let tensors = SafeTensors::deserialize(body)?;
+        let mut parts =
+            Parts(tensors.iter().map(|(name, tensor)| (name.into(), file.slice_ref(tensor.data()))).collect());
+        let progress: Progress = serde_json::from_slice(&parts.take("progress")?)?;
+        // The checksum holds, so a policy that cannot be opened is whole, and must not be set aside.
+        let policy = Policy::from_bytes(&parts.take("policy")?, blueprints).map_err(Refusal::of)?;
+        // These two are copied, because they are kept long after the rest of the file.
+        let snapshots = (0..).map_while(|group| parts.take(&format!("snapshot.{group}")).ok());
+        let snapshots = snapshots.map(|own| Bytes::copy_from_slice(&own)).collect();
+        let mut versions = VecDeque::new();
+        for age in 0..=progress.updates {
+            let Ok(encoded) = parts.take(&format!("version.{age}.weights")) else { break };
+            let mut floats =
+                |field| parts.take(&format!("version.{age}.{field}")).map(|own| bytemuck::pod_collect_to_vec(&own));
+            versions.push_front(Arc::new(Version {
+                number: WeightsVersion(progress.updates - age),
+                scaling: Scaling { mean: floats("mean")?, scale: floats("scale")? },
+                encoded: (!encoded.is_empty()).then(|| Later::now(Bytes::copy_from_slice(&encoded))),
+            }));
+        }
+        let features = policy.scaling().mean.len();
+        let fits = |version: &Arc<Version>| [version.scaling.mean.len(), version.scaling.scale.len()] == [features; 2];
+        ensure!(!versions.is_empty() && versions.iter().all(fits), "its parts do not fit each other");
+        Ok(Self { policy: Policy { step: Some(progress.steps), ..policy }, progress, versions, snapshots, parts })
+    }
+
+    /// Writes it and the policy's own file, and only then removes all but the newest `keep`.
+    pub(crate) fn save(&self, folder: &Folder, keep: usize) -> Result<()> {
+        let policy = Bytes::from(self.policy.to_bytes()?);
+        let (line, body) = self.encode(policy.clone())?;
+        let directory = folder.file(CHECKPOINTS);
+        fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
+        let updates = self.progress.updates;
+        let pieces: Vec<&[u8]> = [line.as_bytes()].into_iter().chain(body.iter().map(Bytes::as_ref)).collect();
+        replace(&directory.join(name(updates)), &pieces, true)?;
+        replace(&folder.file(POLICY), &[&policy], true)?;
+        let old = files(folder, "").into_iter().filter(|(number, _)| *number <= updates).skip(keep);
+        old.chain(files(folder, ".partial"))
+            .try_for_each(|(_, path)| fs::remove_file(path))
+            .context("cannot remove an old checkpoint")
+    }
+
+    /// The newest that is whole, and the damaged ones that are newer.
+    pub(crate) fn newest(folder: &Folder, blueprints: &[Blueprint]) -> Result<(Option<Self>, Vec<Damaged>), Refusal> {
+        let mut damaged = Vec::new();
+        for (number, path) in files(folder, "") {
+            let bytes = fs::read(&path).map_err(|error| Refusal(format!("cannot read {}: {error}", path.display())))?;
+            match Self::decode(bytes.into(), blueprints) {
+                // A user's copy of another.
+                Ok(checkpoint) if checkpoint.progress.updates != number => {}
+                Ok(checkpoint) => return Ok((Some(checkpoint), damaged)),
+                Err(error) if error.is::<Refusal>() => refuse!("cannot resume from {}: {error}", path.display()),
+                Err(error) => damaged.push((path, format!("{error:#}"))),
+            }
+        }
+        if let Some((path, why)) = damaged.first() {
+            refuse!(
+                "every checkpoint is damaged; the newest is {}: {why}\n  fix: restore one, or start a new run with --init-from {} and another --out",
+                path.display(),
+                folder
+            );
+        }
+        Ok((None, damaged))
+    }
+
+    /// The newest that is whole. Damaged ones are renamed, or rotation would keep them in place of good ones.
+    pub fn resume(folder: &Folder, blueprints: &[Blueprint]) -> Result<Option<Self>> {
+        let (checkpoint, damaged) = Self::newest(folder, blueprints)?;
+        for (path, why) in damaged {
+            say::warning(format_args!(
+                "{} is damaged: {why}. It is set aside, and the checkpoint before it is used",
+                path.display()
+            ));
+            fs::rename(&path, path.with_added_extension("damaged"))?;
+        }
+        Ok(checkpoint)
+    }
+}
+
+fn name(updates: u64) -> String {
+    format!("update-{updates:09}.ckpt")
+}
+
+/// Those that troupe named, with this added, and their updates. Newest first.
+pub(crate) fn files(folder: &Folder, ending: &str) -> Vec<(u64, PathBuf)> {
+    let ours = |entry: fs::DirEntry| {
+        let found = entry.file_name().into_string().ok()?;
+        let updates = found.strip_prefix("update-")?.split('.').next()?.parse().ok()?;
+        (found == name(updates) + ending && entry.path().is_file()).then(|| (updates, entry.path()))
+    };
+    let mut found: Vec<_> =
+        fs::read_dir(folder.file(CHECKPOINTS)).into_iter().flatten().flatten().filter_map(ours).collect();
+    found.sort_by(|a, b| b.cmp(a));
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use troupe_common::config::Config;
+    use troupe_common::seed::Rng;
+    use troupe_common::space::{Space, Spaces};
+    use troupe_policy::Network;
+
+    use super::*;
+
+    fn encoded() -> (String, Vec<u8>) {
+        let config = Config::from_toml("network.hidden = [2]", "").unwrap();
+        let spaces = Spaces::new(Space::discrete(2), Space::discrete(2));
+        let policy = Policy::untrained(
+            Arc::new(Network::new(&spaces, &config.network, Default::default(), &[]).unwrap()),
+            0,
+            true,
+        );
+        let version = Version {
+            number: WeightsVersion(0),
+            scaling: policy.scaling(),
+            encoded: Some(Later::now("weights".into())),
+        };
+        let checkpoint = Checkpoint {
+            policy: policy.clone(),
+            progress: Progress::default(),
+            versions: [Arc::new(version)].into(),
+            snapshots: vec![Bytes::new(), "second".into()],
+            parts: Parts([("own".into(), "part".into())].into()),
+        };
+        let (line, body) = checkpoint.encode(policy.to_bytes().unwrap().into()).unwrap();
+        (line, body.concat())
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Checkpoint> {
+        Checkpoint::decode(Bytes::copy_from_slice(bytes), &[])
+    }
+
+    #[test]
+    fn a_cut_or_altered_checkpoint_is_an_error() {
+        let ((line, body), mut rng) = (encoded(), Rng(1));
+        let whole = [line.as_bytes(), &body].concat();
+        let read = decode(&whole).unwrap();
+        assert_eq!(read.snapshots, ["", "second"]);
+        assert_eq!(read.parts.0, [("own".into(), "part".into())].into());
+        for _ in 0..1000 {
+            let (mut altered, at) = (whole.clone(), rng.below(whole.len()));
+            altered[at] ^= 0x40;
+            assert!(decode(&altered).is_err() && decode(&whole[..at]).is_err(), "byte {at}");
+        }
+    }
+
+    #[test]
+    fn an_altered_body_under_a_matching_checksum_is_refused_or_consistent() {
+        let ((_, body), mut rng) = (encoded(), Rng(2));
+        for _ in 0..3000 {
+            let mut altered = body.clone();
+            altered[rng.below(body.len())] = b"0123456789\"{}[],:x\0\xff"[rng.below(20)];
+            let whole = [format!("{MAGIC} {FORMAT} {}\n", sha256(&altered)).as_bytes(), &altered].concat();
+            if let Ok(Checkpoint { policy, .. }) = decode(&whole) {
+                assert_eq!(policy.parameters.get().unwrap().len(), policy.network.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The policy files of a run's folder, and opening whatever a user names as a policy.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use troupe_common::config::Config;
+use troupe_common::error::Refusal;
+use troupe_common::say;
+use troupe_policy::{Blueprint, Policy};
+
+use crate::checkpoint::{self, Checkpoint};
+use crate::files::{replace, retry};
+use crate::folder::{BEST, CHECKPOINTS, DISCARDED_BEST, Folder, POLICY};
+
+/// Opens a policy file, a checkpoint or the policy in a run's folder, and says which file that was.
+pub fn open_policy(path: &Path, blueprints: &[Blueprint]) -> Result<(Policy, PathBuf), Refusal> {
+    let folder = Folder(path.into());
+    let file = if path.is_dir() { folder.file(POLICY) } else { path.into() };
+    let read = || match fs::read(&file) {
+        Ok(bytes) if bytes.starts_with(checkpoint::MAGIC.as_bytes()) => {
+            Ok(Checkpoint::decode(bytes.into(), blueprints)?.policy)
+        }
+        Ok(bytes) => Policy::from_bytes(&bytes, blueprints),
+        Err(error) => {
+            let fix = match checkpoint::files(&folder, "").first() {
+                Some((_, newest)) => format!("name the checkpoint {}", newest.display()),
+                None if folder.is_a_runs() => "wait for the run's first checkpoint".into(),
+                None => "name a run's folder, a policy file or a checkpoint".into(),
+            };
+            anyhow::bail!("{error}\n  fix: {fix}")
+        }
+    };
+    let policy = read().with_context(|| format!("cannot use the policy {}", file.display())).map_err(Refusal::of)?;
+    Ok((policy, file))
+}
+
+/// Whether it ends as a policy file's or a checkpoint's name does.
+pub fn is_policy_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "safetensors" || extension == "ckpt")
+}
+
+/// The folder of the run that wrote this policy file or checkpoint, if the file is still in it.
+pub fn run_folder_of(file: &Path, trained: &Config) -> Option<Folder> {
+    let file = file.canonicalize().ok()?;
+    let parent = file.parent()?;
+    let folder = Folder(if parent.ends_with(CHECKPOINTS) { parent.parent()? } else { parent }.into());
+    let own = folder.config().ok().filter(|_| folder.is_a_runs())?;
+    let is_environment = |key: &str| matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers"));
+    own.differences(trained).iter().all(|(key, _)| !is_environment(key)).then_some(folder)
+}
+
+impl Folder {
+    pub(crate) fn write_policy(&self, name: &str, policy: &Policy) -> Result<()> {
+        replace(&self.file(name), &[&policy.to_bytes()?], true)
+    }
+
+    pub fn write_best(&self, policy: &Policy) -> Result<()> {
+        retry(|| self.write_policy(BEST, policy))
+    }
+
+    /// The best policy's, which may be newer than the checkpoint.
+    pub fn best_score(&self, blueprints: &[Blueprint]) -> Option<f64> {
+        open_policy(&self.file(BEST), blueprints).ok()?.0.score
+    }
+
+    /// For a run that starts again from nothing.
+    pub fn set_best_aside(&self) -> Result<()> {
+        let [best, aside] = [BEST, DISCARDED_BEST].map(|name| self.file(name));
+        if best.exists() {
+            fs::rename(&best, &aside).with_context(|| format!("cannot rename {}", best.display()))?;
+            say::note(format_args!("the best policy of the discarded attempt is now {}", aside.display()));
+        }
+        Ok(())
+    }
+}

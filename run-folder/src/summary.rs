@@ -1,0 +1,125 @@
+//! What others read of a run: `summary.json`, `placement.json` and `troupe status`.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use troupe_common::config::Precision;
+use troupe_common::roles::{Member, Role};
+
+use crate::Folder;
+use crate::lock::was_killed;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    #[default]
+    Running,
+    Finished,
+    Solved,
+    Stopped,
+    Failed,
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contribution {
+    pub name: String,
+    pub steps: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub status: Outcome,
+    pub error: Option<String>,
+    /// New for each command, and the same for a learner that its supervisor starts again.
+    pub run_id: String,
+    pub env: String,
+    pub steps: u64,
+    pub planned_steps: u64,
+    pub updates: u64,
+    pub episodes: u64,
+    pub seconds: f64,
+    pub steps_per_s: f64,
+    pub restarts: u64,
+    /// Trajectories older than `max_lag`.
+    pub dropped: u64,
+    /// Chunks for a lease that their sender did not hold.
+    pub dropped_chunks: u64,
+    pub return_mean: Option<f64>,
+    pub device: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuMode>,
+    /// Known once the run has ended.
+    pub weights_sha256: Option<String>,
+    pub actors: Vec<Contribution>,
+    pub learner_wait: f64,
+    pub bottleneck: Option<String>,
+    /// Set while nothing advances.
+    pub waiting_for: Option<String>,
+}
+
+/// How a learner on a GPU computes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuMode {
+    pub precision: Precision,
+    pub graphs: bool,
+    /// Why these are not what the config asks for.
+    pub fallback: Option<String>,
+}
+
+impl Summary {
+    /// For a run whose learner did not live to say so itself.
+    pub fn record_failure(folder: &Folder, error: &anyhow::Error) -> Result<()> {
+        let error = Some(format!("{error:#}"));
+        folder.write_summary(&Self { status: Outcome::Failed, error, ..folder.summary().unwrap_or_default() })
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Placement {
+    pub launcher: String,
+    pub address: String,
+    pub ranks: Vec<Member>,
+}
+
+impl Placement {
+    /// How messages name the learner. Only under a launcher is its rank worth naming.
+    pub fn learner_name(&self) -> String {
+        match self.learner() {
+            Some(learner) if self.launcher != "none" => learner.name(),
+            Some(Member { rank: Some(rank), .. }) if self.ranks.len() > 1 => format!("the learner (rank {rank})"),
+            _ => "the learner".into(),
+        }
+    }
+
+    pub fn learner(&self) -> Option<&Member> {
+        self.ranks.iter().find(|member| member.role == Role::Learner)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    #[serde(flatten)]
+    pub summary: Summary,
+    #[serde(flatten)]
+    pub placement: Placement,
+}
+
+impl Status {
+    pub fn of_folder(folder: &Folder) -> Result<Self> {
+        // A run that ends between the two looks must not seem killed, so the summary is read last.
+        let placement = folder.placement();
+        let is_dead = placement.as_ref().is_ok_and(|placement| was_killed(folder, placement));
+        let mut summary = folder.summary()?;
+        if summary.status == Outcome::Running && is_dead {
+            (summary.status, summary.error) =
+                (Outcome::Failed, Some("it was killed; the same command resumes it".into()));
+        }
+        Ok(Self { summary, placement: placement? })
+    }
+}

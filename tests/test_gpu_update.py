@@ -1,0 +1,84 @@
+"""How an update uses a card, on the test double of CUDA."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import Process, train
+
+SHAPE = "--lag 0 --envs 16 --set train.epochs=4 --set train.minibatches=4 --set normalize.advantages=true"
+STACKED = "--env tasks:Film --actors 1 --envs 2 --set rollout.length=32 --set train.epochs=1 --set network.hidden=8"
+
+pytestmark = pytest.mark.usefixtures("double")
+
+
+def last_update(options, out="run"):
+    """The calls of the last update, which ends with the wait for its scalars, and those of its weights."""
+    train(options, out=out, env={"FAKE_GPU_TRACE": f"{out}.trace"})
+    calls = [line.split() for line in Path(f"{out}.trace").read_text().splitlines()]
+    # Weights come back after each update's last graph.
+    ends = [i for i in range(1, len(calls)) if calls[i - 1][0] == "graph" and calls[i][0] == "launch"]
+    return calls[ends[-2] : ends[-1]]
+
+
+def test_an_update_is_a_few_graphs_and_two_waits():
+    calls = last_update(f"{SHAPE} --set rollout.length=8 --steps 512")
+    assert calls.count(["sync"]) <= 2 and sum(call[0] != "upload" for call in calls) <= 40
+    nodes = [int(call[1]) for call in calls if call[0] == "graph"]
+    assert len(nodes) == 3 + 16 and max(nodes) <= 25
+
+
+def test_the_calls_for_a_network_with_memory_do_not_grow_with_the_rollout():
+    def graphs(length):
+        memory = "--set network.memory=lstm --set network.memory_size=8 --set network.hidden=8"
+        calls = last_update(f"{SHAPE} {memory} --set rollout.length={length} --steps {48 * length}", f"run{length}")
+        return [call for call in calls if call[0] in ("graph", "launch", "blas")]
+
+    assert graphs(2) == graphs(24)
+
+
+def test_each_frame_of_gymnasiums_own_stacks_is_uploaded_once():
+    calls = last_update(f"{STACKED} --steps 192")
+    assert 64 * 40 * 40 < sum(int(call[1]) for call in calls if call[0] == "upload") < 1.2 * 64 * 40 * 40
+
+
+def test_graphs_change_no_bit_and_tf32_does():
+    def run(out, settings):
+        return train(f"--steps 1 --envs 2 --set network.hidden=[160,160] {settings}", out=out).summary
+
+    usual, uncaptured = run("usual", ""), run("uncaptured", "--set train.graphs=false")
+    exact = run("exact", "--set train.precision=F32")
+    assert usual["weights_sha256"] == uncaptured["weights_sha256"] != exact["weights_sha256"]
+    assert usual["gpu"] == {"precision": "tf32", "graphs": True, "fallback": None}
+    assert (uncaptured["gpu"]["graphs"], exact["gpu"]["precision"]) == (False, "f32")
+
+
+@pytest.mark.parametrize("fault", ["graphs", "tf32"])
+def test_a_card_that_fails_only_the_fast_path_runs_the_plain_one_and_says_so(fault):
+    options = "--steps 1 --envs 2 --set network.hidden=[160,160]"
+    run = train(options, env={"FAKE_GPU_BREAK": fault})
+    plain = train(f"{options} --set train.graphs=false --set train.precision=f32", out="plain")
+    gpu = run.summary["gpu"]
+    assert (gpu["precision"], gpu["graphs"]) == ("f32", False) and gpu["fallback"] in run.process.err
+    assert run.summary["weights_sha256"] == plain.summary["weights_sha256"]
+
+
+@pytest.mark.parametrize("fault", ["waits", "barriers", "products"])
+def test_a_card_that_fails_the_plain_path_is_refused(fault):
+    Process("train --steps 1", env={"FAKE_GPU_BREAK": fault}).errs(2, "self-check", "--device cpu")
+
+
+def test_the_kl_stop_and_a_resume_give_the_same_on_a_card_as_an_unbroken_run():
+    options = "--envs 4 --lag 1 --set train.target_kl=0.001 --set train.lr_schedule=constant"
+    train(f"{options} --steps 256")
+    resumed, whole = train("--steps 512"), train(f"{options} --steps 512", out="whole")
+    on_cpu = train(f"{options} --steps 512 --device cpu", out="cpu")
+    assert resumed.summary["weights_sha256"] == whole.summary["weights_sha256"]
+    assert whole.metrics[0]["approx_kl"] == pytest.approx(on_cpu.metrics[0]["approx_kl"], rel=1e-2)
+    endless = train("--envs 4 --steps 1", out="endless")
+    assert whole.metrics[0]["approx_kl"] != pytest.approx(endless.metrics[0]["approx_kl"], rel=0.1)
+
+
+def test_the_gpus_keys_are_said_to_have_no_effect_on_the_cpu():
+    said = train("--steps 1 --device cpu --set train.graphs=false --set train.precision=f32").process.err
+    assert said.count("has no effect, because the learner is on the CPU") == 2
