@@ -5,9 +5,9 @@ MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_
 	PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo build dist test lint venv chaos gpu-check gpu-kit \
-	bench bench-pong bench-micro bench-learning bench-scale bench-counts \
-	test-release test-mpich test-slurm test-hosts test-deploy
+.PHONY: demo build dist wheel test lint venv chaos gpu-check gpu-kit \
+	bench bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
+	test-release test-wheel test-mpich test-slurm test-hosts test-deploy
 
 demo: build
 	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
@@ -19,6 +19,16 @@ build:
 dist: build
 	scripts/setup.sh dpkg-dev
 	scripts/dist.sh
+
+# Zig links against an old glibc, whichever this machine has.
+wheel: target/maturin/installed
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" maturin build --release --zig --compatibility manylinux_2_28 --out target/wheels
+
+target/maturin/installed:
+	scripts/setup.sh python3-venv
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check maturin==1.17.0 ziglang==0.17.1
+	touch $@
 
 venv: .venv/installed
 .venv/installed: tests/requirements.txt
@@ -32,6 +42,7 @@ lint: venv
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	cargo clippy --release --locked -p troupe-launch --no-default-features -- -D warnings
+	cargo clippy --release --locked -p troupe-launch --no-default-features --features mpi-runtime -- -D warnings
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
@@ -40,7 +51,7 @@ test: gpu-kit lint
 	scripts/setup.sh openssl ffmpeg chromium
 	$(IN_VENV) LD_LIBRARY_PATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 		cargo test --release --locked --workspace
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -n 3
 
 # It builds the first release from git's history, and runs that beside this one.
 test-release: build venv target/first-release/troupe
@@ -51,6 +62,9 @@ target/first-release/troupe:
 	git archive c36800e | tar -x -C $(@D)
 	cargo install --locked --path $(@D) --root $(@D) --target-dir $(@D)/target
 	cp $(@D)/bin/troupe $@
+
+test-wheel: wheel
+	tests/cluster/wheel.sh
 
 # These need root, for network namespaces, Slurm's daemons or containers.
 chaos: build venv
@@ -91,3 +105,6 @@ bench-scale: build venv
 
 bench-counts: build venv
 	$(PYTHON) bench/counts.py
+
+bench-python: build venv
+	PYTHONPATH=python TROUPE_PROGRAM=$(TROUPE) $(PYTHON) bench/package.py

@@ -43,7 +43,9 @@ class Recording:
 
 @contextlib.contextmanager
 def running(arguments: list[str], **env: str) -> Iterator[None]:
-    with subprocess.Popen([TROUPE, *arguments], env=os.environ | env, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [TROUPE, *arguments], env=os.environ | env, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    ) as process:
         try:
             yield
         finally:
@@ -53,7 +55,10 @@ def running(arguments: list[str], **env: str) -> Iterator[None]:
 @contextlib.contextmanager
 def learner(options: list[str], **env: str) -> Iterator[tuple[Any, int]]:
     """Gives a stub for it, and its process."""
-    with tempfile.TemporaryDirectory() as out, running(["learner", *options, "--listen", "127.0.0.1:0", "--out", out], **env):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        running(["learner", *options, "--listen", "127.0.0.1:0", "--out", out], **env),
+    ):
         path, deadline = Path(out, "placement.json"), time.monotonic() + 60
         while not path.exists():
             if time.monotonic() > deadline:
@@ -104,7 +109,11 @@ def feed(stub: Any, recording: Recording) -> Iterator[None]:
                 whole = recording.trajectory + pb.Trajectory(version=message.collect.rollout).SerializeToString()
                 for lease in message.collect.leases:
                     for at in range(0, len(whole), CHUNK):
-                        outbox.put(pb.FromActor(trajectory=pb.Chunk(lease=lease, total=len(whole), data=whole[at : at + CHUNK])))
+                        outbox.put(
+                            pb.FromActor(
+                                trajectory=pb.Chunk(lease=lease, total=len(whole), data=whole[at : at + CHUNK])
+                            )
+                        )
     finally:
         outbox.put(None)
 
@@ -124,7 +133,9 @@ def warmed_up(options: list[str], recording: Recording, **env: str) -> Iterator[
 
 def thread_seconds(pid: int) -> dict[str, float]:
     tasks = Path(f"/proc/{pid}/task").iterdir()
-    return {(task / "comm").read_text().strip(): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
+    return {
+        (task / "comm").read_text().strip(): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks
+    }
 
 
 def measure(name: str, double: str) -> list[str]:
@@ -146,11 +157,18 @@ def measure(name: str, double: str) -> list[str]:
         while time.monotonic() < end:
             next(updates)
             steps += envs * length
-        spent, thread = max((seconds - before.get(thread, 0), thread) for thread, seconds in thread_seconds(pid).items())
+        spent, thread = max(
+            (seconds - before.get(thread, 0), thread) for thread, seconds in thread_seconds(pid).items()
+        )
 
     uploaded = sum(int(call[1]) for call in calls if call[0] == "upload")
     nodes = [int(call[1]) for call in calls if call[0] == "graph"][-1]
-    row = [f"{name}, {envs} × {length}", str(calls.count(["sync"])), str(sum(call[0] != "upload" for call in calls)), str(nodes)]
+    row = [
+        f"{name}, {envs} × {length}",
+        str(calls.count(["sync"])),
+        str(sum(call[0] != "upload" for call in calls)),
+        str(nodes),
+    ]
     row += [f"{uploaded / 1e6:.1f} MB", ""]
     for frames in pb.Trajectory.FromString(recording.trajectory).frames:
         pixels = frames.pixels

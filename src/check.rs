@@ -16,6 +16,7 @@ use troupe_policy::Network;
 use troupe_runs::Folder;
 
 use crate::probe_tasks::{TASKS, Task};
+use crate::torch::{Processor, Torch, encoder_request};
 use crate::{Troupe, cli};
 
 /// A play ends at the first of these.
@@ -24,7 +25,7 @@ const TIME: Duration = Duration::from_secs(3);
 
 pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
     let mut settings = Settings::default();
-    options.environment.apply(&mut settings);
+    options.environment.apply(&mut settings)?;
     if !settings.has("env") {
         return install(&settings);
     }
@@ -36,15 +37,18 @@ pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
     ));
     let setup = Setup { rules: Rules::NEWEST, ..Setup::default() };
     let mut environments = Environments::load(&config, &supplies, setup, Default::default()).map_err(error)?;
-    let checked = environment(program, &config, &mut environments);
+    let torch = Torch::new(supplies.python, Processor::ONE_CORE, false);
+    let checked = environment(program, &torch, &config, &mut environments);
     environments.take_notices().iter().for_each(say::warning);
     checked.map(|()| 0)
 }
 
-fn environment(program: &Troupe, config: &Config, environments: &mut Environments) -> Result<()> {
+fn environment(program: &Troupe, torch: &Torch, config: &Config, environments: &mut Environments) -> Result<()> {
     let first = Player::new(environments, config, 0)?;
     let spaces = environments.spaces().expect("an instance was made").clone();
-    let network = Network::new(&spaces, &config.network, Rules::NEWEST, &program.networks)?;
+    let request = || encoder_request(config, &spaces, Rules::NEWEST, None);
+    let encoder = config.network.encoder.as_ref().map(|_| torch.encoder(config, request(), None)).transpose()?;
+    let network = Network::around(encoder, &spaces, &config.network, Rules::NEWEST, &program.networks)?;
     let first = first.play(environments, None, None)?;
     say::result(format_args!("{} (preset {})\nspaces: {spaces}", config.env, config.preset))?;
     network.notes().iter().try_for_each(say::result)?;

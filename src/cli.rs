@@ -52,6 +52,8 @@ pub enum Command {
     /// Write a policy with its preprocessing, for any ONNX runtime
     #[command(after_help = "Example:\n  troupe export runs/lander --onnx lander.onnx")]
     Export(Export),
+    #[command(name = "__describe", hide = true)]
+    Describe(PolicyFile),
     /// Compare runs, on one page that needs no network
     #[command(after_help = "Example:\n  troupe report runs/* --html report.html")]
     Report(Report),
@@ -67,8 +69,7 @@ pub fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
 }
 
 pub fn parse() -> Result<Command, clap::Error> {
-    let mpi = troupe_launch::mpi_library().unwrap_or("no MPI".into());
-    let version: &str = format!("{} (built with {mpi})", env!("CARGO_PKG_VERSION")).leak();
+    let version: &str = format!("{} ({})", env!("CARGO_PKG_VERSION"), troupe_launch::mpi_build()).leak();
     Ok(Cli::from_arg_matches(&Cli::command().version(version).try_get_matches()?)?.command)
 }
 
@@ -103,7 +104,8 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn apply(&self, settings: &mut Settings) {
+    pub fn apply(&self, settings: &mut Settings) -> Result<(), Refusal> {
+        *settings = std::mem::take(settings).overlay(&crate::script::settings()?);
         let arguments = self.env_arg.iter().map(|(key, value)| (format!("env_args.{key}"), value));
         for (key, value) in arguments.chain(self.set.iter().map(|(key, value)| (key.clone(), value))) {
             settings.set_typed(&key, value);
@@ -118,12 +120,13 @@ impl Environment {
             }
         }
         self.env.iter().for_each(|env| settings.set("env", env.as_str().into()));
+        Ok(())
     }
 }
 
 #[derive(Args)]
 pub struct Python {
-    /// The interpreter that has Gymnasium [default: python3 on PATH]
+    /// The interpreter that has Gymnasium [default: the one that troupe is installed for, or else python3 on PATH]
     #[arg(long = "python", value_name = "PATH")]
     path: Option<PathBuf>,
 }
@@ -132,7 +135,12 @@ impl Python {
     /// Absolute, with symlinks kept, since a virtual environment is one. One that is not found is
     /// left as it is: only a Python environment will miss it.
     pub fn resolve(&self) -> PathBuf {
-        let asked = self.path.clone().unwrap_or("python3".into());
+        let installed_for = || {
+            let prefix = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
+            let is_pythons = ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists());
+            Some(prefix.join("bin/python3")).filter(|python| is_pythons && python.exists())
+        };
+        let asked = self.path.clone().or_else(installed_for).unwrap_or("python3".into());
         which::which(&asked).ok().and_then(|found| std::path::absolute(found).ok()).unwrap_or(asked)
     }
 }
@@ -185,7 +193,7 @@ impl Run {
             Some(path) => read_config(path)?,
             None => Settings::default(),
         };
-        self.environment.apply(&mut settings);
+        self.environment.apply(&mut settings)?;
         for (key, text) in [
             ("steps", &self.steps),
             ("seed", &self.seed),
@@ -381,12 +389,18 @@ pub struct Status {
 }
 
 #[derive(Args)]
-pub struct Eval {
+pub struct PolicyFile {
     /// A run's folder, a policy file or a checkpoint
     pub run: PathBuf,
     /// Let a policy file from outside its run's folder run whatever code it names
     #[arg(long)]
     pub trust: bool,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub policy: PolicyFile,
     /// Episodes to play [default: the run's eval.episodes, 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=limits::EPISODES as u64))]
     pub episodes: Option<u64>,
@@ -408,14 +422,16 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct Export {
-    /// A run's folder, a policy file or a checkpoint
-    pub run: PathBuf,
+    #[command(flatten)]
+    pub policy: PolicyFile,
     /// The model to write
     #[arg(long, value_name = "FILE")]
     pub onnx: PathBuf,
     /// Make every Discrete and MultiDiscrete input and output an int64, whatever its space's dtype
     #[arg(long)]
     pub int64: bool,
+    #[command(flatten)]
+    pub python: Python,
 }
 
 #[derive(Args)]

@@ -1,19 +1,24 @@
 //! The engine that a role computes with. Its process sees at most one GPU, so there is nothing to pick from.
 
 use std::cell::{Cell, OnceCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use troupe_algorithms::trial::Trial;
 use troupe_common::config::{self, Config};
 use troupe_common::error::Refusal;
-use troupe_common::roles::Member;
+use troupe_common::origin::Rules;
+use troupe_common::roles::{Member, Role};
+use troupe_common::space::Spaces;
 use troupe_common::{refuse, say};
 use troupe_graph::{CandleDevice, Engine, Native, Plan};
 use troupe_kernels::cpu::Cpu;
 use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
 use troupe_policy::Network;
 use troupe_runs::GpuMode;
+
+use crate::Troupe;
+use crate::torch::{Processor, Torch, encoder_request};
 
 /// A minibatch is cut into no more lanes than this.
 const MOST_THREADS: usize = 16;
@@ -75,11 +80,32 @@ pub struct Device<'a> {
     context: Cell<Option<Context>>,
     /// Opened and checked at its first use.
     gpu: OnceCell<Gpu>,
+    threads: usize,
+    /// Where it is used, it alone opens the GPU.
+    torch: Torch,
 }
 
 impl<'a> Device<'a> {
-    pub fn of(member: &'a Member, folders: &'a [PathBuf]) -> Self {
-        Self { member, folders, context: Cell::new(None), gpu: OnceCell::new() }
+    pub fn of(member: &'a Member, threads: usize, folders: &'a [PathBuf], python: &Path) -> Self {
+        let torch = Torch::new(python.into(), Processor { is_gpu: member.gpu_uuid.is_some(), threads }, true);
+        Self { member, folders, context: Cell::new(None), gpu: OnceCell::new(), threads, torch }
+    }
+
+    pub fn network(
+        &self,
+        program: &Troupe,
+        config: &Config,
+        spaces: &Spaces,
+        rules: Rules,
+        directory: Option<&Path>,
+    ) -> Result<Network> {
+        let make = |_| {
+            drop(self.context.take());
+            let seed = (self.member.role == Role::Learner).then_some(config.seed);
+            self.torch.encoder(config, encoder_request(config, spaces, rules, directory), seed)
+        };
+        let encoder = config.network.encoder.as_ref().map(make).transpose()?;
+        Network::around(encoder, spaces, &config.network, rules, &program.networks)
     }
 
     /// Takes hold of the role's GPU, unless another job has filled it or keeps it to itself.
@@ -112,7 +138,12 @@ impl<'a> Device<'a> {
     }
 
     /// Opens a learner's GPU, if it has one, and says how that will compute.
-    pub fn prepare(&self, train: &config::Train) -> Result<Option<GpuMode>> {
+    pub fn prepare(&self, config: &Config) -> Result<Option<GpuMode>> {
+        let train = &config.train;
+        if config.learns_by_torch() {
+            let mode = GpuMode { precision: train.precision, graphs: false, fallback: None };
+            return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
+        }
         let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
         let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else { return Ok(None) };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
@@ -127,21 +158,27 @@ impl<'a> Device<'a> {
         Ok(Some(GpuMode { precision: config::Precision::F32, graphs: false, fallback: Some(why.into()) }))
     }
 
-    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool, threads: usize) -> Result<Box<dyn Engine>> {
+    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool) -> Result<Box<dyn Engine>> {
         Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
             (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
             (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
             (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
             (Some(gpu), false) => Box::new(Native::new(gpu.cuda.clone(), plan)?),
-            (None, false) => Box::new(Native::new(Cpu::new(threads)?, plan)?),
+            (None, false) => Box::new(Native::new(Cpu::new(self.threads)?, plan)?),
         })
     }
 
     pub fn for_learning(&self, config: &Config, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
-        self.engine(plan, network, learns_by_candle(config), learner_threads(config))
+        if config.learns_by_torch() {
+            return Ok(Box::new(self.torch.engine(plan)?));
+        }
+        self.engine(plan, network, learns_by_candle(config))
     }
 
     pub fn for_acting(&self, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
-        self.engine(plan, network, network.settings.custom.is_some(), 1)
+        if network.encoder.is_some() {
+            return Ok(Box::new(self.torch.engine(plan)?));
+        }
+        self.engine(plan, network, network.settings.custom.is_some())
     }
 }

@@ -132,8 +132,7 @@ fn report(
     table: Option<String>,
     problems: &[Problem],
 ) -> Result<String> {
-    let mut text =
-        format!("launcher: {}; built with {}\n", launcher_name(launcher), mpi_library().unwrap_or("no MPI".into()));
+    let mut text = format!("launcher: {}; {}\n", launcher_name(launcher), troupe_launch::mpi_build());
     let described = all_hardware.iter().map(describe).collect::<Result<Vec<_>>>()?;
     let named = |ranks: String| if launcher.is_some() { ranks } else { "this process".into() };
     for (ranks, description) in grouped(described.into_iter().enumerate()) {

@@ -1,6 +1,5 @@
-//! `troupe eval` and `troupe export`: using a trained policy, on the CPU whatever it was trained on.
+//! `troupe eval`: playing a trained policy, on the CPU whatever it was trained on.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,18 +10,19 @@ use troupe_common::seed::{Purpose, Rng};
 use troupe_common::{origin, refuse, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup, Supplies};
 use troupe_policy::{Manner, Policy};
-use troupe_runs::{is_policy_name, open_policy, run_folder_of};
 
+use crate::stored::Stored;
+use crate::torch::{Processor, Torch};
 use crate::video::Video;
 use crate::{Troupe, check, cli, device};
 
 /// Keys and tables that playing a policy reads.
-const READ: [&str; 7] = ["env", "env_args", "wrappers", "preset", "seed", "eval", "timeout"];
+const READ: [&str; 8] = ["env", "env_args", "wrappers", "code", "preset", "seed", "eval", "timeout"];
 
 /// The run's own settings under the user's. Another environment brings its own arguments and wrappers.
-fn settle(policy: &Policy, file: &Path, options: &cli::Eval) -> Result<(Config, Setup)> {
-    let (trained, mut asked) = (Config::from_toml(&policy.config, "the policy's config")?, Settings::default());
-    options.environment.apply(&mut asked);
+fn settle(stored: &Stored, trained: &Config, options: &cli::Eval) -> Result<(Config, Setup)> {
+    let mut asked = Settings::default();
+    options.environment.apply(&mut asked)?;
     let is_same = asked.text("env").is_none_or(|env| env == trained.env);
     let mut config = if is_same { trained.settings().overlay(&asked) } else { asked.clone() }.resolve()?;
     config.envs = trained.envs;
@@ -31,14 +31,10 @@ fn settle(policy: &Policy, file: &Path, options: &cli::Eval) -> Result<(Config, 
         say::warning(format_args!("`{key}` has no effect on playing a policy"));
     }
 
-    let folder = run_folder_of(file, &trained);
-    let is_trusted = options.trust || folder.is_some();
-    let mut origin = policy.origin.clone();
-    origin.settle(folder.as_ref().map_or(Path::new("."), |folder| &folder.0));
+    let is_trusted = stored.is_trusted();
     let setup = Setup {
-        rules: origin.details.read_by,
-        // A file from elsewhere must not pick the directory whose code counts as the user's.
-        directory: origin.workplace(asked.has("env")).filter(|_| is_trusted && is_same),
+        rules: stored.policy.origin.details.read_by,
+        directory: stored.directory(asked.has("env")).filter(|_| is_same),
         distrusts_env: !is_trusted && !asked.has("env"),
         distrusts_wrappers: !is_trusted && is_same && !asked.has("wrappers"),
         most_row_bytes: None,
@@ -53,14 +49,21 @@ fn step(policy: &Policy, config: &Config) -> Option<u64> {
 }
 
 pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
-    let (policy, file) = open_policy(&options.run, &program.networks)?;
-    let (mut config, setup) = settle(&policy, &file, options)?;
+    let stored = Stored::open(program, &options.policy)?;
+    let Stored { policy, file, .. } = &stored;
+    let trained = stored.config()?;
+    let (mut config, setup) = settle(&stored, &trained, options)?;
     let mut video = options.video.as_deref().map(Video::new).transpose()?;
     let supplies = Supplies { python: options.environment.python.resolve(), registered: program.envs.clone() };
     if video.is_some() && supplies.is_python(&config.env) {
         config.env_args.insert("render_mode".into(), "rgb_array".into());
     }
-    let mut acting = policy.acting(&device::on_cpu)?;
+    let torch = Torch::new(supplies.python.clone(), Processor::ONE_CORE, false);
+    torch.revive(policy, &Config { timeout: config.timeout, ..trained }, stored.directory(false).as_deref())?;
+    let mut acting = policy.acting(&|plan, network| match network.encoder {
+        Some(_) => Ok(Box::new(torch.engine(plan)?)),
+        None => device::on_cpu(plan, network),
+    })?;
     if let Some(directory) = &setup.directory {
         origin::announce_workplace(directory);
     }
@@ -101,7 +104,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
     };
     video.map(Video::finish).transpose()?;
     let (mean, deviation) = mean_and_deviation(&returns);
-    let (file, step) = (file.to_string_lossy(), step(&policy, &config));
+    let (file, step) = (file.to_string_lossy(), step(policy, &config));
     if options.json {
         say::result(serde_json::json!({
             "episodes": episodes,
@@ -122,16 +125,4 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
         ))?;
     }
     Ok(0)
-}
-
-pub fn export(program: &Troupe, options: &cli::Export) -> Result<u8> {
-    let (policy, _) = open_policy(&options.run, &program.networks)?;
-    if is_policy_name(&options.onnx) {
-        refuse!(
-            "{} has the name of a policy file, and could overwrite one\n  fix: end it in .onnx",
-            options.onnx.display()
-        );
-    }
-    crate::output::write(&options.onnx, &policy.to_onnx(options.int64)?)?;
-    say::result(format_args!("wrote {}: {}", options.onnx.display(), policy.network.spaces)).map(|()| 0)
 }

@@ -13,14 +13,18 @@ mod cli;
 mod device;
 mod doctor;
 mod eval;
+mod export;
 mod meeting;
 mod output;
 mod probe;
 mod probe_tasks;
 mod report;
 mod role;
+mod script;
 mod services;
 mod status;
+mod stored;
+mod torch;
 mod train;
 mod video;
 
@@ -31,7 +35,6 @@ use anyhow::Context;
 pub use anyhow::{Error, Result};
 pub use candle_core;
 pub use candle_nn;
-use troupe_common::error::exit_status;
 use troupe_common::say;
 pub use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_envs::Registered;
@@ -88,27 +91,36 @@ impl Troupe {
         if matches!(first.as_deref(), Some("train" | "learner" | "actor")) {
             troupe_launch::supervisor::hold_warning();
         }
-        let launcher = Launcher::detect();
+        if let Err(error) = script::attach() {
+            return script::report(&error).into();
+        }
+        let launcher = Launcher::detect().map(|own| if script::get().is_some() { own.behind_script() } else { own });
         let result = match first.as_deref() {
             Some("__learner" | "__actor") => role::main(&self),
             Some(probe::COMMAND) => probe::answer(),
+            Some(script::RANKS_COMMAND) => script::relay(launcher.as_ref()),
             _ => match cli::parse() {
                 Ok(command) => self.run(command, launcher.as_ref()),
+                Err(error) if script::get().is_some() => {
+                    let text = error.to_string();
+                    Err(troupe_common::refusal!(
+                        "{}",
+                        text.lines().next().unwrap_or_default().trim_start_matches("error: ")
+                    ))
+                }
                 // Every rank has the same arguments, and one message is enough.
                 Err(_) if launcher.is_some_and(|launcher| launcher.rank > 0) => Ok(0),
                 Err(error) if error.use_stderr() => error.exit(),
                 Err(help) => help.print().map(|()| 0).context("cannot write to stdout"),
             },
         };
-        ExitCode::from(result.unwrap_or_else(|error| {
-            say::error(&error);
-            exit_status(&error)
-        }))
+        ExitCode::from(result.unwrap_or_else(|error| script::report(&error)))
     }
 
     fn run(&self, command: Command, launcher: Option<&Launcher>) -> Result<u8> {
         World::prepare(launcher);
-        say::set_terminal(troupe_launch::is_on_terminal(launcher));
+        let redraws = script::get().is_some_and(|script| script.greeting.redraws);
+        say::set_terminal(redraws || troupe_launch::is_on_terminal(launcher));
         let _guardian = troupe_process::adopt_orphans();
         match command {
             Command::Train(options) => train::main(self, &options, launcher),
@@ -118,7 +130,8 @@ impl Troupe {
             Command::Check(options) => check::main(self, &options),
             Command::Status(options) => status::main(&options),
             Command::Eval(options) => eval::main(self, &options),
-            Command::Export(options) => eval::export(self, &options),
+            Command::Export(options) => export::main(self, &options),
+            Command::Describe(options) => export::describe(self, &options),
             Command::Report(options) => report::main(&options),
             Command::Completions { shell } => cli::completions(shell),
         }

@@ -2,12 +2,11 @@
 
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
-use troupe_common::error::exit_status;
 use troupe_common::roles::Member;
 use troupe_common::say;
 use troupe_envs::Supplies;
@@ -18,24 +17,40 @@ use troupe_learner::Listeners;
 use troupe_process as process;
 use troupe_runs::{Claim, Outcome, Summary};
 
-use crate::Troupe;
 use crate::device::{self, Device};
+use crate::{Troupe, script};
 
 /// A role's exit status when its GPU is busy, and it has another to try.
 const BUSY: u8 = 75;
+
+/// All that a learner is started with.
+pub struct Stage {
+    pub job: troupe_learner::Job,
+    pub claim: Claim,
+    pub listeners: Listeners,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Assignment {
     on_terminal: bool,
     library_folders: Vec<PathBuf>,
     has_spare: bool,
+    python: PathBuf,
     job: Job,
 }
 
 #[derive(Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "a role has one")]
 enum Job {
-    Learner { job: Box<troupe_learner::Job>, has_metrics: bool },
-    Actor { job: troupe_actor::Job, python: PathBuf },
+    /// `script` says whether the script that started the run, if one did, has a callback.
+    Learner {
+        job: Box<troupe_learner::Job>,
+        has_metrics: bool,
+        script: Option<bool>,
+    },
+    Actor {
+        job: troupe_actor::Job,
+    },
 }
 
 /// A role, and what its process is started with.
@@ -45,6 +60,7 @@ struct Post<'a> {
     spares: &'a [Member],
     name: String,
     hardware: &'a Hardware,
+    python: &'a Path,
     /// After which the other end of the wire gives up on it.
     timeout: Duration,
     threads: usize,
@@ -68,6 +84,7 @@ impl Post<'_> {
                 on_terminal: say::on_terminal(),
                 library_folders: self.hardware.cuda.extra_folders.clone(),
                 has_spare: spares.len() > 0,
+                python: self.python.into(),
                 job: job(member),
             };
             match (supervisor.run(&launch, &assignment)?, spares.next()) {
@@ -87,9 +104,8 @@ impl Post<'_> {
 /// Returns the exit status. The port and the folder are let go on return.
 pub fn supervise_learner(
     supervisor: &Supervisor,
-    job: troupe_learner::Job,
-    claim: Claim,
-    listeners: Listeners,
+    Stage { job, claim, listeners }: Stage,
+    python: &Path,
     hardware: &Hardware,
     spares: &[Member],
 ) -> Result<u8> {
@@ -109,14 +125,26 @@ pub fn supervise_learner(
     let handed = [claim.lock.as_fd(), listeners.grpc.as_fd()]
         .into_iter()
         .chain(listeners.metrics.as_ref().map(AsFd::as_fd))
+        .chain(script::get().map(script::Script::socket))
         .collect();
     let (name, threads) = (job.placement.learner_name(), device::learner_threads(config));
-    let post =
-        Post { member, spares, name: name.clone(), hardware, timeout: config.timeout.learner.0, threads, handed };
+    // To try a card, the learner would have to open it, and it is PyTorch's alone.
+    let spares = if config.learns_by_torch() { &[] } else { spares };
+    let post = Post {
+        member,
+        spares,
+        name: name.clone(),
+        hardware,
+        python,
+        timeout: config.timeout.learner.0,
+        threads,
+        handed,
+    };
     let job_as = |member: &Member| {
         let mut job = job.clone();
         job.placement.ranks.iter_mut().filter(|own| own.rank == member.rank).for_each(|own| own.clone_from(member));
-        Job::Learner { job: job.into(), has_metrics: listeners.metrics.is_some() }
+        let script = script::get().map(|script| script.greeting.has_callback);
+        Job::Learner { job: job.into(), has_metrics: listeners.metrics.is_some(), script }
     };
     match post.supervise(supervisor, job_as)? {
         End::Exited(2) if config.out.is_none() && !claim.folder.has_work() => {
@@ -138,46 +166,49 @@ pub fn supervise_learner(
 pub fn supervise_actor(
     supervisor: &Supervisor,
     job: &troupe_actor::Job,
-    python: PathBuf,
+    python: &Path,
     timeout: Duration,
     hardware: &Hardware,
     spares: &[Member],
 ) -> Result<End> {
     let name = if job.member.rank.is_some() { job.member.name() } else { "the actor".into() };
-    let post = Post { member: job.member.clone(), spares, name, hardware, timeout, threads: 1, handed: Vec::new() };
-    post.supervise(supervisor, |member| Job::Actor {
-        job: troupe_actor::Job { member: member.clone(), ..job.clone() },
-        python: python.clone(),
-    })
+    let post =
+        Post { member: job.member.clone(), spares, name, hardware, python, timeout, threads: 1, handed: Vec::new() };
+    post.supervise(supervisor, |member| Job::Actor { job: troupe_actor::Job { member: member.clone(), ..job.clone() } })
 }
 
 pub fn main(program: &Troupe) -> Result<u8> {
     let heeds_warning =
         |assignment: &Assignment| !matches!(&assignment.job, Job::Actor { job, .. } if job.member.rank.is_some());
-    let (control, Assignment { on_terminal, library_folders, has_spare, job }) = Control::attach(heeds_warning)?;
+    let (control, Assignment { on_terminal, library_folders, has_spare, python, job }) =
+        Control::attach(heeds_warning)?;
     say::set_terminal(on_terminal);
     process::prefer_throughput();
-    let member = match &job {
-        Job::Learner { job, .. } => job.placement.learner().expect("a placement has a learner").clone(),
-        Job::Actor { job, .. } => job.member.clone(),
+    let (member, threads) = match &job {
+        Job::Learner { job, .. } => {
+            (job.placement.learner().expect("a placement has a learner").clone(), device::learner_threads(&job.config))
+        }
+        Job::Actor { job } => (job.member.clone(), 1),
     };
-    let device = Device::of(&member, &library_folders);
+    let device = Device::of(&member, threads, &library_folders, &python);
     if has_spare && let Err(why) = device.claim() {
         say::warning(format_args!("{} cannot be used: {why:#}", member.device));
         control.done();
         return Ok(BUSY);
     }
     let was_cut_short = match job {
-        Job::Learner { job, has_metrics } => learn(program, &job, has_metrics, &device, &control),
-        Job::Actor { job, python } => act(program, job, python, &device, &control).map(|()| true),
+        Job::Learner { job, has_metrics, script } => {
+            if let Some(has_callback) = script {
+                script::inherit(process::handed(3 + usize::from(has_metrics))?, has_callback)?;
+            }
+            learn(program, &job, has_metrics, &device, &control)
+        }
+        Job::Actor { job } => act(program, job, python, &device, &control).map(|()| true),
     };
     let status = match (was_cut_short, control.stop.get()) {
         (Ok(true), Some(signal)) => 128 + signal,
         (Ok(_), _) => 0,
-        (Err(error), _) => {
-            say::error(&error);
-            exit_status(&error)
-        }
+        (Err(error), _) => script::report(&error),
     };
     control.done();
     Ok(status)
@@ -195,8 +226,10 @@ fn learn(
     let listeners = Listeners { grpc: listener(2)?, metrics: has_metrics.then(|| listener(3)).transpose()? };
     let resources = troupe_learner::Resources {
         blueprints: &program.networks,
+        network: &|config, spaces, rules, directory| device.network(program, config, spaces, rules, directory),
         engine: &|plan, network| device.for_learning(&job.config, plan, network),
-        check_device: &|| device.prepare(&job.config.train),
+        callback: script::get().filter(|script| script.greeting.has_callback).map(|script| script as _),
+        check_device: &|| device.prepare(&job.config),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
     };
@@ -213,7 +246,7 @@ fn learn(
 fn act(program: &Troupe, job: troupe_actor::Job, python: PathBuf, device: &Device, control: &Control) -> Result<()> {
     let resources = troupe_actor::Resources {
         supplies: Supplies { python, registered: program.envs.clone() },
-        blueprints: &program.networks,
+        network: &|config, spaces, rules, directory| device.network(program, config, spaces, rules, directory),
         engine: &|plan, network| device.for_acting(plan, network),
         stop: control.stop.clone(),
         progress: &|| control.progress(),

@@ -13,7 +13,8 @@ use troupe_launch::{Cuda, Hardware, Launcher, PlacementRequest};
 use troupe_learner::Identity;
 use troupe_runs::Placement;
 
-use crate::train::{self, Prepared, Stage};
+use crate::role::Stage;
+use crate::train::{self, Prepared};
 use crate::{Troupe, cli, device, probe, role};
 
 /// Places this process by the rule that places a learner among ranks.
@@ -39,7 +40,8 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     }
     let placement_request =
         PlacementRequest { device: &config.device, place: &[], cpu_only: device::cpu_only(&config), is_alone: true };
-    let (member, hardware) = place_alone(&placement_request, &options.run.environment.python.resolve())?;
+    let python = options.run.environment.python.resolve();
+    let (member, hardware) = place_alone(&placement_request, &python)?;
     let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(identity).transpose()?;
     let listeners = train::bind(&options.listen.0, &options.run)?;
     match (train::local_address(&listeners).ip().is_loopback(), &token) {
@@ -63,14 +65,8 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     let ranks = &job.placement.ranks;
     train::explain(ranks, std::slice::from_ref(&hardware), 0, &placement_request);
     let spares = troupe_launch::spares(&ranks[0], ranks, &hardware, &placement_request);
-    role::supervise_learner(
-        &supervisor,
-        troupe_learner::Job { actors: options.actors, token, identity, ..job },
-        claim,
-        listeners,
-        &hardware,
-        &spares,
-    )
+    let job = troupe_learner::Job { actors: options.actors, token, identity, ..job };
+    role::supervise_learner(&supervisor, Stage { job, claim, listeners }, &python, &hardware, &spares)
 }
 
 fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
@@ -107,7 +103,7 @@ pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
     match role::supervise_actor(
         &Supervisor::new(launcher)?,
         &job,
-        python,
+        &python,
         Config::default().timeout.actor.0,
         &hardware,
         &spares,

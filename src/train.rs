@@ -11,13 +11,14 @@ use troupe_common::error::Refusal;
 use troupe_common::roles::{DeviceSpec, Member, Rank, Role};
 use troupe_common::{refuse, say};
 use troupe_launch::supervisor::{End, Supervisor};
-use troupe_launch::{Hardware, Launcher, PlacementRequest, World, listen};
+use troupe_launch::{Hardware, Launcher, PlacementRequest, listen};
 use troupe_learner::{Identity, Listeners, budget};
 use troupe_proto::{Address, Credentials};
-use troupe_runs::{Claim, Placement};
+use troupe_runs::Placement;
 
 use crate::meeting::{Meeting, Request, launcher_name};
-use crate::{Troupe, cli, role};
+use crate::role::Stage;
+use crate::{Troupe, cli, role, script};
 
 /// The name in a run's own certificate.
 const SERVER_NAME: &str = "troupe";
@@ -29,13 +30,6 @@ struct Invitation {
     advertised: Vec<SocketAddr>,
     credentials: Credentials,
     timeout: Timeout,
-}
-
-/// All that a learner is started with.
-pub struct Stage {
-    pub job: troupe_learner::Job,
-    pub claim: Claim,
-    pub listeners: Listeners,
 }
 
 pub enum Prepared {
@@ -67,6 +61,9 @@ impl Stage {
             .transpose()
             .map_err(Refusal::of)?;
         let claim = troupe_runs::claim(settings, config, &program.networks)?;
+        if let Some(script) = script::get() {
+            script.tell(&serde_json::json!({ "folder": claim.folder.0.to_string_lossy() }));
+        }
         if let Some(summary) = &claim.done {
             say::note(
                 "this run is already done; a larger --steps (with --stop-at-return none, if it was solved) extends it",
@@ -109,7 +106,7 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
         .unwrap_or_else(Config::default)
         .timeout
         .start;
-    let Some(world) = World::join(launcher, patience.0)? else {
+    let Some(world) = script::join(launcher, patience.0)? else {
         let launcher = launcher.expect("only ranks can fail to meet");
         let (what, fix) = launcher.mismatch(troupe_launch::mpi_library().as_deref());
         return refused(launcher.reports_mismatch(), Refusal(format!("{what}\n  fix: {fix}")));
@@ -165,7 +162,6 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
         act(rank);
         return Ok(0);
     };
-    let Stage { job, claim, listeners } = *stage;
     explain(&members, &meeting.all_hardware, learner, &meeting.placement_request());
     let spares = troupe_launch::spares(
         &members[learner],
@@ -178,7 +174,7 @@ pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>)
             scope.spawn(move || act(rank));
         }
         let status =
-            role::supervise_learner(&supervisor, job, claim, listeners, &meeting.all_hardware[learner], &spares);
+            role::supervise_learner(&supervisor, *stage, &meeting.python, &meeting.all_hardware[learner], &spares);
         supervisor.is_over.store(true, Ordering::Relaxed);
         status
     })
@@ -252,7 +248,7 @@ pub fn explain(members: &[Member], all_hardware: &[Hardware], learner: usize, pl
 fn keep_acting(supervisor: &Supervisor, mut job: troupe_actor::Job, meeting: &Meeting, timeout: Timeout) {
     let hardware = &meeting.all_hardware[job.member.rank.expect("launched actors have ranks").0];
     loop {
-        match role::supervise_actor(supervisor, &job, meeting.python.clone(), timeout.actor.0, hardware, &[]) {
+        match role::supervise_actor(supervisor, &job, &meeting.python, timeout.actor.0, hardware, &[]) {
             Ok(End::GaveUp(how)) if job.resignation.is_none() => job.resignation = Some(how),
             Ok(End::GaveUp(how)) => return say::warning(format_args!("{} gives up: {how}", job.member.name())),
             Ok(_) => return,

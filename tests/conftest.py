@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import textwrap
 import time
 import uuid
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import MPI_ALLOW, ROOT, TROUPE
+from harness import MPI_ALLOW, ROOT, TROUPE, Process
 
 
 def pytest_sessionstart():
@@ -34,7 +35,12 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("CUDA_VISIBLE_DEVICES", "TROUPE_TOKEN", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
         monkeypatch.delenv(name, raising=False)
-    for name, value in {**MPI_ALLOW, "TROUPE_TEST_MARK": mark, "PYTHONPATH": str(ROOT / "tests")}.items():
+    for name, value in {
+        **MPI_ALLOW,
+        "TROUPE_TEST_MARK": mark,
+        "PYTHONPATH": str(ROOT / "tests"),
+        "TROUPE_PROGRAM": TROUPE,
+    }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     yield
@@ -47,6 +53,19 @@ def sandbox(tmp_path, monkeypatch):
             names.append(process.cmdline())
             process.kill()
     assert not names, "processes were left behind"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Gives a function that saves a script which has the package, and starts it."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
+
+    def start(text, path="train.py", **options):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text("import troupe\n" + textwrap.dedent(text))
+        return Process(str(Path(path).absolute()), program=sys.executable, **options)
+
+    return start
 
 
 @pytest.fixture(scope="session")

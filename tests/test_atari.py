@@ -1,14 +1,12 @@
 """The Atari wrapper's frames, against Gymnasium's and against a resize done the slow way."""
 
-import sys
-from unittest import mock
-
 import ale_py
 import gymnasium
 import numpy as np
 import pytest
 
-from harness import ROOT, Process, train
+import troupe
+from harness import Process, train
 
 gymnasium.register_envs(ale_py)
 
@@ -21,13 +19,8 @@ def area_mean(screen, size):
 
 
 @pytest.fixture
-def atari(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "envs/python")
-    # Another test's gRPC stubs are a package of the same name.
-    with mock.patch.dict(sys.modules):
-        sys.modules.pop("troupe", None)
-        from troupe.atari import Atari
-    return Atari
+def atari():
+    return troupe.Atari
 
 
 def game(name="Pong", **options):

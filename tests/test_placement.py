@@ -142,7 +142,7 @@ def test_a_card_that_computes_wrongly_is_named_before_the_run():
 
 def test_a_memory_cap_splits_the_minibatch_and_says_so(double):
     options = "--steps 1 --envs 64 --set train.minibatches=1 --set train.epochs=2"
-    whole, split = train(options, out="whole"), train(f"{options} --set train.gpu_memory=1MB", out="split")
+    whole, split = train(options, out="whole"), train(f"{options} --set train.gpu_memory=2MB", out="split")
     assert "does not fit" in split.process.err and "does not fit" not in whole.process.err
     for key in ("grad_norm", "value_loss", "entropy"):
         assert split.metrics[-1][key] == pytest.approx(whole.metrics[-1][key], rel=1e-4)

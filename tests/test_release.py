@@ -1,6 +1,7 @@
 """What the first release stored, and programs written against it. `make test-release` runs its binary too."""
 
 import hashlib
+import re
 import shutil
 import sys
 
@@ -28,12 +29,15 @@ def test_a_run_that_it_stopped_half_way_evaluates_exports_and_resumes():
     Process("export run --onnx ours.onnx").ends()
     random = np.random.default_rng(0)
     inputs = {"observation": random.normal(size=(9, 3)).astype("f4"), "state_in": random.random((9, 8), "f4")}
-    ours, theirs = (onnxruntime.InferenceSession(path).run(None, inputs) for path in ["ours.onnx", RELEASE / "policy.onnx"])
+    ours, theirs = (
+        onnxruntime.InferenceSession(path).run(None, inputs) for path in ["ours.onnx", RELEASE / "policy.onnx"]
+    )
     np.testing.assert_allclose(np.hstack(ours), np.hstack(theirs), atol=1e-5)
 
     run = train("", np=3)
     assert stopped["status"] == "stopped" and f"resuming from update {stopped['updates']}," in run.process.err
-    assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0) and "changed" not in run.process.err
+    assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)
+    assert re.findall(r"changed (\S+):", run.process.err) == ["stop_after"]
     before, after = ([line for line in run.metrics if line["update"] == stopped["updates"] + i][0] for i in (0, 1))
     assert after["lag_mean"] == 2 and after["value_mean"] == pytest.approx(before["value_mean"], rel=0.5)
     assert run.summary["return_mean"] > stopped["return_mean"]

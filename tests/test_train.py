@@ -25,7 +25,12 @@ def test_four_ranks_solve_cartpole_and_every_actor_contributes(env):
 
 @pytest.mark.parametrize(
     ("options", "lag"),
-    [("--algo appo", 1), ("--algo impala", 1), ("--algo appo --lag free", None), ("--set train.backend=candle --lag 0", 0)],
+    [
+        ("--algo appo", 1),
+        ("--algo impala", 1),
+        ("--algo appo --lag free", None),
+        ("--set train.backend=candle --lag 0", 0),
+    ],
 )
 def test_each_algorithm_and_backend_solves_cartpole(options, lag):
     run = train(f"{options} --stop-at-return 400 --steps 1M")

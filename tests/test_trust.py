@@ -16,7 +16,10 @@ MARKS = "open('ran', 'w').close()\n"
 def trained(tmp_path_factory):
     out = str(tmp_path_factory.mktemp("trained"))
     return train(
-        f"--env quirks:Coin --steps 1 --python {sys.executable}", out=out, env={"PYTHONPATH": str(ROOT / "tests")}
+        f"--env quirks:Coin --steps 1 --python {sys.executable}",
+        out=out,
+        env={"PYTHONPATH": str(ROOT / "tests")},
+        cwd=tmp_path_factory.mktemp("directory"),
     )
 
 

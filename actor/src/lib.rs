@@ -15,7 +15,7 @@ use troupe_common::config::Span;
 use troupe_common::roles::{Member, StopSignal};
 use troupe_common::{refuse, say};
 use troupe_envs::Supplies;
-use troupe_policy::{Blueprint, MakeEngine};
+use troupe_policy::{MakeEngine, MakeNetwork};
 use troupe_proto::{Address, Credentials};
 
 pub use self::evaluate::Evaluation;
@@ -39,7 +39,7 @@ pub struct Job {
 /// What the process gives its actor.
 pub struct Resources<'a> {
     pub supplies: Supplies,
-    pub blueprints: &'a [Blueprint],
+    pub network: MakeNetwork<'a>,
     pub engine: MakeEngine<'a>,
     pub stop: StopSignal,
     /// Called after each rollout.

@@ -222,7 +222,7 @@ async fn greet(
 ) -> Result<(Streaming<ToActor>, v1::Welcome), Ending> {
     let member = job.member.clone();
     let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank.0 as u32));
-    let abilities = troupe_proto::ability::ALL.map(String::from).into();
+    let abilities = troupe_proto::ability::ALL.iter().map(|&name| name.into()).collect();
     let hello = Hello {
         protocol: PROTOCOL,
         host: member.host,

@@ -1,11 +1,12 @@
 //! What an actor does with each of the learner's messages, for as long as one stream lasts.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::{self, Details, Origin, Rules};
-use troupe_common::space::Spaces;
 use troupe_common::trajectory::WeightsVersion;
 use troupe_common::{limits, refuse, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup};
@@ -26,6 +27,11 @@ pub(crate) struct Actor<'a> {
     origin: Option<&'a Origin>,
     resources: &'a Resources<'a>,
     takes_frames: bool,
+    /// Where the run's code is, if not here.
+    directory: Option<PathBuf>,
+    /// Known once an environment has been made.
+    network: Option<Arc<Network>>,
+    calls: Vec<Call>,
     environments: Environments,
     held: Vec<Held>,
     /// The start of a lease that came in parts.
@@ -34,10 +40,6 @@ pub(crate) struct Actor<'a> {
     policy: Option<(Acting, WeightsVersion)>,
     /// Why this process cannot go on taking leases.
     unusable: Option<Fault>,
-}
-
-fn network(config: &Config, origin: Option<&Origin>, resources: &Resources, spaces: &Spaces) -> Result<Network> {
-    Network::new(spaces, &config.network, origin.map_or(Rules::FIRST, |origin| origin.rules), resources.blueprints)
 }
 
 impl<'a> Actor<'a> {
@@ -52,7 +54,13 @@ impl<'a> Actor<'a> {
         if let Err(ending) = link.check() {
             return Ok(ending);
         }
-        link.send(Sent::Fault(v1::Fault { lease: 0, kind: kind.into(), what: what.clone(), detail: detail.clone() }));
+        link.send(Sent::Fault(v1::Fault {
+            lease: 0,
+            kind: kind.into(),
+            what: what.clone(),
+            detail: detail.clone(),
+            call: None,
+        }));
         if job.member.rank.is_none() {
             refuse!("{}", format!("{}: {what}\n{detail}", job.member.name()).trim_end());
         }
@@ -77,6 +85,7 @@ impl<'a> Actor<'a> {
         if let Some(directory) = setup.directory.as_deref().filter(|_| is_service) {
             origin::announce_workplace(directory);
         }
+        let directory = setup.directory.clone();
         let environments = Environments::load(config, &resources.supplies, setup, link.is_over.clone())?;
         let mut actor = Self {
             link,
@@ -85,6 +94,9 @@ impl<'a> Actor<'a> {
             resources,
             environments,
             takes_frames: welcome.takes_frames,
+            directory,
+            network: None,
+            calls: Vec::new(),
             held: Vec::new(),
             partial: None,
             assembly: Assembly::default(),
@@ -108,6 +120,9 @@ impl<'a> Actor<'a> {
                 if let Some(whole) = self.assembly.add(chunk, 4 * limits::PARAMETERS + 8 * limits::SPACE_SIZE + 64)? {
                     self.load(Weights::decode(whole)?)?;
                 }
+            }
+            Received::Call(v1::Call { version, method, arguments }) => {
+                self.calls.push(Call { version, method, arguments })
             }
             Received::Collect(collect) => self.collect(&collect)?,
             Received::Evaluate(v1::Evaluate { lease }) => self.evaluate(lease)?,
@@ -152,19 +167,35 @@ impl<'a> Actor<'a> {
             self.link.send(Sent::Opened(v1::Opened { lease: held.lease, spaces: spaces.clone(), details }));
         }
         self.report_faults();
-        Ok(())
+        // PyTorch starts while the learner's does.
+        self.environments.spaces().is_some().then(|| self.network()).transpose().map(drop)
+    }
+
+    fn rules(&self) -> Rules {
+        self.origin.map_or(Rules::FIRST, |origin| origin.rules)
+    }
+
+    fn network(&mut self) -> Result<Arc<Network>> {
+        if let Some(network) = &self.network {
+            return Ok(network.clone());
+        }
+        let spaces = self.environments.spaces().context("weights came before any lease")?;
+        let network = (self.resources.network)(self.config, spaces, self.rules(), self.directory.as_deref())?;
+        Ok(self.network.insert(Arc::new(network)).clone())
     }
 
     /// Makes the environments of the groups from position `first` on. The very first group goes alone, unless
     /// that would cost time, so that spaces which no network can take are refused before the others are made.
     fn make(&mut self, first: usize) -> Result<()> {
+        let rules = self.rules();
         let mut groups: Vec<&mut Group> = self.held[first..].iter_mut().map(|held| &mut held.group).collect();
         let goes_alone = self.environments.spaces().is_none() && !self.config.rollout.isolate && groups.len() > 1;
         let (alone, rest) = groups.split_at_mut(goes_alone.into());
         if goes_alone {
             self.environments.open(alone);
             match (self.environments.spaces(), &alone[0].fault) {
-                (Some(spaces), _) => drop(network(self.config, self.origin, self.resources, spaces)?),
+                (Some(_), _) if self.config.network.encoder.is_some() => {}
+                (Some(spaces), _) => drop((self.resources.network)(self.config, spaces, rules, None)?),
                 (None, fault) => {
                     let lost = Fault::new(FaultKind::Bystander, "an earlier group could not be made");
                     let shared = fault.clone().filter(|fault| fault.kind == FaultKind::Unusable).unwrap_or(lost);
@@ -187,11 +218,10 @@ impl<'a> Actor<'a> {
     }
 
     fn load(&mut self, weights: Weights) -> Result<()> {
+        let network = self.network()?;
         let (acting, version) = match &mut self.policy {
             Some(policy) => policy,
             None => {
-                let spaces = self.environments.spaces().context("weights came before any lease")?;
-                let network = Arc::new(network(self.config, self.origin, self.resources, spaces)?);
                 let acting = Acting::new(network, self.resources.engine)?;
                 self.policy.insert((acting, weights.version))
             }
@@ -206,6 +236,8 @@ impl<'a> Actor<'a> {
         let shape = acting.network.trajectory_shape(self.config.rollout.length);
         let wanted: std::collections::HashSet<&u64> = collect.leases.iter().collect();
         let mut held: Vec<&mut Held> = self.held.iter_mut().filter(|held| wanted.contains(&held.lease)).collect();
+        let due = &self.calls[..self.calls.partition_point(|call| call.version <= version.0)];
+        held.iter_mut().for_each(|held| self.environments.catch_up(&mut held.group, due));
         let first_step = collect.rollout * self.config.rollout.length as u64;
         let steps = first_step..first_step + self.config.rollout.length as u64;
         rollout::collect(&mut held, &mut self.environments, acting, self.config.seed, steps, &self.link.is_over)?;
@@ -257,6 +289,13 @@ impl<'a> Actor<'a> {
                 return;
             }
         };
-        self.link.send(Sent::Fault(v1::Fault { lease, kind: kind.into(), what: fault.what, detail: fault.detail }));
+        let call = fault.call.map(|position| position as u64);
+        self.link.send(Sent::Fault(v1::Fault {
+            lease,
+            kind: kind.into(),
+            what: fault.what,
+            detail: fault.detail,
+            call,
+        }));
     }
 }

@@ -3,6 +3,7 @@
 //! This crate knows nothing of gRPC, MPI, CUDA, processes or networks' arithmetic.
 
 pub mod actions;
+pub mod calls;
 pub mod config;
 pub mod error;
 pub mod frames;

@@ -33,3 +33,8 @@ pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
     let mean = values.iter().sum::<f64>() / values.len() as f64;
     (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt())
 }
+
+/// Whether a count that went from `before` to `after` has passed a multiple of `every`, which is 0 for never.
+pub fn passes_multiple(before: u64, after: u64, every: u64) -> bool {
+    before.checked_div(every) != after.checked_div(every)
+}

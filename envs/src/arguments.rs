@@ -63,25 +63,6 @@ fn fill(value: &Value, index: usize) -> Value {
     }
 }
 
-/// JSON as Python reads it, which unlike `serde_json`'s has infinities.
-pub(crate) fn to_json(value: &Value) -> String {
-    let quoted = |text: &str| serde_json::Value::from(text).to_string();
-    match value {
-        Value::Float(x) if x.is_infinite() => format!("{}Infinity", if *x < 0.0 { "-" } else { "" }),
-        Value::Float(x) if x.is_nan() => "NaN".into(),
-        Value::Float(x) => format!("{x:?}"),
-        Value::String(text) => quoted(text),
-        Value::Datetime(time) => quoted(&time.to_string()),
-        Value::Array(items) => format!("[{}]", items.iter().map(to_json).collect::<Vec<_>>().join(",")),
-        Value::Table(table) => {
-            let entries: Vec<_> =
-                table.iter().map(|(key, value)| format!("{}:{}", quoted(key), to_json(value))).collect();
-            format!("{{{}}}", entries.join(","))
-        }
-        Value::Integer(_) | Value::Boolean(_) => value.to_string(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -90,7 +71,7 @@ mod tests {
     fn placeholders_become_numbers_at_any_depth_and_other_braces_stay() {
         let typed = "port = '{index+5000}'\nlog = 'a{index}/{other}{'\nnested = { ids = ['{index}', -inf, 1.0] }";
         assert_eq!(
-            to_json(&fill_table(&typed.parse().unwrap(), 3).into()),
+            literal::to_json(&fill_table(&typed.parse().unwrap(), 3).into()),
             r#"{"port":5003,"log":"a3/{other}{","nested":{"ids":[3,-Infinity,1.0]}}"#
         );
     }

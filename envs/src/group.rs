@@ -26,6 +26,9 @@ pub struct Fault {
     pub what: String,
     /// A traceback, or the last output.
     pub detail: String,
+    /// The position, among all of the run's, of the call that failed.
+    #[serde(default)]
+    pub call: Option<usize>,
     /// The index of the instance, until `what` names it.
     #[serde(skip)]
     pub(crate) instance: Option<usize>,
@@ -33,7 +36,7 @@ pub struct Fault {
 
 impl Fault {
     pub fn new(kind: FaultKind, what: impl std::fmt::Display) -> Self {
-        Self { kind, what: format!("{what:#}"), detail: String::new(), instance: None }
+        Self { kind, what: format!("{what:#}"), detail: String::new(), call: None, instance: None }
     }
 
     pub(crate) fn of(self, index: usize) -> Self {
@@ -77,6 +80,9 @@ pub struct Group {
     pub episodes: Vec<Episode>,
     /// Once set, the group can only be closed.
     pub fault: Option<Fault>,
+    pub(crate) has_stepped: bool,
+    /// How many of the run's calls it has had.
+    pub(crate) calls: usize,
     pub(crate) seeds: Vec<u32>,
     pub(crate) snapshot: Vec<u8>,
     pub(crate) spaces: Vec<Spaces>,
@@ -132,6 +138,10 @@ impl Group {
         }
         self.samples.resize(self.indices.len() * contract.actions.width(), 0.0);
         self.actions.clone_from(&self.samples);
+        self.check_views(contract)
+    }
+
+    pub(crate) fn check_views(&self, contract: &Contract) -> Result<(), Fault> {
         (0..self.indices.len()).try_for_each(|i| self.check_view(i, contract).map_err(|cause| self.breach(i, cause)))
     }
 
@@ -147,6 +157,7 @@ impl Group {
     }
 
     pub(crate) fn begin_step(&mut self, contract: &Contract) {
+        self.has_stepped = true;
         let width = contract.actions.width();
         for (sample, action) in self.samples.chunks_exact(width).zip(self.actions.chunks_exact_mut(width)) {
             contract.actions.fit(sample, action);

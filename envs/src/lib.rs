@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::{Details, Rules};
 use troupe_common::space::Spaces;
@@ -30,6 +31,12 @@ trait Host {
 
     /// Gives each instance its action, and resets those whose episode ends.
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract);
+
+    /// Makes these calls, which start at position `first` of the run's. Instances that have not stepped are then reset.
+    fn call(&mut self, group: &mut Group, first: usize, calls: &[Call], _contract: &Contract) {
+        let what = format!("it is written in Rust, and has no method `{}`", calls[0].method);
+        group.fail(Fault { call: Some(first), ..Fault::new(FaultKind::Breach, what).of(group.indices.start) });
+    }
 
     fn close(&mut self, group: &Group);
 
@@ -151,6 +158,22 @@ impl Environments {
             }
             group.name_fault(&self.name, true);
         }
+    }
+
+    /// Makes those of the run's calls so far that the group has not had. A new group's first episodes then start again.
+    pub fn catch_up(&mut self, group: &mut Group, calls: &[Call]) {
+        let contract = self.contract.as_ref().expect("a group was opened");
+        let Some(missed) = calls.get(group.calls..).filter(|missed| !missed.is_empty()) else { return };
+        if !group.has_stepped {
+            group.observations.clear();
+            group.masks.clear();
+        }
+        let first = std::mem::replace(&mut group.calls, calls.len());
+        self.host.call(group, first, missed, contract);
+        if group.fault.is_none() {
+            group.fault = group.check_views(contract).err();
+        }
+        group.name_fault(&self.name, group.has_stepped);
     }
 
     /// Of the group's first instance. A Python one must have been made with `render_mode = "rgb_array"`.

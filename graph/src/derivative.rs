@@ -112,9 +112,10 @@ fn open_inputs(var: Var) -> std::ops::Range<usize> {
     }
 }
 
-fn owner(var: Var) -> Option<Parameters> {
+pub(crate) fn owner(var: Var) -> Option<Parameters> {
     match *var.op() {
         Op::Parameter { parameters, .. }
+        | Op::Custom(parameters)
         | Op::Dense { parameters, .. }
         | Op::Convolution { parameters, .. }
         | Op::Recurrence { parameters, .. } => Some(parameters),

@@ -10,10 +10,12 @@ mod adam;
 mod candle;
 mod derivative;
 mod engine;
+mod listing;
 mod native;
 mod node;
 pub mod onnx;
 mod plan;
+mod remote;
 mod var;
 
 pub use candle_core::Device as CandleDevice;
@@ -22,7 +24,9 @@ pub use troupe_kernels::{Activation, Affine, Cell, Convolution, Courier, Later, 
 pub use self::adam::{Adam, Descent};
 pub use self::candle::{BuildCustom, Candle, Custom};
 pub use self::engine::{Delivery, Engine, Selection, Vector};
+pub use self::listing::Listing;
 pub use self::native::{Native, cuda_source};
 pub use self::node::{Normaliser, Var};
 pub use self::plan::{Column, Parameters, Plan, Scalar, Scalars, Summary, Task, TaskBuilder};
+pub use self::remote::{Ask, Remote};
 pub use self::var::Rows;

@@ -75,7 +75,7 @@ pub(crate) enum Op {
     },
     /// A recurrence's whole state after each step. It has no gradient.
     State,
-    /// A network that only candle can run.
+    /// A user's network, which only the engine that was given it can run.
     Custom(Parameters),
 
     // Only derivatives have these. The gradient of a layer's result is that before its activation.

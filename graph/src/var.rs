@@ -222,7 +222,7 @@ impl Var {
         (output, Self::new(Op::State, &[output], core.state_width()))
     }
 
-    /// The result of the [`crate::Custom`] network that the engine was given.
+    /// The result of the user's network that the engine was given.
     pub fn custom(parameters: Parameters, inputs: &[Self], width: usize) -> Self {
         Self::new(Op::Custom(parameters), inputs, width)
     }

@@ -22,7 +22,7 @@ pub fn widen(launcher: &Launcher) -> Option<usize> {
     let theirs = sched_getaffinity(Pid::from_raw(pid as i32)).ok()?;
     let own = sched_getaffinity(me).ok()?;
     // A wrapper such as `taskset` may have narrowed it further, and a launcher's options show in either place.
-    let is_direct = pid == std::os::unix::process::parent_id();
+    let is_direct = pid == launcher.parent;
     let mut evidence =
         procfs::process::Process::new(pid as i32).and_then(|own| own.cmdline()).ok()?.join("\0").to_lowercase();
     let options =

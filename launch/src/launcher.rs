@@ -35,6 +35,8 @@ pub struct Launcher {
     local_size: Option<usize>,
     /// The variable that gave `size` or, with none, `rank`.
     variable: &'static str,
+    /// The parent of the process that stands for this rank: of ours, or of the script that runs us.
+    pub(crate) parent: u32,
 }
 
 impl Launcher {
@@ -57,6 +59,7 @@ impl Launcher {
     /// `SLURM_NTASKS` and `SLURM_PROCID` prove nothing: a plain batch script has them too.
     fn from(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let has = |name| variable(name).is_some();
+        let parent = std::os::unix::process::parent_id();
         let srun =
             Kind::Srun(has("PMI_RANK").then_some(Interface::Pmi).or(has("PMIX_RANK").then_some(Interface::Pmix)));
         let pmi = if has("SLURM_STEP_NUM_TASKS") && !has("MPI_LOCALNRANKS") { srun } else { Kind::Hydra };
@@ -71,16 +74,33 @@ impl Launcher {
                 .into_iter()
                 .find_map(number);
         let sized = candidates.into_iter().find_map(|(size, rank, kind)| {
-            Some(Self { kind, size: Some(number(size)?), rank: number(rank).unwrap_or(0), local_size, variable: size })
+            Some(Self {
+                kind,
+                size: Some(number(size)?),
+                rank: number(rank).unwrap_or(0),
+                local_size,
+                variable: size,
+                parent,
+            })
         });
         let pmi = (has("PMI_PORT") || has("PMI_FD")).then_some(Interface::Pmi);
         let has_pmix_server =
             ["PMIX_SERVER_URI2", "PMIX_SERVER_URI21", "PMIX_SERVER_URI3", "PMIX_SERVER_URI4"].into_iter().any(has);
         let kind = Kind::Sizeless(has_pmix_server.then_some(Interface::Pmix).or(pmi));
-        let sizeless = |name| Some(Self { kind, size: None, rank: number(name)?, local_size, variable: name });
+        let sizeless = |name| Some(Self { kind, size: None, rank: number(name)?, local_size, variable: name, parent });
         sized.or_else(|| {
             ["PMIX_RANK", "PMI_ID", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"].into_iter().find_map(sizeless)
         })
+    }
+
+    /// For a process whose parent is the rank's script.
+    pub fn behind_script(self) -> Self {
+        Self { parent: look_up(self.parent).map_or(self.parent, |script| script.ppid as u32), ..self }
+    }
+
+    #[cfg(feature = "mpi-runtime")]
+    pub(crate) fn suits_open_mpi(&self) -> bool {
+        !matches!(self.kind, Kind::Hydra | Kind::Srun(Some(Interface::Pmi)) | Kind::Sizeless(Some(Interface::Pmi)))
     }
 
     /// Whether it is sure to have started more than this process.
@@ -131,6 +151,19 @@ impl Launcher {
             Some(size) => format!("{launcher} started {size} ranks ({}={size})", self.variable),
             None => format!("{launcher} started this process as one of its ranks ({}={})", self.variable, self.rank),
         };
+        if cfg!(feature = "mpi-runtime") {
+            let what =
+                library.map_or("no MPI library was found".into(), |own| format!("they cannot meet through {own}"));
+            let plugin = if let Kind::Srun(_) = self.kind {
+                "use srun --mpi=pmix for Open MPI, or pmi2 for MPICH; "
+            } else {
+                ""
+            };
+            return (
+                format!("{started}, and {what}: each would train a copy of its own"),
+                format!("{plugin}load this launcher's MPI module, or set TROUPE_MPI_LIBRARY to its libmpi.so"),
+            );
+        }
         let rebuild =
             "rebuild for this launcher: cargo clean --release -p mpi-sys && MPICC=/its/bin/mpicc cargo build --release";
         let Some(library) = library else {

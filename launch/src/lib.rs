@@ -8,7 +8,7 @@ mod diagnosis;
 mod hardware;
 mod launcher;
 pub mod listen;
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "mpi", feature = "mpi-runtime"))]
 mod mpi_ffi;
 mod placement;
 pub mod supervisor;
@@ -18,4 +18,4 @@ pub use self::diagnosis::{Problem, problems};
 pub use self::hardware::{Cuda, Gpu, Hardware, Library, Misfit};
 pub use self::launcher::{Launcher, is_on_terminal};
 pub use self::placement::{PlacementRequest, Unplaced, place, spares, table};
-pub use self::world::{World, mpi_library};
+pub use self::world::{World, mpi_build, mpi_library};

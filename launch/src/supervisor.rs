@@ -22,6 +22,8 @@ use troupe_process::{self as process, Apart, Signal};
 use crate::Launcher;
 use crate::control::{DONE, PROGRESS};
 
+/// Set by the Python package to the descriptor of its socket.
+pub const SCRIPT_LINK: &str = "TROUPE_SCRIPT";
 pub const MOST_RESTARTS: u32 = 5;
 const TICK: Duration = Duration::from_millis(50);
 /// How long a role has to go by itself once nobody waits for its work.
@@ -34,6 +36,11 @@ pub fn hold_warning() {
     let _ = SigSet::from(Signal::SIGUSR1).thread_block();
 }
 
+/// Keeps all signals that stop a run from this process. Call it before any thread is started.
+pub fn ignore_stops() {
+    let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1]).thread_block();
+}
+
 /// This program again, free of its launcher and of secrets, with `argument` as its command.
 pub fn own_command(argument: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -41,7 +48,8 @@ pub fn own_command(argument: &str) -> Command {
         .arg0(std::env::args_os().next().unwrap_or("troupe".into()))
         .arg(argument)
         .stdin(Stdio::null())
-        .env_remove("TROUPE_TOKEN");
+        .env_remove("TROUPE_TOKEN")
+        .env_remove(SCRIPT_LINK);
     for (name, _) in std::env::vars_os() {
         if crate::launcher::PREFIXES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
@@ -73,7 +81,8 @@ pub enum End {
 /// What all of one process's supervising threads watch.
 pub struct Supervisor {
     stop: StopSignal,
-    launcher: Option<u32>,
+    /// The launcher and the script, if there are any. Once one is gone, nobody waits for the work.
+    owners: Vec<u32>,
     /// Set when this process's learner has ended, so that its local actors do not outstay it.
     pub is_over: Arc<AtomicBool>,
 }
@@ -99,7 +108,9 @@ impl Supervisor {
             }
         })?;
         SigSet::from(Signal::SIGUSR1).thread_unblock()?;
-        Ok(Self { stop, launcher: launcher.and_then(Launcher::process), is_over: Arc::default() })
+        let script = std::env::var_os(SCRIPT_LINK).map(|_| std::os::unix::process::parent_id());
+        let owners = launcher.and_then(Launcher::process).into_iter().chain(script).collect();
+        Ok(Self { stop, owners, is_over: Arc::default() })
     }
 
     /// Call it from a thread that outlives the child: the child is told when that thread ends.
@@ -150,7 +161,7 @@ impl Supervisor {
     }
 
     fn is_abandoned(&self) -> bool {
-        self.is_over.load(Ordering::Relaxed) || self.launcher.is_some_and(|pid| !process::is_alive(pid))
+        self.is_over.load(Ordering::Relaxed) || self.owners.iter().any(|&pid| !process::is_alive(pid))
     }
 
     /// Whether the child said that it was done before it closed the socket, or else why it is to be killed.

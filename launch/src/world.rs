@@ -2,6 +2,8 @@
 //!
 //! MPI runs on a thread of its own, because none of its calls has a deadline.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -14,13 +16,23 @@ use crate::Launcher;
 
 const NOTICE: Duration = Duration::from_secs(15);
 const FINALIZE: Duration = Duration::from_secs(10);
+/// What a relay says for a rank whose script has ended.
+const LEFT: &[u8] = b"\"left\"";
 
-/// The MPI that this program was built with.
+/// The MPI that this program was built with, or has loaded for its launcher.
 pub fn mpi_library() -> Option<String> {
-    #[cfg(feature = "mpi")]
-    return Some(crate::mpi_ffi::library());
-    #[cfg(not(feature = "mpi"))]
+    #[cfg(any(feature = "mpi", feature = "mpi-runtime"))]
+    return crate::mpi_ffi::library();
+    #[cfg(not(any(feature = "mpi", feature = "mpi-runtime")))]
     None
+}
+
+/// For `--version` and `doctor`.
+pub fn mpi_build() -> String {
+    match mpi_library() {
+        library if cfg!(feature = "mpi-runtime") => format!("loads {}", library.unwrap_or("its launcher's MPI".into())),
+        library => format!("built with {}", library.unwrap_or("no MPI".into())),
+    }
 }
 
 /// Dropping it leaves MPI.
@@ -41,7 +53,7 @@ impl World {
     /// Readies the environment for [`World::join`]. Call it before any thread is started.
     pub fn prepare(launcher: Option<&Launcher>) {
         if launcher.is_some_and(|launcher| launcher.size != Some(1)) {
-            #[cfg(feature = "mpi")]
+            #[cfg(any(feature = "mpi", feature = "mpi-runtime"))]
             crate::mpi_ffi::prepare();
         }
     }
@@ -54,7 +66,7 @@ impl World {
             return Ok(launcher.seems_alone().then_some(alone));
         }
         let ((requests, _asked), (_answer, answers)) = (channel(), channel());
-        #[cfg(feature = "mpi")]
+        #[cfg(any(feature = "mpi", feature = "mpi-runtime"))]
         std::thread::Builder::new()
             .name("mpi".into())
             .stack_size(8 << 20)
@@ -70,6 +82,33 @@ impl World {
         // An MPI that cannot reach the launcher makes each process rank 0 of 1.
         let has_met = launcher.size.map_or(world.size > 1 || !launcher.has_others(), |size| size == world.size);
         Ok(has_met.then_some(world))
+    }
+
+    /// Answers each line with every rank's, between tabs. MPI starts only once in a rank, and a script may train
+    /// several runs, so each of those meets through this. It returns once all ranks' sockets have closed.
+    pub fn relay(self, mut socket: &UnixStream) -> Result<()> {
+        let Some(mpi) = &self.mpi else { return Ok(()) };
+        let gather = |own: Vec<u8>| anyhow::Ok(mpi.requests.send(own).map(|()| mpi.answers.recv())??);
+        for own in BufReader::new(socket).split(b'\n').map_while(Result::ok) {
+            let _ = socket.write_all(&[gather(own)?.join(&b'\t'), b"\n".into()].concat());
+        }
+        while gather(LEFT.into())?.iter().any(|theirs| theirs != LEFT) {}
+        Ok(())
+    }
+
+    /// The ranks that a [`World::relay`] reaches.
+    pub fn through(socket: UnixStream, rank: usize, size: usize, patience: Duration) -> Result<Self> {
+        let ((requests, asked), (answer, answers)) = (channel::<Vec<u8>>(), channel());
+        let pass_on = move || {
+            let mut lines = BufReader::new(&socket).split(b'\n');
+            for own in asked {
+                (&socket).write_all(&[own, b"\n".into()].concat()).ok()?;
+                answer.send(lines.next()?.ok()?.split(|&byte| byte == b'\t').map(Vec::from).collect()).ok()?;
+            }
+            Some(())
+        };
+        std::thread::Builder::new().name("ranks".into()).spawn(pass_on)?;
+        Ok(Self { rank, size, patience, mpi: Some(Mpi { requests, answers }) })
     }
 
     /// Every rank's value, in rank order. `what` completes "waiting for all ranks to".
@@ -91,6 +130,12 @@ impl World {
         let (began, mpi) = (Instant::now(), self.mpi.as_ref().expect("only ranks wait"));
         loop {
             match mpi.answers.recv_timeout(NOTICE.min(self.patience)) {
+                Ok(all) if all.iter().any(|theirs| theirs == LEFT) => {
+                    bail!(
+                        "rank {}: another rank's script has ended\n  fix: have every rank call troupe.train as often",
+                        self.rank
+                    )
+                }
                 Ok(all) => match all.iter().map(|one| serde_json::from_slice(one)).collect() {
                     Ok(all) => return Ok(all),
                     Err(error) => bail!(

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tonic::transport::{Server, ServerTlsConfig};
 use troupe_common::config::{self, Config};
 use troupe_common::roles::StopSignal;
-use troupe_policy::{Blueprint, MakeEngine};
+use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_runs::{Folder, GpuMode, Placement};
 
 /// What the supervisor settles once, and gives to each learner that it starts.
@@ -37,12 +37,29 @@ impl Job {
 /// What the process gives its learner.
 pub struct Resources<'a> {
     pub blueprints: &'a [Blueprint],
+    pub network: MakeNetwork<'a>,
     pub engine: MakeEngine<'a>,
+    pub callback: Option<&'a dyn Callback>,
     /// Tries the device out, while the actors make their environments.
     pub check_device: &'a dyn Fn() -> Result<Option<GpuMode>>,
     pub stop: StopSignal,
     /// Called after each checkpoint.
     pub progress: &'a dyn Fn(),
+}
+
+/// The user's code that sees the metrics, and that the learner waits for.
+pub trait Callback {
+    fn start(&self, metrics: &serde_json::Value, is_python: bool);
+
+    /// `None` if it has not returned within `patience`.
+    fn decisions(&self, patience: Duration) -> Option<Decisions>;
+}
+
+#[derive(Deserialize)]
+pub struct Decisions {
+    /// Each one's method and arguments.
+    pub calls: Vec<(String, String)>,
+    pub stops: bool,
 }
 
 /// Sockets that the supervisor has bound, and holds across restarts.

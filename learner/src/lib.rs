@@ -10,6 +10,6 @@ mod run;
 mod timing;
 mod unseen;
 
-pub use self::job::{Identity, Job, Listeners, Resources};
+pub use self::job::{Callback, Decisions, Identity, Job, Listeners, Resources};
 pub use self::recorder::progress_line;
 pub use self::run::run;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use troupe_common::config::Config;
-use troupe_common::metrics::Metrics;
+use troupe_common::metrics::{Metrics, passes_multiple};
 use troupe_common::say;
 use troupe_runs::{Contribution, Folder, Outcome, Progress, Series, Status, Summary, retry};
 
@@ -141,27 +141,56 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn update(&mut self, progress: &Progress, metrics: Metrics, times: Times, actors: usize) {
-        let is_evaluated = metrics.get(EVALUATION_MEAN).is_some();
+    /// Whether `log.every` lets the last update have a line.
+    pub fn is_logged(&self, progress: &Progress) -> bool {
+        let every = self.config.log.every;
+        every == 0 || passes_multiple(progress.steps - self.config.batch_steps() as u64, progress.steps, every)
+    }
+
+    /// Takes note of an update, and writes nothing yet.
+    pub fn note(&mut self, metrics: Metrics, times: Times, actors: usize) {
         self.unwritten = Some(metrics);
         self.actors = actors;
         self.measured.times += times;
         self.since_line.times += times;
+    }
+
+    /// Writes what is due after the update that was last noted.
+    pub fn record(&mut self, progress: &Progress) {
+        let is_evaluated = self.unwritten.as_ref().is_some_and(|metrics| metrics.get(EVALUATION_MEAN).is_some());
         let done = progress.updates - self.earlier_updates;
-        if done <= 2 || is_evaluated || self.since_line.began.elapsed() >= LINE_EVERY {
+        let is_thinned = self.config.log.every == 0 && done > 2 && self.since_line.began.elapsed() < LINE_EVERY;
+        if is_evaluated || self.is_logged(progress) && !is_thinned {
             self.write_line(progress);
+        }
+        if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
+            self.shown = Instant::now();
+            self.summarise(progress);
+            say::progress(progress_line(&self.summary(), self.actors));
         }
         if done == 2 {
             self.measured = Stretch::from(progress);
         }
-        self.refresh();
+        if self.summarised.elapsed() >= SUMMARY_EVERY {
+            self.summarise(progress);
+            self.refresh();
+        }
     }
 
     /// Writes the line of the last update, if it has none.
     pub fn write_line(&mut self, progress: &Progress) {
-        let Some(metrics) = self.unwritten.take() else { return };
+        let Some(line) = self.line(progress) else { return };
+        self.unwritten = None;
         self.summarise(progress);
-        let stretch = std::mem::replace(&mut self.since_line, Stretch::from(progress));
+        self.since_line = Stretch::from(progress);
+        let written = self.series.as_mut().expect("updates come after `begin`").append(&line);
+        self.tolerate(written.context("cannot write the metrics"));
+    }
+
+    /// Of the last update, unless it has been written.
+    pub fn line(&self, progress: &Progress) -> Option<serde_json::Value> {
+        let metrics = self.unwritten.clone()?;
+        let stretch = self.since_line;
         let mut info = BTreeMap::<&String, (f64, f64)>::new();
         for (name, value) in progress.window.iter().flat_map(|episode| &episode.info) {
             let (sum, count) = info.entry(name).or_default();
@@ -186,13 +215,7 @@ impl<'a> Recorder<'a> {
                 .collect(),
             info: info.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect(),
         };
-        let line = serde_json::to_value(line).expect("a line is plain data");
-        let written = self.series.as_mut().expect("updates come after `begin`").append(&line);
-        self.tolerate(written.context("cannot write the metrics"));
-        if self.shown.elapsed() >= if say::on_terminal() { LINE_EVERY } else { Duration::from_secs(5) } {
-            self.shown = Instant::now();
-            say::progress(progress_line(&self.summary(), self.actors));
-        }
+        Some(serde_json::to_value(line).expect("a line is plain data"))
     }
 
     /// Rewrites `summary.json` if it is old.

@@ -93,6 +93,16 @@ impl Distribution {
         })
     }
 
+    /// Of each value of each choice, laid out as a mask is. `None` if there is no choice.
+    pub fn probabilities(&self) -> Option<Var> {
+        let of_choices = |part: &Part| match part.kind {
+            Kind::Choices { logits, n } => Some(log_softmax(logits, n).exp()),
+            Kind::Reals { .. } => None,
+        };
+        let all: Vec<Var> = self.0.iter().filter_map(of_choices).collect();
+        (!all.is_empty()).then(|| Var::join(&all))
+    }
+
     /// The likeliest action. Of equal logits, the first.
     pub fn mode(&self) -> Var {
         self.joined(|part| match part.kind {

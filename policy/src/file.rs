@@ -72,7 +72,7 @@ impl Policy {
         let first = InputLayout::new(&self.network.spaces.observation, &self.network.settings, Rules::FIRST);
         let differs =
             self.network.inputs.has_unusual_images() || first.scaling(self.observations.as_ref()) != self.scaling();
-        if differs { 2 } else { 1 }
+        if differs || self.network.encoder.is_some() { 2 } else { 1 }
     }
 
     fn acting_sum(&self, metadata: &HashMap<String, String>) -> String {
@@ -113,6 +113,9 @@ impl Policy {
             (CONFIG_SUM.into(), sha256(self.config.as_bytes())),
         ]);
         metadata.insert(ACTING_SUM.into(), self.acting_sum(&metadata));
+        if let Some(encoder) = &self.network.encoder {
+            metadata.insert("encoder".into(), serde_json::to_string(encoder)?);
+        }
         metadata.extend(self.step.map(|step| ("step".into(), step.to_string())));
         metadata.extend(self.score.map(|score| ("eval_return_mean".into(), score.to_string())));
         Ok(safetensors::serialize(tensors, Some(metadata))?)
@@ -149,7 +152,9 @@ impl Policy {
             "it was trained by a later troupe, under other rules\n  fix: upgrade troupe"
         );
         settings.check()?;
-        let network = Network::new(&spaces, &settings, origin.rules, blueprints)?;
+        let encoder = metadata.get("encoder").map(|text| serde_json::from_str(text)).transpose();
+        let encoder = encoder.map_err(|_| anyhow!(damaged("encoder")))?;
+        let network = Network::around(encoder, &spaces, &settings, origin.rules, blueprints)?;
         let mut parameters = Vec::new();
         for parameter in &network.parameters {
             parameters.extend(bytemuck::pod_collect_to_vec::<u8, f32>(tensor(

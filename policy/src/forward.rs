@@ -87,7 +87,10 @@ impl Network {
                 for (image, tower) in inputs.iter_mut().zip(&layers.towers) {
                     *image = tower.iter().fold(*image, |x, &convolution| x.convolve(parameters, convolution));
                 }
-                let mut trunk = Var::side_by_side(&inputs);
+                let mut trunk = match &self.encoder {
+                    Some(encoder) => Var::custom(parameters, &inputs, encoder.width),
+                    None => Var::side_by_side(&inputs),
+                };
                 if let Some((before, core)) = &layers.memory {
                     let (output, after) = through(before, trunk).recur(parameters, *core, memory.keep, memory.first);
                     trunk = output;

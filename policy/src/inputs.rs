@@ -33,7 +33,12 @@ impl InputLayout {
     /// A `uint8` leaf is an image if its shape allows. Any other is one only if the settings speak of images.
     pub fn new(space: &Space, settings: &config::Network, rules: Rules) -> Self {
         let leaves = space.leaves();
-        let usual = |leaf: &Leaf| Image::of(leaf, settings.channels).filter(|_| leaf.dtype == Dtype::Uint8);
+        // An encoder may have been written for Stable-Baselines3, whose images have three axes and the full range.
+        let is_strict = settings.encoder.is_some() && settings.channels == Channels::Auto;
+        let usual = |leaf: &Leaf| {
+            let is_meant = |image: &Image| !is_strict || leaf.shape.len() == 3 && image.scale == 255f32.recip();
+            Image::of(leaf, settings.channels).filter(|image| leaf.dtype == Dtype::Uint8 && is_meant(image))
+        };
         let is_asked = rules > Rules::FIRST && (settings.channels != Channels::Auto || settings.convolutions.is_some());
         // Beside a usual image, which the settings may be meant for, a table of two axes stays a table.
         let fewest_axes = if leaves.iter().any(|leaf| usual(leaf).is_some()) { 3 } else { 2 };

@@ -4,7 +4,9 @@
 
 mod acting;
 mod custom;
+mod description;
 mod distribution;
+mod encoder;
 mod file;
 mod forward;
 mod image;
@@ -14,12 +16,18 @@ mod moments;
 mod network;
 mod onnx;
 
+use std::path::Path;
+
 use anyhow::Result;
+use troupe_common::config::Config;
+use troupe_common::origin::Rules;
+use troupe_common::space::Spaces;
 use troupe_graph::{Engine, Plan};
 
 pub use self::acting::{Acting, Decision, Manner};
 pub use self::custom::{Blueprint, CustomNetwork, Sizes};
 pub use self::distribution::Distribution;
+pub use self::encoder::Encoder;
 pub use self::file::Policy;
 pub use self::forward::{FrameColumns, Memory, ObservationColumns, Outputs};
 pub use self::image::{Image, Pixels};
@@ -27,5 +35,7 @@ pub use self::inputs::{Encoding, InputLayout, Scaling};
 pub use self::moments::Moments;
 pub use self::network::Network;
 
+/// How the program makes a run's network. An encoder's code is found from the directory, if there is one.
+pub type MakeNetwork<'a> = &'a dyn Fn(&Config, &Spaces, Rules, Option<&Path>) -> Result<Network>;
 /// How the program hands a device to whatever has made a plan for this network.
 pub type MakeEngine<'a> = &'a dyn Fn(&Plan, &Network) -> Result<Box<dyn Engine>>;

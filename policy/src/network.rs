@@ -1,11 +1,11 @@
 //! A network's layers, and where each lies in the flat parameter vector.
 //!
-//! Each image goes through its own convolutions. Their results and the features, side by side, go through the memory
-//! if there is one, and then through the policy's and the value's dense layers.
+//! Each image goes through its own convolutions. Their results and the features, side by side, or else the result of
+//! an encoder, go through the memory if there is one, and then through the policy's and the value's dense layers.
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use troupe_common::actions::ActionLayout;
 use troupe_common::config::{self, Memory};
 use troupe_common::origin::Rules;
@@ -15,7 +15,7 @@ use troupe_common::{limits, refuse};
 use troupe_graph::{Activation, Affine, Cell, Convolution, Recurrence, Window};
 
 use crate::init::{Init, Parameter};
-use crate::{Blueprint, Encoding, Image, InputLayout, Sizes};
+use crate::{Blueprint, Encoder, Encoding, Image, InputLayout, Sizes};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Dense {
@@ -42,6 +42,7 @@ pub struct Network {
     pub settings: config::Network,
     pub inputs: InputLayout,
     pub actions: ActionLayout,
+    pub encoder: Option<Encoder>,
     pub(crate) body: Body,
     /// One for each real number of an action.
     pub(crate) log_std: Range<usize>,
@@ -75,7 +76,7 @@ impl Layout {
     }
 
     fn add(&mut self, name: String, shape: Vec<usize>, init: Init) {
-        let at = self.len()..self.len().saturating_add(shape.iter().product());
+        let at = self.len()..self.len().saturating_add(shape.iter().fold(1, |all, &side| side.saturating_mul(all)));
         self.0.push(Parameter { name, shape, at, init });
     }
 
@@ -130,11 +131,21 @@ impl Layout {
         Ok(tower)
     }
 
-    fn layers(&mut self, inputs: &InputLayout, head_width: usize, settings: &config::Network) -> Result<Layers> {
-        let towers = inputs.images().enumerate().map(|(number, (_, image))| self.tower(number, image, settings));
+    fn layers(
+        &mut self,
+        inputs: &InputLayout,
+        encoder: Option<&Encoder>,
+        head_width: usize,
+        settings: &config::Network,
+    ) -> Result<Layers> {
+        for (name, shape) in encoder.iter().flat_map(|encoder| &encoder.tensors) {
+            self.add(format!("encoder.{name}"), shape.clone(), Init::Constant(0.0));
+        }
+        let images = inputs.images().filter(|_| encoder.is_none());
+        let towers = images.enumerate().map(|(number, (_, image))| self.tower(number, image, settings));
         let towers = towers.collect::<Result<Vec<_>>>()?;
         let maps: usize = towers.iter().filter_map(|tower| tower.last()).map(|last| last.map_len()).sum();
-        let mut width = maps + inputs.dense_features;
+        let mut width = encoder.map_or(maps + inputs.dense_features, |encoder| encoder.width);
         let cell = match settings.memory {
             Memory::None => None,
             Memory::Lstm => Some(Cell::Lstm),
@@ -161,12 +172,27 @@ impl Layout {
 impl Network {
     /// `blueprints` are the custom networks that this program has.
     pub fn new(spaces: &Spaces, settings: &config::Network, rules: Rules, blueprints: &[Blueprint]) -> Result<Self> {
+        Self::around(None, spaces, settings, rules, blueprints)
+    }
+
+    /// As [`Network::new`], for settings that may name an encoder.
+    pub fn around(
+        encoder: Option<Encoder>,
+        spaces: &Spaces,
+        settings: &config::Network,
+        rules: Rules,
+        blueprints: &[Blueprint],
+    ) -> Result<Self> {
         spaces.check()?;
+        ensure!(
+            encoder.is_some() == settings.encoder.is_some(),
+            "its settings and its tensors disagree about an encoder"
+        );
         let actions = ActionLayout::new(spaces);
         let inputs = InputLayout::new(&spaces.observation, settings, rules);
         let mut layout = Layout::default();
         let body = match &settings.custom {
-            None => Body::BuiltIn(layout.layers(&inputs, actions.head_width(), settings)?),
+            None => Body::BuiltIn(layout.layers(&inputs, encoder.as_ref(), actions.head_width(), settings)?),
             Some(_) if settings.memory != Memory::None => {
                 refuse!(
                     "a custom network cannot have `network.memory`\n  fix: set it to none, or use the built-in network"
@@ -197,6 +223,7 @@ impl Network {
             settings: settings.clone(),
             inputs,
             actions,
+            encoder,
             body,
             log_std,
             parameters: layout.0,
@@ -219,7 +246,9 @@ impl Network {
 
     /// From the run's seed alone.
     pub fn initial_parameters(&self, seed: u64) -> Vec<f32> {
-        crate::init::values(&self.parameters, seed)
+        let mut values = crate::init::values(&self.parameters, seed);
+        values.iter_mut().zip(self.encoder.iter().flat_map(|own| &own.initial)).for_each(|(value, own)| *value = *own);
+        values
     }
 
     pub fn trajectory_shape(&self, length: usize) -> TrajectoryShape {
@@ -242,7 +271,7 @@ impl Network {
         let flattened = |(leaf, encoding): &(Leaf, Encoding)| {
             let image = Image::of(leaf, self.settings.channels).filter(|_| !matches!(encoding, Encoding::Image(_)))?;
             let how = if self.inputs.rules == Rules::FIRST { "in a new run, " } else { "" };
-            (leaf.shape.len() > 2 || image.height.min(image.width) >= 8).then(|| {
+            (self.encoder.is_none() && (leaf.shape.len() > 2 || image.height.min(image.width) >= 8)).then(|| {
                 format!(
                     "{} is {}, and is flattened because it is not uint8. If it is an image, {how}set network.channels to first or last",
                     leaf.name("observation"),

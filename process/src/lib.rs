@@ -3,6 +3,8 @@
 //! This crate knows nothing of what the children do.
 #![allow(unsafe_code)]
 
+pub mod python;
+
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -33,7 +35,7 @@ pub fn look_up(pid: u32) -> Option<Stat> {
 /// Whether the process still runs. One that `/proc` hides from us does, until the kernel says otherwise.
 pub fn is_alive(pid: u32) -> bool {
     let exists = nix::sys::signal::kill(Pid::from_raw(pid as i32), None) != Err(nix::errno::Errno::ESRCH);
-    exists && !look_up(pid).is_some_and(|stat| stat.state == 'Z')
+    exists && look_up(pid).is_none_or(|stat| stat.state != 'Z')
 }
 
 /// Starts `command` as the leader of its own session or group.
@@ -87,8 +89,13 @@ pub fn memory_file() -> io::Result<std::fs::File> {
 
 /// A copy of the descriptor that [`spawn`] handed to this process at `position`.
 pub fn handed(position: usize) -> io::Result<OwnedFd> {
+    inherited(FIRST_HANDED + position as RawFd)
+}
+
+/// A copy of a descriptor that the parent left open.
+pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: duplicating touches no memory, and fails on a descriptor that is not open.
-    let raw = unsafe { libc::fcntl(FIRST_HANDED + position as RawFd, libc::F_DUPFD_CLOEXEC, 16) };
+    let raw = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 16) };
     let raw = nix::errno::Errno::result(raw)?;
     // SAFETY: the call above has just made this descriptor, and nothing else holds it.
     Ok(unsafe { OwnedFd::from_raw_fd(raw) })

@@ -22,7 +22,13 @@ pub mod ability {
     pub const PYTHON_VALUES: &str = "python-values";
     /// It runs convolutions on images that are not `uint8`.
     pub const ANY_IMAGES: &str = "any-images";
-    pub const ALL: [&str; 2] = [PYTHON_VALUES, ANY_IMAGES];
+    /// It makes environments from the pickles in `code.env`.
+    pub const SCRIPT_CODE: &str = "script-code";
+    /// It runs `network.encoder`.
+    pub const ENCODERS: &str = "encoders";
+    /// It takes `Call`.
+    pub const CALLS: &str = "calls";
+    pub const ALL: &[&str] = &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS];
 }
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -12,11 +12,22 @@ use troupe_common::{refuse, say};
 use troupe_policy::{Blueprint, Policy};
 
 use crate::folder::{CONFIG, POLICY};
-use crate::{Checkpoint, Folder, Outcome, Summary, lock, open_policy};
+use crate::{Checkpoint, Folder, Outcome, Summary, lock, open_policy, run_folder_of};
 
 /// Keys and tables that a resume may change.
-const CHANGEABLE: [&str; 10] =
-    ["steps", "train", "eval", "checkpoint", "timeout", "device", "place", "stop_after", "stop_at_return", "out"];
+const CHANGEABLE: [&str; 11] = [
+    "steps",
+    "train",
+    "eval",
+    "log",
+    "checkpoint",
+    "timeout",
+    "device",
+    "place",
+    "stop_after",
+    "stop_at_return",
+    "out",
+];
 
 pub struct Claim {
     pub folder: Folder,
@@ -43,7 +54,9 @@ pub fn claim(settings: &Settings, asked: &Config, blueprints: &[Blueprint]) -> R
         lock = Some(held);
     }
     if let Some(source) = &config.init_from {
-        adopt_network(&open_policy(source, blueprints)?.0, settings, &mut config)?;
+        let (policy, file) = open_policy(source, blueprints)?;
+        adopt_network(&policy, settings, &mut config)?;
+        adopt_encoder(&policy, &file, settings, &mut config)?;
     }
     let folder = match config.out.clone().map(Folder) {
         Some(folder) => fs::create_dir_all(&folder.0).map_err(|error| folder.unwritable(error)).map(|()| folder)?,
@@ -93,7 +106,7 @@ fn restarted_config(folder: &Folder, settings: &Settings, asked: &Config) -> Res
 }
 
 fn new_folder(env: &str) -> Result<Folder, Refusal> {
-    let id = env.rsplit([':', '/']).next().unwrap_or(env).chars().take(60);
+    let id = env.rsplit([':', '/']).next().unwrap_or(env).trim_matches(['<', '>']).chars().take(60);
     let name: String = id.map(|c| if c.is_alphanumeric() || "-_.".contains(c) { c } else { '_' }).collect();
     let time =
         humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':', 'Z'], "").replace('T', "-");
@@ -173,6 +186,12 @@ fn resumed_config(
     // The user may have edited `config.toml` itself.
     let trained = Config::from_toml(&checkpoint.policy.config, "the checkpoint's config")?;
     refuse_changes(folder, &trained, &config)?;
+    for what in stored.code.changes(&config.code) {
+        say::warning(format_args!(
+            "the script's {what}, or a value that it uses, has changed since the run in {folder} was last trained\n  \
+             fix: if this is meant to be a new run, give it another `out`"
+        ));
+    }
     if let Some(source) = &asked.init_from {
         say::note(format_args!(
             "--init-from {} is not used: {folder} holds a run, which goes on from its own checkpoint",
@@ -191,5 +210,21 @@ fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> R
             "--init-from takes the network from the policy, and this would change it: {text}\n  fix: leave that setting out"
         );
     }
+    Ok(())
+}
+
+/// An encoder is code, so it is taken only from a run's folder, or from the user.
+fn adopt_encoder(policy: &Policy, file: &Path, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
+    let Some(name) = config.network.encoder.as_ref().filter(|_| !settings.has("network.encoder")) else {
+        return Ok(());
+    };
+    let Some(folder) = run_folder_of(file, &Config::from_toml(&policy.config, "the policy's config")?) else {
+        refuse!(
+            "{} is outside its run's folder, and asks to run the encoder {name:?}\n  \
+             fix: if you trust it, set network.encoder to that yourself",
+            file.display()
+        )
+    };
+    config.code.encoder = folder.config()?.code.encoder;
     Ok(())
 }

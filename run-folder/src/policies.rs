@@ -46,8 +46,10 @@ pub fn run_folder_of(file: &Path, trained: &Config) -> Option<Folder> {
     let parent = file.parent()?;
     let folder = Folder(if parent.ends_with(CHECKPOINTS) { parent.parent()? } else { parent }.into());
     let own = folder.config().ok().filter(|_| folder.is_a_runs())?;
-    let is_environment = |key: &str| matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers"));
-    own.differences(trained).iter().all(|(key, _)| !is_environment(key)).then_some(folder)
+    let is_code = |key: &str| {
+        matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers")) || key.starts_with("network.encoder")
+    };
+    own.differences(trained).iter().all(|(key, _)| !is_code(key)).then_some(folder)
 }
 
 impl Folder {

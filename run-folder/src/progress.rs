@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
+use troupe_common::calls::Call;
 use troupe_common::trajectory::Episode;
 
 /// Episodes that returns are averaged over.
@@ -21,6 +22,8 @@ pub struct Progress {
     pub window: VecDeque<Episode>,
     /// Trained steps, by the actor that took them.
     pub actors: BTreeMap<String, u64>,
+    #[serde(default)]
+    pub calls: Vec<Call>,
 }
 
 impl Progress {

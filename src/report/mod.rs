@@ -106,7 +106,11 @@ impl Group {
 /// The settings that set a run apart, as text.
 fn telling(config: &Config) -> BTreeMap<String, String> {
     let all = config.settings();
-    all.keys().filter(|key| !INCIDENTAL.contains(key)).map(|key| (key.into(), all.show(key))).collect()
+    // A script's code is told by the fingerprint that it starts with.
+    let fingerprint =
+        |key: &str| all.text(key).filter(|_| key.starts_with("code."))?.split(':').next().map(String::from);
+    let shown = |key: &str| fingerprint(key).unwrap_or_else(|| all.show(key));
+    all.keys().filter(|key| !INCIDENTAL.contains(key)).map(|key| (key.into(), shown(key))).collect()
 }
 
 fn group(runs: Vec<Run>) -> Vec<Group> {

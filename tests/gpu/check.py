@@ -1,9 +1,8 @@
 """Everything that needs a real card: python3 check.py [--quick] [PART…], from the folder that kit.sh makes.
 
-It needs only Python and that folder. Each part reports by itself. All end within ten minutes, so name any that ran out of
-time in a second command. A part that lacks a
-tool (mpiexec, cc, nvidia-smi, compute-sanitizer) says so.
- It exits 77 only where there is no GPU, and 1 if a part failed.
+It needs only Python and that folder. Each part reports by itself. All end within ten minutes, so name any that ran
+out of time in a second command. A part that lacks a tool (mpiexec, cc, nvidia-smi, compute-sanitizer) says so.
+It exits 77 only where there is no GPU, and 1 if a part failed.
 """
 
 import json
@@ -131,10 +130,14 @@ def speed(workload):
     envs, length = shape(workload)
     end = f"--steps {4 * envs * length}" if IS_QUICK else "--steps 1e12 --stop-after 25s"
     epochs = f"--set train.epochs={1 if IS_QUICK else 4} --set train.minibatches=4 --set normalize.advantages=true"
-    summary, metrics, _ = train(workload, f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {epochs} {end}")
+    summary, metrics, _ = train(
+        workload, f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {epochs} {end}"
+    )
     assert len(metrics) > 2, "there were too few updates to measure"
     assert not summary["gpu"]["fallback"], summary["gpu"]
-    SPEEDS[workload] = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
+    SPEEDS[workload] = (metrics[-1]["step"] - metrics[1]["step"]) / sum(
+        line["time"]["learning"] for line in metrics[2:]
+    )
     return f"troupe's learner takes {SPEEDS[workload]:,.0f} samples/s"
 
 

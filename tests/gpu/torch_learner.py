@@ -26,7 +26,11 @@ def mlp(inputs, outputs):
 
 if "cnn" in workload:
     layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(3136, 512)]
-    parts = [nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))), nn.Linear(512, 2), nn.Linear(512, 1)]
+    parts = [
+        nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU()))),
+        nn.Linear(512, 2),
+        nn.Linear(512, 1),
+    ]
     del parts[0][7]
     rollout = torch.randint(256, (sequences, steps, 4, 84, 84), dtype=torch.uint8)
 else:

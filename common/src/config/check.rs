@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Config, Lag, Network};
+use super::{Backend, Config, Lag, Network};
 use crate::error::Refusal;
 use crate::{limits, refuse};
 
@@ -24,6 +24,11 @@ impl Network {
         whole("network.memory_size", self.memory_size, 1, 1 << 14)?;
         let convolutions = self.convolutions.iter().flatten().flatten();
         convolutions.copied().try_for_each(|size| whole("network.convolutions", size, 1, 4096))?;
+        // A policy file keeps them as JSON.
+        let as_json = serde_json::to_value(&self.encoder_args).and_then(serde_json::from_value::<toml::Table>);
+        if as_json.is_err() {
+            refuse!("`network.encoder_args` holds a number that is not finite\n  fix: pass a large one, or None");
+        }
         Ok(())
     }
 }
@@ -48,6 +53,12 @@ impl Config {
             whole("lag", lag as usize, 0, limits::LAG as usize)?;
         }
         network.check()?;
+        if self.learns_by_torch() && (network.custom.is_some() || train.backend == Backend::Candle) {
+            refuse!(
+                "`network.encoder` and train.backend = torch need PyTorch, and `network.custom` and train.backend = candle \
+                 need candle\n  fix: keep to one of the two"
+            );
+        }
         whole("train.epochs", train.epochs, 1, 10_000)?;
         let most = self.batch_steps();
         require(

@@ -39,6 +39,25 @@ fn tagged(key: &str, inner: impl Into<Value>) -> Value {
     Table::from_iter([(key.into(), inner.into())]).into()
 }
 
+/// JSON as Python reads it, which unlike `serde_json`'s has infinities.
+pub fn to_json(value: &Value) -> String {
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    match value {
+        Value::Float(x) if x.is_infinite() => format!("{}Infinity", if *x < 0.0 { "-" } else { "" }),
+        Value::Float(x) if x.is_nan() => "NaN".into(),
+        Value::Float(x) => format!("{x:?}"),
+        Value::String(text) => quoted(text),
+        Value::Datetime(time) => quoted(&time.to_string()),
+        Value::Array(items) => format!("[{}]", items.iter().map(to_json).collect::<Vec<_>>().join(",")),
+        Value::Table(table) => {
+            let entries: Vec<_> =
+                table.iter().map(|(key, value)| format!("{}:{}", quoted(key), to_json(value))).collect();
+            format!("{{{}}}", entries.join(","))
+        }
+        Value::Integer(_) | Value::Boolean(_) => value.to_string(),
+    }
+}
+
 /// Whether it holds anything that only Python has.
 pub fn has_python(value: &Value) -> bool {
     match value {

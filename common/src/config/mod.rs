@@ -47,7 +47,32 @@ pub struct Config {
     pub normalize: Normalize,
     pub checkpoint: Checkpoint,
     pub eval: Eval,
+    pub log: Log,
     pub timeout: Timeout,
+    #[serde(default, skip_serializing_if = "Code::is_empty")]
+    pub code: Code,
+}
+
+/// The functions, classes and objects of a script that `troupe.train` was given. `python/troupe/_code.py` writes them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Code {
+    /// For `env`, `env_args` and `wrappers`.
+    pub env: String,
+    pub encoder: String,
+}
+
+impl Code {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What of a script is not as it was. Each starts with a fingerprint, since the rest differs from one start to the next.
+    pub fn changes<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'static str> {
+        [("environment", &self.env, &later.env), ("encoder", &self.encoder, &later.encoder)]
+            .into_iter()
+            .filter(|(_, old, new)| old.split(':').next() != new.split(':').next())
+            .map(|(what, ..)| what)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +106,11 @@ pub struct Network {
     /// A network that the program registered, in place of the built-in one.
     #[serde(with = "optional")]
     pub custom: Option<String>,
+    /// A PyTorch module that reads the observation, in place of the convolutions.
+    #[serde(default, with = "optional", skip_serializing_if = "Option::is_none")]
+    pub encoder: Option<String>,
+    #[serde(default, skip_serializing_if = "toml::Table::is_empty")]
+    pub encoder_args: toml::Table,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -166,6 +196,7 @@ impl Schedule {
 pub enum Backend {
     Native,
     Candle,
+    Torch,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,6 +220,12 @@ pub struct Eval {
     pub max_steps: u64,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Log {
+    /// Steps between lines, or 0 to thin them by the clock.
+    pub every: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timeout {
     pub env_step: Span,
@@ -200,8 +237,14 @@ pub struct Timeout {
 impl Config {
     /// The default size depends on `envs` alone, so that results do not depend on the actors.
     pub fn groups(&self) -> Groups {
-        let size = self.rollout.group.unwrap_or(self.envs.div_ceil(16));
+        // An encoder runs on one group at a time, and each call costs much whatever its size.
+        let least = if self.network.encoder.is_some() { self.envs.div_ceil(4).min(16) } else { 1 };
+        let size = self.rollout.group.unwrap_or(self.envs.div_ceil(16).max(least));
         Groups { envs: self.envs, size: size.min(self.envs) }
+    }
+
+    pub fn learns_by_torch(&self) -> bool {
+        self.network.encoder.is_some() || self.train.backend == Backend::Torch
     }
 
     /// Environment steps in one update.

@@ -44,7 +44,7 @@ impl Config {
         }
         let usual = bare.resolve().map(|usual| usual.settings()).unwrap_or_default();
         let custom = self.network.custom.is_some();
-        let cases: [(&[&str], bool, &str); 9] = [
+        let cases: [(&[&str], bool, &str); 12] = [
             (
                 &["network.channels", "network.convolutions"],
                 !run.has_images
@@ -56,6 +56,9 @@ impl Config {
                 custom,
                 "the network is `network.custom`",
             ),
+            (&["network.convolutions"], self.network.encoder.is_some(), "`network.encoder` reads the images"),
+            (&["network.encoder_args"], self.network.encoder.is_none(), "there is no `network.encoder`"),
+            (&["train.graphs"], run.is_on_gpu && self.learns_by_torch(), "PyTorch runs the update"),
             (&["network.memory_size"], self.network.memory == Memory::None, "`network.memory` is none"),
             (&["network.log_std_init"], !run.has_real_actions, "no action is continuous"),
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),

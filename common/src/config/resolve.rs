@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use toml::{Table, Value};
 
 use super::presets::{self, PRESETS};
-use super::{Config, literal, unknown, values};
+use super::{Backend, Config, Train, literal, unknown, values};
 use crate::error::Refusal;
 use crate::refuse;
 
@@ -26,7 +26,8 @@ const WORDS: [&str; 9] = [
     "train.precision",
 ];
 /// Keys that the first release would refuse, and that matter only to the learner.
-const LEARNERS_OWN: [&str; 2] = ["train.precision", "train.graphs"];
+const LEARNERS_OWN: [&str; 3] = ["train.precision", "train.graphs", "log.every"];
+const ENCODER_ARGS: &str = "network.encoder_args";
 
 static DEFAULTS: LazyLock<Settings> =
     LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
@@ -64,7 +65,13 @@ impl Settings {
 
     /// Sets a key as it was typed on a command line. `env_args.config.size` is an entry of the argument `config`.
     pub fn set_typed(&mut self, key: &str, text: &str) {
+        if let Some(name) = key.strip_prefix(ENCODER_ARGS).and_then(|rest| rest.strip_prefix('.')) {
+            let mut all = self.get(ENCODER_ARGS).and_then(Value::as_table).cloned().unwrap_or_default();
+            all.insert(name.into(), literal::argument(text));
+            return self.set(ENCODER_ARGS, all.into());
+        }
         match key.split_once('.') {
+            _ if key == ENCODER_ARGS => self.set(key, literal::argument(text)),
             Some((ENV_ARGS, path)) if path.contains('.') => {
                 self.set(&format!("{INSIDE}{path}"), literal::argument(text))
             }
@@ -232,6 +239,7 @@ impl Config {
                 .expect("a config has every table")
                 .retain(|own, value| own != name || !is_left_out(key, value));
         }
+        all.retain(|key, table| key == ENV_ARGS || table.as_table().is_none_or(|table| !table.is_empty()));
         all.to_string()
     }
 
@@ -241,7 +249,8 @@ impl Config {
     }
 
     pub fn to_toml_for_actors(&self) -> String {
-        self.to_toml_without(|_, _| true)
+        let train = Train { backend: Backend::Native, ..self.train.clone() };
+        Self { train, ..self.clone() }.to_toml_without(|_, _| true)
     }
 
     /// Reads a learner's config, less the keys of later releases. A learner turns away an actor that would need them.
@@ -262,12 +271,13 @@ impl Config {
         Settings::from_table(Table::try_from(self).expect("a config is made from TOML values"))
     }
 
-    /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`.
+    /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`. `code` is left out.
     pub fn differences(&self, other: &Self) -> Vec<(String, String)> {
         let (old, new) = (self.settings(), other.settings());
         let keys: std::collections::BTreeSet<&String> = old.0.keys().chain(new.0.keys()).collect();
 
         keys.into_iter()
+            .filter(|key| !key.starts_with("code."))
             .map(|key| (key, old.show(key), new.show(key)))
             .filter(|(_, old, new)| old != new)
             .map(|(key, old, new)| (key.clone(), format!("{key}: {old} → {new}")))

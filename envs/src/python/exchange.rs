@@ -1,4 +1,4 @@
-//! Reading Python's replies. `python/troupe/host.py` has the other end.
+//! Reading Python's replies. `python/troupe/_host/host.py` has the other end.
 //!
 //! A reply is the length of its notes as a u32, the notes as JSON if there are any, and then a
 //! record for each instance of the request that has no fault in the notes.
@@ -83,6 +83,10 @@ impl<'a> Reply<'a> {
             }
         }
         Ok(())
+    }
+
+    pub fn called(&mut self, index: usize, group: &mut Group, contract: &Contract) -> Result<()> {
+        if self.has_fault(index, group) || group.has_stepped { Ok(()) } else { self.view(group, contract) }
     }
 
     pub fn stepped(&mut self, index: usize, group: &mut Group, contract: &Contract) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Gymnasium's environments, in Python subprocesses: one for the actor, or one for each instance.
 
 mod exchange;
-mod worker;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,11 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use toml::{Table, Value};
-use troupe_common::config::Config;
+use troupe_common::calls::Call;
+use troupe_common::config::literal::to_json;
+use troupe_common::config::{Config, Timeout};
+use troupe_process::python::{Launch, Lost, Phase, Worker};
 
 use self::exchange::Reply;
-use self::worker::Worker;
-use crate::arguments::{fill_table, to_json};
+use crate::arguments::fill_table;
 use crate::group::Contract;
 use crate::{Fault, FaultKind, Findings, Group, Host, Picture, Setup};
 
@@ -38,6 +39,24 @@ const ONE_IN_A_PROCESS: &str = "\n  fix: an earlier instance in the same process
 
 fn garbled(cause: anyhow::Error) -> Fault {
     Fault::new(FaultKind::Failed, format_args!("Python's reply cannot be read: {cause}"))
+}
+
+impl From<Lost> for Fault {
+    fn from(lost: Lost) -> Self {
+        match lost {
+            Lost::Interrupted => Self::new(FaultKind::Bystander, "the actor is leaving"),
+            Lost::Failed { index, what, detail } => Self { detail, ..Self::new(FaultKind::Failed, what).of(index) },
+        }
+    }
+}
+
+/// As `host.py` numbers them.
+fn phases(timeout: Timeout) -> Vec<Phase> {
+    let slow = |name| Phase { name, key: "start", limit: timeout.start };
+    let quick = |name| Phase { name, key: "env_step", limit: timeout.env_step };
+    let [import, make, reset, render, call] =
+        ["importing it", "creating it", "reset()", "render()", "a call"].map(slow);
+    vec![import, make, reset, quick("step()"), quick("close()"), render, call]
 }
 
 impl Python {
@@ -77,13 +96,21 @@ impl Python {
             "rules": setup.rules,
             "untrusted": untrusted,
             "most_row_bytes": setup.most_row_bytes,
+            "code": config.code.env,
         })
         .to_string();
         let mut started = Vec::new();
         for key in keys.into_iter().filter(|key| !self.workers.contains_key(key)) {
-            let mut worker =
-                Worker::start(&self.interpreter, setup.directory.as_deref(), config.timeout, self.interrupt.clone())
-                    .map_err(|what| Fault::new(FaultKind::Unusable, what))?;
+            let launch = Launch {
+                python: &self.interpreter,
+                directory: setup.directory.as_deref(),
+                module: "host",
+                needs: "Gymnasium",
+                phases: phases(config.timeout),
+                defaults: &[("OMP_NUM_THREADS", "1"), ("PYGAME_HIDE_SUPPORT_PROMPT", "1")],
+                interrupt: self.interrupt.clone(),
+            };
+            let mut worker = Worker::start(launch).map_err(|what| Fault::new(FaultKind::Unusable, what))?;
             worker.send(&[b"L", request.as_bytes()]);
             started.push((key, worker));
         }
@@ -118,13 +145,14 @@ impl Python {
             )]);
         }
         for (key, share) in &shares {
-            let outcome = self.workers.get_mut(key).expect("as above").receive().and_then(|frame| {
-                let mut reply = Reply::parse(frame, &mut self.findings).map_err(garbled)?;
-                share
-                    .iter()
-                    .try_for_each(|&(position, index)| read(&mut reply, index, groups[position]))
-                    .map_err(garbled)
-            });
+            let outcome =
+                self.workers.get_mut(key).expect("as above").receive().map_err(Fault::from).and_then(|frame| {
+                    let mut reply = Reply::parse(frame, &mut self.findings).map_err(garbled)?;
+                    share
+                        .iter()
+                        .try_for_each(|&(position, index)| read(&mut reply, index, groups[position]))
+                        .map_err(garbled)
+                });
             if let Err(fault) = outcome {
                 self.lose(*key);
                 let culprit = share.iter().find(|(_, index)| fault.instance == Some(*index)).unwrap_or(&share[0]);
@@ -198,6 +226,19 @@ impl Host for Python {
         self.exchange(groups, request, |reply, index, group| reply.stepped(index, group, contract));
     }
 
+    fn call(&mut self, group: &mut Group, first: usize, calls: &[Call], contract: &Contract) {
+        if !self.open.contains(&group.indices.start) {
+            return group.fail(bystander());
+        }
+        let request = |_: &Config, groups: &[&mut Group], share: &Share| {
+            let group = &*groups[0];
+            let seed = |index: usize| (!group.has_stepped).then(|| group.seeds[index - group.indices.start]);
+            let instances: Vec<_> = share.iter().map(|&(_, index)| (index, seed(index))).collect();
+            format!("M{}", serde_json::json!({ "instances": instances, "first": first, "calls": calls })).into_bytes()
+        };
+        self.exchange(&mut [group], request, |reply, index, group| reply.called(index, group, contract));
+    }
+
     fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
         let worker = self.workers.get_mut(&self.key(group.indices.start)).ok_or_else(bystander)?;
         worker.send(&[format!("R{}", group.indices.start).as_bytes()]);
@@ -214,7 +255,7 @@ impl Host for Python {
             group.indices.clone().for_each(|index| self.lose(index));
         } else if let (Some(worker), false) = (self.workers.get_mut(&0), indices.is_empty()) {
             worker.send(&[format!("C{indices:?}").as_bytes()]);
-            if let Err(fault) = worker.receive() {
+            if let Err(fault) = worker.receive().map_err(Fault::from) {
                 if fault.kind != FaultKind::Bystander {
                     troupe_common::say::warning(format_args!(
                         "environment {}, one of {indices:?}: {}",

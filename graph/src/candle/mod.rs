@@ -11,10 +11,10 @@ use troupe_kernels::{AdamStep, Courier, Cursor, Later};
 
 use self::interpreter::Interpreter;
 use crate::plan::{Action, Pass, SCALARS};
-use crate::{Column, Delivery, Engine, Parameters, Plan, Scalar, Scalars, Selection, Task, Vector};
+use crate::{Column, Delivery, Engine, Parameters, Plan, Scalar, Scalars, Selection, Task, Var, Vector};
 
 /// Rows in one of candle's graphs, which holds every intermediate result.
-const BLOCK: usize = 1024;
+pub(crate) const BLOCK: usize = 1024;
 
 /// The network of [`crate::Var::custom`]: from its inputs to its result, each `[rows, columns]`.
 pub type Custom = Box<dyn Fn(&[Tensor]) -> Result<Tensor>>;
@@ -38,6 +38,19 @@ impl Weights {
             tensor.set(&Tensor::from_slice(values, tensor.shape(), tensor.device())?)?;
         }
         Ok(())
+    }
+}
+
+/// What a pass has added up over its blocks.
+pub(crate) struct Found {
+    totals: Vec<Totals>,
+    /// Of the gradient.
+    pub squares: f64,
+}
+
+impl Found {
+    pub fn new(pass: &Pass) -> Self {
+        Self { totals: vec![Totals::default(); pass.summaries.len()], squares: 0.0 }
     }
 }
 
@@ -75,36 +88,71 @@ impl Candle {
         Ok(Self { plan: plan.clone(), device, columns, weights, cursor: Cursor::new(0, 1) })
     }
 
-    fn pass(&mut self, pass: &Pass, listed: &[u32], length: usize) -> Result<()> {
-        let mut totals = vec![Totals::default(); pass.summaries.len()];
+    pub(crate) fn pass(&mut self, pass: &Pass, listed: &[u32], length: usize) -> Result<()> {
+        let (listed, length) = if pass.is_scalar { (&[0][..], 1) } else { (listed, length) };
+        let mut found = Found::new(pass);
         let mut gradient = pass.loss.map_or(Vec::new(), |loss| vec![0.0; self.plan.len(loss.parameters)]);
         for block in listed.chunks(BLOCK.next_multiple_of(length)) {
             let mut interpreter = Interpreter::new(self, block, length);
-            for (totals, &summary) in totals.iter_mut().zip(&pass.summaries) {
-                for x in values(&interpreter.value(summary)?)?.into_iter().map(f64::from) {
-                    *totals += Totals { sum: x, squares: x * x, count: 1.0 };
-                }
-            }
             if let Some(loss) = pass.loss {
-                let found = (interpreter.value(loss.value)?.sum_all()? / listed.len() as f64)?.backward()?;
+                let all = (interpreter.value(loss.value)?.sum_all()? / listed.len() as f64)?.backward()?;
                 for (start, tensor) in &self.weights[loss.parameters.0].tensors {
-                    let part = found.get(tensor).map(values).transpose()?.unwrap_or_default();
+                    let part = all.get(tensor).map(values).transpose()?.unwrap_or_default();
                     gradient[*start..].iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
                 }
             }
-            let results = pass.writes.iter().map(|write| values(&interpreter.value(write.value)?));
-            for (write, result) in pass.writes.iter().zip(results.collect::<Result<Vec<_>>>()?) {
-                let start = block[0] as usize * self.plan.columns[write.column].width + write.offset;
-                self.columns[write.column][start..][..result.len()].copy_from_slice(&result);
-            }
+            let outputs = pass.writes.iter().map(|write| write.value).chain(pass.summaries.iter().copied());
+            let results = outputs.map(|var| values(&interpreter.value(var)?)).collect::<Result<_>>()?;
+            self.keep(pass, block[0], results, &mut found);
         }
-        self.columns[pass.totals.id] = bytemuck::cast_slice(&totals).into();
         if let Some(loss) = pass.loss {
-            let squares = gradient.iter().map(|&x| f64::from(x).powi(2)).sum();
-            self.columns[loss.totals.id] = bytemuck::cast_slice(&[Totals { squares, ..Totals::default() }]).into();
+            found.squares = gradient.iter().map(|&x| f64::from(x).powi(2)).sum();
             self.weights[loss.parameters.0].gradient = gradient;
         }
+        self.conclude(pass, &found);
         Ok(())
+    }
+
+    /// Takes a block's result for each of a pass's writes, and then for each of its summaries.
+    pub(crate) fn keep(&mut self, pass: &Pass, first_row: u32, results: Vec<Vec<f32>>, found: &mut Found) {
+        for (write, result) in pass.writes.iter().zip(&results) {
+            let start = first_row as usize * self.plan.columns[write.column].width + write.offset;
+            self.columns[write.column][start..][..result.len()].copy_from_slice(result);
+        }
+        for (totals, result) in found.totals.iter_mut().zip(&results[pass.writes.len()..]) {
+            for x in result.iter().copied().map(f64::from) {
+                *totals += Totals { sum: x, squares: x * x, count: 1.0 };
+            }
+        }
+    }
+
+    pub(crate) fn conclude(&mut self, pass: &Pass, found: &Found) {
+        self.columns[pass.totals.id] = bytemuck::cast_slice(&found.totals).into();
+        if let Some(loss) = pass.loss {
+            let totals = Totals { squares: found.squares, ..Totals::default() };
+            self.columns[loss.totals.id] = bytemuck::cast_slice(&[totals]).into();
+        }
+    }
+
+    /// Each of these values for these rows, as floats or, for an image, as its frames' bytes.
+    pub(crate) fn given(&self, given: &[Var], listed: &[u32]) -> Result<Vec<Vec<u8>>> {
+        let mut interpreter = Interpreter::new(self, listed, 1);
+        given.iter().map(|&var| interpreter.bytes(var)).collect()
+    }
+
+    pub(crate) fn list(&mut self, selection: Selection, length: usize) -> Vec<u32> {
+        let mut listed = vec![0; selection.count() * length];
+        match selection {
+            Selection::Range { first, .. } => {
+                listed.iter_mut().zip(first as u32..).for_each(|(row, number)| *row = number)
+            }
+            Selection::Shuffled(_) => self.cursor.draw(length, &mut listed),
+        }
+        listed
+    }
+
+    pub(crate) fn adam_step(&self, Scalar(first): Scalar) -> AdamStep {
+        bytemuck::cast_slice(&self.columns[SCALARS][first..][..size_of::<AdamStep>() / 4])[0]
     }
 
     fn bytes(&mut self, column: usize) -> &mut [u8] {
@@ -184,22 +232,12 @@ impl Engine for Candle {
 
     fn run(&mut self, task: Task, selection: Selection) -> Result<()> {
         let actions = self.plan.tasks[task.0].clone();
-        let mut listed = vec![0; selection.count() * actions.length];
-        match selection {
-            Selection::Range { first, .. } => {
-                listed.iter_mut().zip(first as u32..).for_each(|(row, number)| *row = number)
-            }
-            Selection::Shuffled(_) => self.cursor.draw(actions.length, &mut listed),
-        }
+        let listed = self.list(selection, actions.length);
         for action in actions.all {
             match action {
-                Action::Pass(pass) => match self.plan.passes[pass].clone() {
-                    pass if pass.is_scalar => self.pass(&pass, &[0], 1)?,
-                    pass => self.pass(&pass, &listed, actions.length)?,
-                },
-                Action::Adam(parameters, Scalar(first)) => {
-                    let step: AdamStep =
-                        bytemuck::cast_slice(&self.columns[SCALARS][first..][..size_of::<AdamStep>() / 4])[0];
+                Action::Pass(pass) => self.pass(&self.plan.passes[pass].clone(), &listed, actions.length)?,
+                Action::Adam(parameters, first) => {
+                    let step = self.adam_step(first);
                     let Weights { flat, gradient, moments: [first, second], .. } = &mut self.weights[parameters.0];
                     step.apply(gradient, first, second, flat);
                     self.weights[parameters.0].refresh()?;

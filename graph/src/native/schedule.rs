@@ -78,8 +78,8 @@ impl Schedule {
         let outputs = &roots[..pass.writes.len() + pass.summaries.len()];
         let output_phase = outputs.iter().map(|var| phases[var]).max();
 
-        let mut schedule = Self::default();
-        schedule.written = pass.writes.iter().map(|write| (write.column, plan.columns[write.column].width)).collect();
+        let written = pass.writes.iter().map(|write| (write.column, plan.columns[write.column].width)).collect();
+        let mut schedule = Self { written, ..Self::default() };
         schedule.written.dedup();
         for phase in 0..=phases.values().copied().max().unwrap_or(0) {
             let (now, next): (Vec<Var>, Vec<Var>) = (layers(phase), layers(phase + 1));

@@ -73,6 +73,11 @@ impl<'a> Printer<'a> {
                 input(self, 0);
                 self.states[&var.inputs()[0]].clone()
             }
+            // `python/troupe/_host/splice.py` puts the user's network in its place.
+            Op::Custom(_) => {
+                let inputs: Vec<String> = (0..var.inputs().len()).map(|position| input(self, position)).collect();
+                self.graph.apply("Encoder", &inputs.iter().map(String::as_str).collect::<Vec<_>>())
+            }
             ref op => panic!("{op:?} has no place in a model"),
         }
     }

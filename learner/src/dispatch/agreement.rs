@@ -24,19 +24,27 @@ pub struct Agreement {
 
 impl Agreement {
     pub fn new(config: &Config, Expected { spaces, origin }: Expected) -> Self {
-        let values = (ability::PYTHON_VALUES, "a tuple, None or an array among its arguments");
+        let needs = [
+            (config.has_python_values(), (ability::PYTHON_VALUES, "a tuple, None or an array among its arguments")),
+            (!config.code.env.is_empty(), (ability::SCRIPT_CODE, "an environment from a script")),
+            (config.network.encoder.is_some(), (ability::ENCODERS, "a PyTorch encoder")),
+        ];
         Self {
             env: config.env.clone(),
             network: (config.network.clone(), origin.rules),
             spaces,
             code: (origin.details, None),
             agreed: None,
-            needs: config.has_python_values().then_some(values).into_iter().collect(),
+            needs: needs.into_iter().filter_map(|(applies, need)| applies.then_some(need)).collect(),
         }
     }
 
     pub fn is_reached(&self) -> bool {
         self.agreed.is_some()
+    }
+
+    pub fn require_calls(&mut self) {
+        self.needs.push((ability::CALLS, "calls to its environments"));
     }
 
     pub fn check_abilities(&self, peer: &Peer) -> Result<()> {

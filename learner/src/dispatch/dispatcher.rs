@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::mpsc::Receiver;
 use tokio::time::interval;
 use tonic::Code;
+use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::Details;
 use troupe_common::{refusal, say};
@@ -22,7 +23,7 @@ use super::messenger::Messenger;
 use super::reception::Reception;
 use super::roster::{Peer, Roster};
 use super::waits::{Situation, Waits};
-use super::{Batch, Event, Expected, News, farewell};
+use super::{Batch, Event, Expected, FailedCall, News, farewell};
 use crate::Job;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -35,6 +36,7 @@ pub struct Dispatcher {
     folder: Folder,
     welcome: v1::Welcome,
     versions: Vec<Arc<Version>>,
+    calls: Vec<Call>,
     leases: Leases,
     roster: Roster,
     agreement: Agreement,
@@ -59,6 +61,7 @@ impl Dispatcher {
                 takes_frames: true,
             },
             versions: Vec::new(),
+            calls: Vec::new(),
             leases,
             roster,
             agreement: Agreement::new(config, expected),
@@ -106,7 +109,8 @@ impl Dispatcher {
             Event::Begin(shape, packer) => {
                 self.reception.begin(shape, packer).unwrap_or_else(|error| self.messenger.fail(error))
             }
-            Event::Publish(versions) => {
+            Event::Publish(versions, calls) => {
+                self.add_calls(calls);
                 versions.last().inspect(|newest| self.leases.publish(newest.number));
                 self.versions = versions;
                 self.waits.note_move();
@@ -115,6 +119,21 @@ impl Dispatcher {
             Event::Finish(finish) => return Some(finish),
         }
         None
+    }
+
+    fn add_calls(&mut self, calls: Vec<Call>) {
+        if calls.is_empty() {
+            return;
+        }
+        if self.calls.is_empty() {
+            self.agreement.require_calls();
+            let unable = |(&id, peer)| Some((id, self.agreement.check_abilities(peer).err()?));
+            for (id, why) in self.roster.peers.iter().filter_map(unable).collect::<Vec<_>>() {
+                self.dismiss(id, Some(tonic::Status::failed_precondition(why.to_string())));
+            }
+        }
+        self.roster.peers.values().for_each(|peer| peer.send_calls(&calls));
+        self.calls.extend(calls);
     }
 
     fn plan(&mut self) -> Result<()> {
@@ -188,6 +207,7 @@ impl Dispatcher {
             return drop(peer.outbox.send(Err(why)));
         }
         peer.send(Sent::Welcome(self.welcome.clone()));
+        peer.send_calls(&self.calls);
         self.roster.add(id, peer);
         if let Some(earlier) = self.roster.twin(id) {
             self.dismiss(earlier, Some(tonic::Status::aborted("it has connected again")));
@@ -298,6 +318,11 @@ impl Dispatcher {
         let what = fault.what;
         let is_new = !fault.detail.is_empty() && self.messenger.is_new(&fault.detail);
         let detail = if is_new { format!("\n{}", fault.detail) } else { String::new() };
+        if let Some(position) = fault.call {
+            self.messenger
+                .fail(FailedCall { position: position as usize, what: format!("{name}: {what}{detail}") }.into());
+            return Ok(());
+        }
         match (kind, rank) {
             (Kind::Unusable, Some(_)) if self.versions.is_empty() => self.refuse(&name, &format!("{what}{detail}")),
             (Kind::Unusable, Some(_)) | (Kind::Breach, _) => self.messenger.fail(anyhow!("{name}: {what}{detail}")),

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use troupe_algorithms::Packer;
+use troupe_common::calls::Call;
 use troupe_common::origin::{Details, Origin};
 use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
@@ -40,8 +41,8 @@ enum Event {
     Left(ActorId, Option<tonic::Status>),
     /// Trajectories can be checked from now on.
     Begin(TrajectoryShape, Packer),
-    /// The versions that actors may be asked to use, oldest first.
-    Publish(Vec<Arc<Version>>),
+    /// The versions that actors may be asked to use, oldest first, and the calls that are new.
+    Publish(Vec<Arc<Version>>, Vec<Call>),
     Evaluate(Arc<Version>),
     Finish(v1::Finish),
 }
@@ -62,6 +63,21 @@ pub enum News {
     /// Each episode's return, or none if no actor can evaluate.
     Evaluated(Vec<f64>),
 }
+
+/// The error of a run that a call has ended.
+#[derive(Debug)]
+pub struct FailedCall {
+    pub position: usize,
+    what: String,
+}
+
+impl std::fmt::Display for FailedCall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.what)
+    }
+}
+
+impl std::error::Error for FailedCall {}
 
 /// The main thread's end.
 pub struct Dispatch {
@@ -120,8 +136,9 @@ impl Dispatch {
         self.send(Event::Begin(shape, packer));
     }
 
-    pub fn publish(&self, versions: &VecDeque<Arc<Version>>) {
-        self.send(Event::Publish(versions.iter().filter(|version| version.encoded.is_some()).cloned().collect()));
+    pub fn publish(&self, versions: &VecDeque<Arc<Version>>, new_calls: &[Call]) {
+        let whole = versions.iter().filter(|version| version.encoded.is_some());
+        self.send(Event::Publish(whole.cloned().collect(), new_calls.into()));
     }
 
     pub fn evaluate(&self, version: Arc<Version>) {

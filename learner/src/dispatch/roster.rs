@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
+use troupe_common::calls::Call;
 use troupe_common::limits;
 use troupe_common::roles::{Member, Rank, Role};
 use troupe_proto::v1::to_actor::Message;
@@ -38,6 +39,12 @@ impl Peer {
         let encoded = version.encoded.as_ref().expect("only versions that are kept whole are published").get()?;
         troupe_proto::chunks(0, encoded).for_each(|chunk| self.send(Message::Weights(chunk)));
         Ok(())
+    }
+
+    pub fn send_calls(&self, calls: &[Call]) {
+        for Call { version, method, arguments } in calls.iter().cloned() {
+            self.send(Message::Call(v1::Call { version, method, arguments }));
+        }
     }
 
     /// Sends leases together, so that their environments start together, in messages of bounded size.

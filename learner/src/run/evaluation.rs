@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use troupe_algorithms::Algorithm;
-use troupe_common::metrics::{Metrics, mean_and_deviation};
+use troupe_common::metrics::{Metrics, mean_and_deviation, passes_multiple};
 use troupe_common::say;
 use troupe_policy::Policy;
 
@@ -31,8 +31,7 @@ impl Evaluations {
         metrics: &mut Metrics,
     ) -> Result<()> {
         let step = state.progress.steps;
-        let every = run.job.config.eval.every;
-        if step.checked_div(every) == std::mem::replace(&mut self.last_step, step).checked_div(every) {
+        if !passes_multiple(std::mem::replace(&mut self.last_step, step), step, run.job.config.eval.every) {
             return Ok(());
         }
         run.dispatch.evaluate(state.newest());

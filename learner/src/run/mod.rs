@@ -1,5 +1,6 @@
 //! A learner's life: it opens the run's folder, trains, and leaves the folder saying how the run ended.
 
+mod callback;
 mod evaluation;
 mod start;
 mod state;

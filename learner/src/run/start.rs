@@ -15,6 +15,7 @@ use super::state::State;
 use crate::dispatch::Expected;
 use crate::{Job, Resources, budget};
 
+#[allow(clippy::large_enum_variant, reason = "a learner has one")]
 enum Source {
     Nothing,
     Policy(Policy),
@@ -86,10 +87,17 @@ impl Beginning {
         job: &Job,
         resources: &Resources,
         spaces: &Spaces,
-        details: Details,
+        mut details: Details,
     ) -> Result<(Box<dyn Algorithm>, State)> {
         let config = &job.config;
-        let network = Arc::new(Network::new(spaces, &config.network, self.origin.rules, resources.blueprints)?);
+        let directory = self.origin.workplace(job.is_service());
+        let network = Arc::new((resources.network)(config, spaces, self.origin.rules, directory.as_deref())?);
+        if let Some(encoder) = &network.encoder {
+            if let Source::Policy(policy) | Source::Checkpoint(Checkpoint { policy, .. }) = &self.source {
+                encoder.check_against(policy)?;
+            }
+            details.code.extend(encoder.code.clone());
+        }
         review(job, &network, &details)?;
         let origin = Origin { details, ..self.origin };
         let ours = |policy| Policy {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use troupe_algorithms::{Algorithm, Clock, Rollout};
+use troupe_common::calls::Call;
 use troupe_common::metrics::Metrics;
 use troupe_common::parts::Parts;
 use troupe_common::say;
@@ -14,7 +15,7 @@ use troupe_runs::{Checkpoint, Outcome, Saver};
 use super::Run;
 use super::evaluation::Evaluations;
 use super::state::State;
-use crate::dispatch::{Batch, News};
+use crate::dispatch::{Batch, FailedCall, News};
 use crate::timing::Times;
 use crate::unseen;
 
@@ -24,6 +25,10 @@ pub(super) struct Training<'r, 'a> {
     state: State,
     saver: Saver<'a>,
     evaluations: Evaluations,
+    /// How many of the run's calls the dispatcher has.
+    published_calls: usize,
+    /// By the callback.
+    is_stopped: bool,
 }
 
 enum Failure {
@@ -42,7 +47,7 @@ impl<'r, 'a> Training<'r, 'a> {
     pub fn new(run: &'r mut Run<'a>, algorithm: Box<dyn Algorithm>, state: State) -> Self {
         let saver = Saver::new(run.job.folder.clone(), &run.job.config.checkpoint, run.resources.progress);
         let evaluations = Evaluations::new(run, &state);
-        Self { run, algorithm, state, saver, evaluations }
+        Self { run, algorithm, state, saver, evaluations, published_calls: 0, is_stopped: false }
     }
 
     fn train(&mut self) -> Result<Outcome, Failure> {
@@ -54,8 +59,10 @@ impl<'r, 'a> Training<'r, 'a> {
             let mut metrics = self.update(&batch).map_err(Failure::InUpdate)?;
             let times = times(&batch, began - asked, began.elapsed());
             let evaluated = self.evaluations.play_if_due(self.run, &self.state, &*self.algorithm, &mut metrics);
+            self.run.recorder.note(metrics, times, batch.actors);
+            self.call_back_if_due();
             self.publish();
-            self.run.recorder.update(&self.state.progress, metrics, times, batch.actors);
+            self.run.recorder.record(&self.state.progress);
             evaluated?;
             self.save_if_due()?;
         }
@@ -70,6 +77,13 @@ impl<'r, 'a> Training<'r, 'a> {
         let policy = self.algorithm.policy();
         self.run.weights_sum = policy.weights_sum().ok();
         let saved = match &outcome {
+            // Or no resume would get past it.
+            Err(Failure::BetweenUpdates(error)) if error.is::<FailedCall>() => {
+                error
+                    .downcast_ref()
+                    .inspect(|FailedCall { position, .. }| self.state.progress.calls.truncate(*position));
+                self.checkpoint().and_then(|last| self.saver.save_last(&last))
+            }
             Err(_) if self.state.progress.updates == first_update => Ok(()),
             Err(Failure::InUpdate(_)) => self.saver.save_policy_alone(&policy),
             _ => self.checkpoint().and_then(|last| self.saver.save_last(&last)),
@@ -86,7 +100,9 @@ impl<'r, 'a> Training<'r, 'a> {
         if config.stop_at_return.is_some_and(|target| self.state.progress.reaches(target)) {
             return Some(Outcome::Solved);
         }
-        (self.state.progress.steps >= config.steps).then_some(Outcome::Finished)
+        (self.state.progress.steps >= config.steps)
+            .then_some(Outcome::Finished)
+            .or(self.is_stopped.then_some(Outcome::Stopped))
     }
 
     fn update(&mut self, Batch { delivered, dropped, .. }: &Batch) -> Result<Metrics> {
@@ -122,15 +138,35 @@ impl<'r, 'a> Training<'r, 'a> {
         Ok(metrics)
     }
 
-    fn publish(&self) {
+    fn call_back_if_due(&mut self) {
+        let Some(callback) = self.run.resources.callback else { return };
+        let is_due = self.run.recorder.is_logged(&self.state.progress) || self.outcome().is_some();
+        let Some(line) = is_due.then(|| self.run.recorder.line(&self.state.progress)).flatten() else { return };
+        let is_python = !self.algorithm.policy().origin.details.is_in_rust;
+        let Some(decisions) = self.run.call_back(callback, &line, is_python) else { return };
+        let progress = &mut self.state.progress;
+        let version = progress.updates;
+        progress.calls.extend(decisions.calls.into_iter().map(|(method, arguments)| Call {
+            version,
+            method,
+            arguments,
+        }));
+        self.is_stopped = decisions.stops;
+    }
+
+    fn publish(&mut self) {
         if self.outcome().is_none() {
-            self.run.dispatch.publish(&self.state.versions);
+            let calls = &self.state.progress.calls;
+            let new_calls = &calls[std::mem::replace(&mut self.published_calls, calls.len())..];
+            self.run.dispatch.publish(&self.state.versions, new_calls);
         }
     }
 
     fn save_if_due(&mut self) -> Result<()> {
         if self.outcome().is_none() && self.saver.is_due()? {
-            self.run.recorder.write_line(&self.state.progress);
+            if self.run.recorder.is_logged(&self.state.progress) {
+                self.run.recorder.write_line(&self.state.progress);
+            }
             self.saver.start(self.checkpoint()?)?;
         }
         Ok(())

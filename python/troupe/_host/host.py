@@ -1,0 +1,214 @@
+"""Makes, steps and closes environments as the actor asks. `envs/src/python` has the other end."""
+
+from __future__ import annotations
+
+import json
+import struct
+import traceback
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from . import atari, infos, loading, sharing, sources, spaces
+from .channel import Breach, Channel, Cursor, Unusable, fault
+from .instance import Instance
+
+IMPORT, MAKE, RESET, STEP, CLOSE, RENDER, CALL = range(7)
+PHASES = ["importing it", "creating it", "reset()", "step()", "close()", "render()", "a call"]
+# A reward, with neither flag set.
+GOING_ON = struct.Struct("<dxx").pack
+
+
+def scalar(value: Any, name: str) -> float:
+    array = spaces.numbers(value, name)
+    if array.size != 1:
+        raise Breach(f"{name} has shape {array.shape}, where one number is expected")
+    return float(array.item())
+
+
+class Round:
+    """The instances that a request to step is for. They are nearly always those of the last."""
+
+    def __init__(self, request: bytes, instances: dict[int, Instance], watch: sharing.Watch) -> None:
+        (count,) = struct.unpack_from("<I", request, 1)
+        chosen = [(index, instances[index]) for index in struct.unpack_from(f"<{count}I", request, 5)]
+        self.header = request[: 5 + 4 * count]
+        self.shape = count, spaces.action_width(chosen[0][1].action_space)
+        self.decode = spaces.decoder(chosen[0][1].action_space)
+        self.is_watched = any(watch.is_on(one.env) for _, one in chosen)
+        self.members: list[tuple[int, Instance, Any, Any]] = []
+        for index, one in chosen:
+            step = partial(watch.call, one.env, one.env.step) if self.is_watched else one.env.step
+            # One that has a mask has no short way to its view.
+            self.members.append((index, one, step, None if one.read_mask else one.encode))
+
+
+class Host:
+    """Each request is answered with notes, and a record for each instance that has no fault in them."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.cursor = Cursor()
+        self.instances: dict[int, Instance] = {}
+        self.round: Round | None = None
+        self.watch = sharing.Watch()
+        self.details: dict[str, Any] = {}
+
+    def load(self, request: dict[str, Any]) -> None:
+        try:
+            self.run = loading.Request(**request)
+            self.make = loading.factory(self.run)
+            self.channel.reply({}, [])
+        except (Exception, SystemExit) as error:
+            self.channel.reply({"failure": fault(error, PHASES[IMPORT])}, [])
+
+    def open(self, requests: list[dict[str, Any]]) -> None:
+        notes: dict[str, Any] = {"faults": [], "spaces": []}
+        records, self.round = [], None
+        for request in requests:
+            index = request["index"]
+            # The others would be no different, and each may take long to make.
+            if notes["faults"] and notes["faults"][-1][1]["kind"] == "unusable":
+                notes["faults"].append((index, notes["faults"][-1][1]))
+                continue
+            try:
+                records.append(self.start(index, request))
+                notes["spaces"].append(self.instances[index].spaces)
+            except (Exception, SystemExit) as error:
+                notes["faults"].append((index, fault(error, PHASES[self.cursor.words[1]])))
+        self.channel.reply({**notes, "details": self.details or None}, records)
+
+    def start(self, index: int, request: dict[str, Any]) -> bytes:
+        self.cursor.enter(index, MAKE)
+        env = self.make(request["arguments"], request["wrappers"])
+        instance = self.instances[index] = Instance(env, self.run.rules, self.run.most_row_bytes)
+        sources.named_modules.add(type(getattr(env, "unwrapped", env)).__module__)
+        self.watch.add(env)
+        self.cursor.enter(index, RESET)
+        view: bytes = self.watch.call(env, instance.start, request["seed"])
+        if not self.details:
+            self.details = {"code": sources.checksums(), "dtypes": instance.dtypes()}
+            atari.notice_raw(env)
+        return view
+
+    def step(self, request: bytes) -> None:
+        """A step may take only microseconds, so the usual one goes through as little Python as it can."""
+        if self.round is None or self.round.is_watched or not request.startswith(self.round.header):
+            self.round = Round(request, self.instances, self.watch)
+        round_, words = self.round, self.cursor.words
+        notes: dict[str, Any] = {}
+        records: list[bytes] = []
+        actions = round_.decode(np.ndarray(round_.shape, "f", bytearray(request[len(round_.header) :])))
+        self.cursor.enter(round_.members[0][0], STEP)
+        for (index, instance, step, encode), action in zip(round_.members, actions):
+            words[0] = index
+            try:
+                result = step(action)
+                is_usual = encode and type(result) is tuple and len(result) == 5 and result[2] is result[3] is False
+                if is_usual and isinstance(result[1], (float, int)):
+                    records += GOING_ON(result[1]), encode(result[0])
+                    if type(info := result[4]) is dict and ("action_mask" in info or "action_masks" in info):
+                        instance.notice_mask(info)
+                    continue
+                records += self.conclude(index, instance, result, notes)
+            except (Exception, SystemExit) as error:
+                notes.setdefault("faults", []).append((index, fault(error, PHASES[words[1]])))
+            words[1] = STEP
+        self.channel.reply(notes, records)
+
+    def conclude(self, index: int, instance: Instance, result: Any, notes: dict[str, Any]) -> tuple[bytes, ...]:
+        """The reward and both flags, the last observation if the episode was cut, and the next view."""
+        if not isinstance(result, (tuple, list)) or len(result) != 5:
+            found = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
+            raise Breach(
+                f"step() returned {found}, and Gymnasium's returns five\n"
+                "  fix: return (observation, reward, terminated, truncated, info); Gym's `done` is now two flags"
+            )
+        observation, reward, terminated, truncated, info = result
+        if not isinstance(reward, (float, int, np.floating)):
+            reward = scalar(reward, "the reward")
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = bool(scalar(terminated, "terminated")), bool(scalar(truncated, "truncated"))
+        head = struct.pack("<d??", reward, terminated, truncated)
+        if not (terminated or truncated):
+            if instance.read_mask is None:
+                instance.notice_mask(info)
+            return head, instance.view(observation, info)
+        last, numbers = instance.encode(observation), infos.numbers(info)
+        self.cursor.enter(index, RESET)
+        view = self.watch.call(instance.env, instance.reset)
+        notes.setdefault("infos", []).append(numbers)
+        return (head, view) if terminated else (head, last, view)
+
+    def call(self, instances: list[tuple[int, int | None]], first: int, calls: list[dict[str, Any]]) -> None:
+        """An instance that comes with a seed has not stepped yet, and is reset again after the calls."""
+        faults, records = [], []
+        for index, seed in instances:
+            instance, position, during = self.instances[index], first, ""
+            try:
+                for position, call in enumerate(calls, first):  # noqa: B007
+                    self.cursor.enter(index, CALL)
+                    during = f"{call['method']}(), which run.call asked for,"
+                    instance.call(call["method"], json.loads(call["arguments"]))
+                if seed is not None:
+                    self.cursor.enter(index, RESET)
+                    during = PHASES[RESET]
+                    records.append(instance.reset(seed))
+            except (Exception, SystemExit) as error:
+                faults.append((index, fault(error, during) | ({} if during == PHASES[RESET] else {"call": position})))
+        self.channel.reply({"faults": faults}, records)
+
+    def render(self, index: int) -> None:
+        env = self.instances[index].env
+        self.cursor.enter(index, RENDER)
+        try:
+            try:
+                frame = np.asarray(env.render())
+            except (NotImplementedError, gymnasium.error.DependencyNotInstalled) as error:
+                raise Unusable(
+                    f"render() raised {error!r}\n  fix: supply what it lacks, or leave out --video"
+                ) from None
+            if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+                raise Unusable("render() gives no picture\n  fix: return an array of uint8, [height][width][3]")
+            rate = float(getattr(env, "metadata", {}).get("render_fps") or 30)
+            self.channel.reply({"picture": [frame.shape[1], frame.shape[0], rate]}, [frame[..., :3].tobytes()])
+        except Exception as error:
+            self.channel.reply({"failure": fault(error, PHASES[RENDER])}, [])
+
+    def close(self, indices: list[int]) -> None:
+        self.round = None
+        for index in indices:
+            instance = self.instances.pop(index, None)
+            self.watch.remove(instance and instance.env)
+            if instance is not None and hasattr(instance.env, "close"):
+                self.cursor.enter(index, CLOSE)
+                try:
+                    instance.env.close()
+                except Exception:
+                    traceback.print_exc()
+
+
+def serve(channel: Channel) -> None:
+    host = Host(channel)
+    try:
+        while request := channel.receive():
+            kind = request[:1]
+            if kind == b"S":
+                host.step(request)
+            elif kind == b"L":
+                host.load(json.loads(request[1:]))
+            elif kind == b"R":
+                host.render(int(request[1:]))
+            elif kind == b"M":
+                host.call(**json.loads(request[1:]))
+            elif kind == b"O":
+                host.open(json.loads(request[1:]))
+            else:
+                host.close(json.loads(request[1:]))
+                channel.reply({}, [])
+    except ConnectionError:
+        pass  # The actor left in the middle of an exchange, as it does when the run ends.
+    finally:
+        host.close(list(host.instances))

@@ -1,0 +1,222 @@
+"""From the text of `env` and `wrappers` to a function that makes an environment."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from . import arguments, scripts, sources, trust
+from .channel import Unusable, install, notice, suggestion
+
+# Families that register their IDs when imported: the pattern of an ID, the module and its package.
+FAMILIES = [
+    (r"ALE/|\w+(NoFrameskip|Deterministic)-v\d", "ale_py", "ale-py"),
+    (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+]
+
+
+@dataclass
+class Request:
+    """What the actor knows of the run before any instance is made."""
+
+    env: str
+    wrappers: list[str]
+    rules: int
+    # For `env` and for `wrappers`, if a policy file from elsewhere names them: their arguments, to be shown.
+    untrusted: list[str | None]
+    most_row_bytes: int | None
+    # A script's, or empty.
+    code: str
+
+
+def load_module(name: str, package: str | None = None) -> Any:
+    if name.endswith(".py"):
+        return load_file(Path(name).expanduser())
+    try:
+        # The program's own wrappers, whichever package is installed.
+        return importlib.import_module(__package__ if name == "troupe" else name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        fix = install(package) if package else "install it, run from its folder, or use --python"
+        raise Unusable(f"{sys.executable} has no module `{error.name}`\n  fix: {fix}") from None
+
+
+def execute(name: str, path: Path) -> ModuleType:
+    """Runs a file, or a folder as a package, under this name if it is free."""
+    file = path / "__init__.py" if path.is_dir() else path
+    for module in list(sys.modules.values()):
+        attributes = getattr(module, "__dict__", {})
+        if attributes.get("__file__") == str(file) or attributes.get("__path__") == [str(path)]:
+            return module
+    name = name.replace(".", "_")
+    while name in sys.modules:
+        name = f"_{name}"
+    if not file.exists():
+        module = sys.modules[name] = ModuleType(name)
+        module.__path__ = [str(path)]
+        return module
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_file(typed: Path) -> Any:
+    """A file with relative imports is loaded as part of its package, and any other by itself."""
+    path = Path(os.path.abspath(typed))
+    if not path.is_file():
+        raise Unusable(f"there is no file {path}\n  fix: check the path, which counts from the working directory")
+    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
+    depth = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    root = path.parents[min(max(depth - 1, 0), len(path.parents) - 1)]
+    while depth and root != root.parent and (root.parent / "__init__.py").exists():
+        root = root.parent
+    sources.named_folders[root] = not typed.is_absolute()
+    if (root / "__init__.py").exists() or depth:
+        sys.path.append(str(root.parent))
+    if not depth:
+        sys.path.insert(0, str(root))
+        return execute(path.stem, path)
+    sys.path.append(str(path.parent))
+    inner = [part for part in path.with_suffix("").relative_to(root).parts if part != "__init__"]
+    return importlib.import_module(".".join([execute(root.name, root).__name__, *inner]))
+
+
+def versions(name: str) -> list[Any]:
+    return [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
+
+
+def register_from_packages(name: str) -> None:
+    """Gymnasium 1 no longer runs the entry points through which packages register their IDs."""
+    namespace = name.rpartition("/")[0]
+    points = importlib.metadata.entry_points(group="gymnasium.envs")
+    for point in sorted(points, key=lambda point: point.name != namespace):
+        if versions(name):
+            return
+        try:
+            register = point.load()
+            if callable(register):
+                register()
+        except Exception as error:
+            if point.name == namespace:
+                raise
+            notice(f"the package `{point.module}` failed to register its environments: {error!r}")
+    if not versions(name) and re.fullmatch(r"[A-Za-z]+-v[04]", name) and importlib.util.find_spec("ale_py"):
+        load_module("ale_py")
+
+
+class Named:
+    """An environment or a wrapper that a config names. Making this imports it."""
+
+    def __init__(self, text: str, untrusted: str | None, is_wrapper: bool, rules: int, objects: dict[str, Any]) -> None:
+        self.text, self.untrusted, self.is_wrapper, self.objects = text, untrusted, is_wrapper, objects
+        if text.startswith("<"):
+            self.make: Callable[..., Any] = scripts.find(objects, text)
+            self.is_registered = False
+            return
+        source, _, self.name = text.rpartition(":")
+        self.source = source or ("gymnasium.wrappers" if is_wrapper else "")
+        if self.name.endswith(".py"):
+            raise Unusable(f"{text} is a file, with no class or function named\n  fix: add one, as in {text}:MyEnv")
+        if untrusted is not None and self.source and not trust.may_import(self.source, self.name):
+            raise self.distrust()
+        sources.named_modules.add(self.source)
+        found = self.attribute(load_module(self.source), []) if is_wrapper else self.environment(rules)
+        # troupe checks the API itself, at every step.
+        self.make = found or partial(gymnasium.make, self.name, disable_env_checker=True)
+        self.is_registered = found is None
+
+    def distrust(self) -> Unusable:
+        choice = "set `wrappers` yourself" if self.is_wrapper else "name the environment yourself with --env"
+        return Unusable(
+            f"the policy file is outside its run's folder, and asks to run {self.text!r} "
+            f"with the arguments {self.untrusted:.2000}\n"
+            "  That is not known to be a registered ID, an Env or Wrapper class, or code under the working directory\n"
+            f"  fix: if you trust the file, add --trust; or {choice}"
+        )
+
+    def attribute(self, module: Any, ids: list[str]) -> Callable[..., Any]:
+        try:
+            found: Callable[..., Any] = reduce(getattr, self.name.split("."), module)
+        except AttributeError:
+            hint = suggestion(self.name, [*dir(module), *ids])
+            fix = f"{hint}Name a class, a function or a registered ID"
+            raise Unusable(f"{self.source} has no `{self.name}`\n  fix: {fix}") from None
+        if self.untrusted is not None and not trust.may_call(found, module, self.name):
+            raise self.distrust()
+        return found
+
+    def environment(self, rules: int) -> Callable[..., Any] | None:
+        """`None` for a registered ID."""
+        name, before = self.name, versions(self.name)
+        module = load_module(self.source) if self.source else None
+        is_its_id = any(all(spec is not old for old in before) for spec in versions(name))
+        is_its_own = callable(getattr(module, name, None))
+        if is_its_own and (self.source.endswith(".py") or rules > 1 and not is_its_id):
+            return self.attribute(module, [])
+        for pattern, family, package in FAMILIES:
+            if re.match(pattern, name) and not versions(name):
+                load_module(family, package)
+        if not versions(name) and not is_its_own:
+            register_from_packages(name)
+        if versions(name):
+            if module and not is_its_id and name.isidentifier() and not self.source.startswith("gymnasium"):
+                notice(f"{self.text} is read as Gymnasium's registered {versions(name)[-1].id}")
+            return None
+        if module is not None:
+            return self.attribute(module, list(gymnasium.registry))
+        raise Unusable(
+            f"Gymnasium has no such ID\n  fix: {suggestion(name, list(gymnasium.registry))}"
+            "If a package registers it, install that and write module:ID; for your own, write path/file.py:NAME"
+        )
+
+    def target(self) -> Any:
+        """What gets the arguments in the end."""
+        entry = versions(self.name)[-1].entry_point if self.is_registered else self.make
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+
+    def __call__(self, stored: dict[str, Any], *inner: Any) -> Any:
+        try:
+            # Gymnasium's wrappers insist on tuples.
+            usual = tuple if self.is_wrapper else list
+            return self.make(*inner, **arguments.fitted(self.target(), stored, usual, self.objects))
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise Unusable(f"{sys.executable} lacks a package\n  fix: {error}") from None
+        except TypeError as error:
+            if explained := arguments.explain(error, self.target(), self.text if self.is_wrapper else None):
+                raise explained from None
+            raise
+
+
+def factory(request: Request) -> Callable[[dict[str, Any], list[dict[str, Any]]], Any]:
+    """Imports all that is named, so that a mistake shows before any instance is made."""
+    if int(gymnasium.__version__.split(".")[0]) < 1:
+        raise Unusable(f"Gymnasium {gymnasium.__version__} is too old\n  fix: {install('gymnasium>=1')}")
+    sys.path.insert(0, os.getcwd())
+    objects = scripts.enter(request.code) if request.code else {}
+    base = Named(request.env, request.untrusted[0], False, request.rules, objects)
+    layers = [Named(wrapper, request.untrusted[1], True, request.rules, objects) for wrapper in request.wrappers]
+
+    def make(env_arguments: dict[str, Any], wrapper_arguments: list[dict[str, Any]]) -> Any:
+        made = base(env_arguments)
+        for layer, own in zip(layers, wrapper_arguments):
+            made = layer(own, made)
+        return made
+
+    return make

@@ -1,0 +1,206 @@
+"""Gymnasium's spaces as troupe describes them, and their values as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from .channel import Breach, Unusable
+
+Encoder = Callable[[Any], bytes]
+# The learner needs only the range of a large observation's bounds.
+MOST_BOUNDS = 4096
+DEEPEST = 32
+MOST_NUMBERS = 1 << 24
+CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+
+
+def parts(space: Any) -> list[tuple[Any, Any]]:
+    """A Dict's parts are taken in the order of their keys, whatever order the environment made them in."""
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces))
+
+
+def is_nested(space: Any) -> bool:
+    return isinstance(space, (spaces.Dict, spaces.Tuple))
+
+
+def describe(space: Any, path: str, depth: int = 0) -> dict[str, Any]:
+    if depth > DEEPEST:
+        raise Unusable(f"its {path.split('.')[0]} space is nested more than {DEEPEST} deep\n  fix: flatten it")
+    if is_nested(space):
+        inner = [(str(key), describe(part, f"{path}.{key}", depth + 1)) for key, part in parts(space)]
+        if isinstance(space, spaces.Dict):
+            return {"type": "Dict", "entries": inner}
+        return {"type": "Tuple", "items": [part for _, part in inner]}
+    if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.itemsize <= 8:
+        low, high = bounds(space.low, np.min, path), bounds(space.high, np.max, path)
+        return {"type": "Box", "dtype": space.dtype.name, "shape": space.shape, "low": low, "high": high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        n, start = space.nvec.ravel().tolist(), space.start.ravel().tolist()
+        return {"type": "MultiDiscrete", "shape": space.shape, "n": n, "start": start}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": space.shape}
+    raise Unusable(
+        f"{path} is a {type(space).__module__}.{type(space).__name__}, which is not supported\n"
+        "  fix: use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
+        "or add a wrapper that converts or drops it"
+    )
+
+
+def bounds(array: NDArray[Any], extreme: Callable[[Any], Any], path: str) -> list[float | None]:
+    flat = array.ravel()
+    if flat.size and ((flat.size > MOST_BOUNDS and path.startswith("observation")) or (flat == flat[0]).all()):
+        flat = np.array([extreme(flat)])
+    return [float(bound) if np.isfinite(bound) else None for bound in flat.astype(np.float64)]
+
+
+def encoder(space: Any, path: str) -> Encoder:
+    """A function from an observation to its row of bytes."""
+    if is_nested(space):
+        return nested_encoder(space, path)
+    shape = space.shape
+    kind = space.dtype if isinstance(space, spaces.Box) else "i1" if isinstance(space, spaces.MultiBinary) else "i8"
+    dtype, array = np.dtype(np.dtype(kind).name), np.ndarray
+
+    def encode(value: Any) -> bytes:
+        if type(value) is array and (value.dtype is dtype or value.dtype == dtype) and value.shape == shape:
+            return value.tobytes()
+        return convert(value, shape, dtype, path).tobytes()
+
+    return encode
+
+
+def nested_encoder(space: Any, path: str) -> Encoder:
+    inner = [(key, encoder(part, f"{path}.{key}")) for key, part in parts(space)]
+
+    def encode(value: Any) -> bytes:
+        if isinstance(space, spaces.Dict):
+            if not isinstance(value, Mapping):
+                raise Breach(f"{path} is a {type(value).__name__}, and its space is a Dict")
+            for key, _ in inner:
+                if key not in value:
+                    raise Breach(f"{path} has no key {key!r}; it has {list(value)}")
+        elif not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(inner):
+            raise Breach(f"{path} is not a tuple of {len(inner)} parts, as its space says")
+        return b"".join([part(value[key]) for key, part in inner])
+
+    return encode
+
+
+def numbers(value: Any, path: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise Breach(f"{path} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise Breach(f"{path} is {value!r:.80}, which is not made of real numbers")
+    return array
+
+
+def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: str) -> NDArray[Any]:
+    """Floats may be rounded. Any other cast must keep every value."""
+    array = numbers(value, path)
+    if array.shape != shape:
+        raise Breach(f"{path} has shape {array.shape}, and its space has {shape}")
+    if np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    lost = np.isinf(cast) & np.isfinite(array) if dtype.kind == "f" else cast != array
+    if lost.any():
+        raise Breach(f"{path} holds {array[lost].flat[0]}, which its space's {dtype.name} cannot hold")
+    return cast
+
+
+def action_width(space: Any) -> int:
+    return sum(action_width(part) for _, part in parts(space)) if is_nested(space) else int(np.prod(space.shape))
+
+
+def decoder(space: Any) -> Callable[[NDArray[np.float32]], Iterable[Any]]:
+    """`decode` for this space, with a short way for the usual ones."""
+    if isinstance(space, spaces.Box) and space.dtype == np.float32 and len(space.shape) == 1:
+        return iter
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return lambda columns: map(int, columns.ravel().tolist())
+    return partial(decode, space)
+
+
+def decode(space: Any, columns: NDArray[np.float32]) -> list[Any]:
+    """An action inside `space` from each row. A choice comes as its index."""
+    if isinstance(space, spaces.Discrete):
+        start = int(space.start)
+        return [start + int(index) for index in columns[:, 0].tolist()]
+    if is_nested(space):
+        keys, decoded, first = [], [], 0
+        for key, part in parts(space):
+            last = first + action_width(part)
+            keys.append(key)
+            decoded.append(decode(part, columns[:, first:last]))
+            first = last
+        rows = [tuple(part[row] for part in decoded) for row in range(len(columns))]
+        return [dict(zip(keys, row)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)
+    batch: NDArray[Any] = columns.reshape(len(columns), *space.shape)
+    if isinstance(space, spaces.MultiDiscrete):
+        batch = batch.astype(np.int64) + space.start
+    elif isinstance(space, spaces.Box) and space.dtype != np.float32:
+        batch = batch.astype(np.float64)
+        batch = np.clip(batch if np.dtype(space.dtype).kind == "f" else np.rint(batch), space.low, space.high)
+    batch = batch.astype(space.dtype)
+    return [batch[row, ...] for row in range(len(batch))]
+
+
+def leaves(space: Any, path: str) -> list[tuple[str, Any]]:
+    if not is_nested(space):
+        return [(path, space)]
+    return [leaf for key, part in parts(space) for leaf in leaves(part, f"{path}.{key}")]
+
+
+def check_size(space: Any, most_bytes: int | None) -> None:
+    """Refuses an observation space that is too large, with no look at its bounds."""
+    boxes = [leaf for _, leaf in leaves(space, "") if isinstance(leaf, spaces.Box)]
+    count, size = sum(box.low.size for box in boxes), sum(box.low.nbytes for box in boxes)
+    if count > MOST_NUMBERS:
+        raise Unusable(f"its observation has {count} numbers, and the limit is {MOST_NUMBERS}\n  fix: shrink it")
+    if most_bytes is not None and size > most_bytes:
+        raise Unusable(
+            f"its observation takes {size / 1e6:.1f} MB, so one group's rollout would pass the limit of 2 GB\n"
+            "  fix: shrink the observation, or lower rollout.group, --envs or rollout.length"
+        )
+
+
+def unusual_dtypes(space: Any, path: str) -> dict[str, str]:
+    """Choices travel as int64. An exported model takes and gives them as their spaces say."""
+    choices = [(name, leaf) for name, leaf in leaves(space, path) if isinstance(leaf, CHOICES)]
+    return {name: np.dtype(leaf.dtype).name for name, leaf in choices if leaf.dtype != np.int64}
+
+
+def rebuild(described: dict[str, Any]) -> spaces.Space[Any]:
+    """The space that `describe` gave this for."""
+    kind, shape = described["type"], tuple(described.get("shape", ()))
+    if kind == "Dict":
+        return spaces.Dict({key: rebuild(part) for key, part in described["entries"]})
+    if kind == "Tuple":
+        return spaces.Tuple([rebuild(part) for part in described["items"]])
+    if kind == "Discrete":
+        return spaces.Discrete(described["n"], start=described["start"])
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(np.reshape(described["n"], shape), start=np.reshape(described["start"], shape))
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    dtype = np.dtype(described["dtype"])
+    # A large integer's nearest float may lie beyond its dtype.
+    ends: Any = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    low, high = (
+        np.resize(np.array([end if x is None else min(max(x, ends[0]), ends[1]) for x in described[key]], dtype), shape)
+        for key, end in zip(("low", "high"), ends)
+    )
+    return spaces.Box(low, high, shape, dtype.type)

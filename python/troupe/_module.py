@@ -1,0 +1,76 @@
+"""A trained policy as a PyTorch module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ._errors import Refused
+from ._host.tensors import TorchFormulas, fill
+from ._player import Description, Player, nest, offsets
+
+
+class TorchPolicy(torch.nn.Module):
+    """It takes a batch of raw observations. Its parameters are named as in the policy file, with `_` for `.`."""
+
+    def __init__(self, description: Description, parameters: Any) -> None:
+        super().__init__()
+        self._description = description
+        self._players: dict[torch.device, Player] = {}
+        tensors: dict[str, torch.Tensor] = {}
+        if "encoder" in description:
+            from ._host.encoder import Encoder
+
+            self.encoder = Encoder(description["encoder"], 0)
+            tensors = {f"encoder.{name}": tensor for name, tensor in self.encoder.tensors().items()}
+        stored = [(name, shape) for name, shape in description["tensors"] if name.startswith("encoder.")]
+        if stored != [(name, list(tensor.shape)) for name, tensor in tensors.items()]:
+            raise Refused(
+                "the encoder's parameters or buffers are no longer those of the stored policy\n"
+                "  fix: use the code that it was trained with"
+            )
+        own = description["tensors"][len(tensors) :]
+        self.layers = torch.nn.ParameterDict([(name.replace(".", "_"), torch.zeros(shape)) for name, shape in own])
+        fill([*tensors.values(), *self.layers.values()], parameters)
+        self.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not run on the original's parameters."""
+        return {**vars(self), "_players": {}}
+
+    def _player(self) -> Player:
+        layers = list(self.layers.values())
+        if (device := layers[0].device) not in self._players:
+            tensors = {(0, start): own for start, own in zip(offsets(self._description)[-len(layers) - 1 :], layers)}
+            encoders: Any = {0: self.encoder} if "encoder" in self._description else {}
+            self._players = {device: Player(self._description, TorchFormulas(tensors, encoders, device))}
+        return self._players[device]
+
+    @torch.no_grad()
+    def _on_arrays(self, *inputs: Any) -> Any:
+        return self.encoder.checked(*map(torch.tensor, inputs)).numpy()
+
+    def _run(self, output: str, observation: Any, state: Any, masks: Any) -> tuple[Any, Any]:
+        player = self._player()
+        tensors = [torch.as_tensor(leaf.pick(observation), device=next(iter(self._players))) for leaf in player.leaves]
+        for leaf, tensor in zip(player.leaves, tensors):
+            if not tensor.ndim or tensor.shape[1:] != leaf.shape:
+                batch = ", ".join(map(str, ("batch", *leaf.shape)))
+                raise ValueError(f"{leaf.name} has shape {tuple(tensor.shape)}, and the module takes ({batch})")
+        return player.run(output, tensors, state, masks)
+
+    def forward(self, observation: Any, state: Any = None, action_masks: Any = None) -> Any:
+        """The most likely action. A policy with memory gives `(action, state)`."""
+        sample, state = self._run("greedy", observation, state, action_masks)
+        player = self._player()
+        action = nest(player.spaces["action"], (decode(sample) for decode in player.decoders))
+        return action if state is None else (action, state)
+
+    def value(self, observation: Any, state: Any = None) -> Any:
+        """The critic's estimate of the discounted return, in the environment's own rewards."""
+        return self._run("value", observation, state, None)[0][:, 0]
+
+    def probabilities(self, observation: Any, state: Any = None, action_masks: Any = None) -> Any:
+        """Of each value of each choice, laid out as a mask is."""
+        return self._run("probabilities", observation, state, action_masks)[0]

@@ -1,0 +1,86 @@
+"""A run's folder, as Python sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ._code import MOST_BYTES, Code
+from ._errors import Refused
+from ._settings import argument
+
+
+class Run:
+    """A run that is going on or has ended. Its properties read the folder anew each time."""
+
+    __module__ = "troupe"
+    # What the callback has asked for, while one runs.
+    _decisions: dict[str, Any] | None = None
+    _is_python = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        if not (self.path / "summary.json").is_file():
+            raise Refused(f"{self.path} holds no run: it has no summary.json\n  fix: name a run's folder")
+
+    @classmethod
+    def _at(cls, path: str) -> Run:
+        """For a rank on another host, which may not see the learner's folder."""
+        run = cls.__new__(cls)
+        run.path = Path(path)
+        return run
+
+    def __repr__(self) -> str:
+        return f"troupe.Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """`summary.json`: the status, steps, mean return and speed."""
+        summary: dict[str, Any] = json.loads((self.path / "summary.json").read_bytes())
+        return summary
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, as `pandas.DataFrame` takes them."""
+        file = self.path / "metrics.jsonl"
+        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+
+    def call(self, method: str, /, *arguments: Any, **keywords: Any) -> None:
+        """In a callback: calls this method on every training environment, before it acts on the new weights.
+
+        The call is kept in checkpoints. An environment that is made anew gets all earlier calls, and is then reset.
+        """
+        calls = self._open("call")["calls"]
+        if not isinstance(method, str):
+            raise TypeError(f"run.call takes the method's name first, and got {method!r:.100}")
+        if not self._is_python:
+            raise Refused(
+                f"the environment is written in Rust, and has no method `{method}` to call\n"
+                "  fix: use a Python one, such as gymnasium:CartPole-v1"
+            )
+        code = Code(f"an argument of {method}()")
+        stored = {"arguments": argument(list(arguments), code), "keywords": argument(keywords, code)}
+        text = json.dumps(stored | {"code": code.pack()})
+        if len(text) > 2 * MOST_BYTES:
+            raise Refused(f"the arguments of {method}() take over 2 MB\n  fix: pass the name of a file that holds them")
+        calls.append((method, text))
+
+    def stop(self) -> None:
+        """In a callback: saves the run and ends it as `stopped`, once the callback returns."""
+        self._open("stop")["stops"] = True
+
+    def _open(self, what: str) -> dict[str, Any]:
+        if self._decisions is None:
+            raise RuntimeError(f"run.{what}() works only inside a callback, on the run that the callback was given")
+        return self._decisions

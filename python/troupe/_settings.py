@@ -1,0 +1,134 @@
+"""From keywords to the text of a config."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import importlib.machinery
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._code import Code, own_folders, registered
+from ._errors import Refused
+
+# Their IDs are found by importing them.
+FAMILIES = ("ale_py", "minigrid")
+
+
+def argument(value: Any, code: Code) -> Any:
+    """What an environment is to get, as `common/src/config/literal.rs` stores it."""
+    kind = type(value)
+    if kind in (bool, float, str) or kind is int and abs(value) < 2**63:
+        return value
+    if value is None:
+        return {"$none": True}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        return argument(value.item(), code)
+    if kind in (list, tuple):
+        items = [argument(item, code) for item in value]
+        return items if kind is list else {"$tuple": items}
+    if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
+        return {key: argument(inner, code) for key, inner in value.items()}
+    return {"$object": code.add(value)}
+
+
+def setting(value: Any) -> Any:
+    """One of troupe's own keys. What has no place there becomes text, which the program refuses by its key."""
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): setting(inner) for key, inner in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [setting(item) for item in value]
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, enum.Enum):
+        return setting(value.value)
+    is_plain = isinstance(value, float) or isinstance(value, int) and abs(value) < 2**63
+    return value if is_plain else "none" if value is None else str(value)
+
+
+def toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml(key)} = {toml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def maker(given: Any, code: Code) -> str:
+    """The name of an environment, a wrapper or an encoder. A worker must never import the script itself."""
+    if isinstance(given, os.PathLike):
+        given = os.fspath(given)
+    if not isinstance(given, str):
+        if (
+            hasattr(given, "reset")
+            and not isinstance(given, type)
+            or hasattr(given, "named_buffers")
+            and not isinstance(given, type)
+        ):
+            raise Refused(
+                f"{code.what} is an instance of {type(given).__name__}, and each process has to make its own\n"
+                "  fix: pass its class, or a function that makes it, such as `lambda: gymnasium.make(…)`"
+            )
+        if not callable(given):
+            raise Refused(f"{code.what} is {given!r:.100}\n  fix: pass an ID, a class, or a function that makes one")
+        return code.add(given)
+    source, _, name = given.rpartition(":")
+    main = sys.modules["__main__"]
+    script = os.path.realpath(getattr(main, "__file__", None) or "")
+    found = importlib.machinery.PathFinder.find_spec(source.partition(".")[0], own_folders()) if source else None
+    file = source if source.endswith(".py") else found and found.origin
+    if source == "__main__" or file and os.path.realpath(file) == script:
+        if hasattr(main, name):
+            return code.add(getattr(main, name))
+        code.named.append(name)
+        return name
+    is_elsewhere = (
+        found and not source.endswith(".py") and not importlib.machinery.PathFinder.find_spec(found.name, [os.getcwd()])
+    )
+    is_registered_here = any(not str(spec.entry_point).startswith(FAMILIES) for spec in registered({name}))
+    if is_elsewhere or is_registered_here and not source:
+        code.named.append(given)
+    return given
+
+
+def wrapper(given: Any, code: Code) -> dict[str, Any]:
+    table = dict(given) if isinstance(given, Mapping) else {"name": given}
+    return {key: maker(own, code) if key == "name" else argument(own, code) for key, own in table.items()}
+
+
+def arguments(given: Any, key: str, code: Code) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise Refused(
+            f"`{key}` is {given!r:.100}\n  fix: pass a dict of keyword arguments, such as {{'config': config}}"
+        )
+    return {str(name): argument(value, code) for name, value in given.items()}
+
+
+def config_text(keywords: dict[str, Any]) -> str:
+    """A keyword that is None is left to its default. In a table, None turns a setting off."""
+    env, encoder = Code("the environment"), Code("the encoder")
+    dotted: dict[str, Any] = {}
+    for key, value in keywords.items():
+        if isinstance(value, Mapping) and key not in ("env_args", "wrappers") and "." not in key:
+            dotted |= {f"{key}.{name}": inner for name, inner in value.items()}
+        elif value is not None:
+            dotted[key] = value
+    lines: dict[str, Any] = {}
+    for key, value in dotted.items():
+        if key == "env" or key == "network.encoder" and value is not None:
+            lines[key] = maker(value, env if key == "env" else encoder)
+        elif key in ("env_args", "network.encoder_args"):
+            lines[key] = arguments(value, key, env if key == "env_args" else encoder)
+        elif key == "wrappers":
+            lines[key] = [wrapper(own, env) for own in (value if isinstance(value, (list, tuple)) else [value])]
+        else:
+            lines[key] = setting(value)
+    lines |= {key: text for key, code in [("code.env", env), ("code.encoder", encoder)] if (text := code.pack())}
+    return "".join(f"{toml(key)} = {toml(value)}\n" for key, value in lines.items())

@@ -1,0 +1,155 @@
+"""`train` and `evaluate`, which start the same program as the command does."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ._errors import Refused
+from ._program import Command, Message, ask
+from ._ranks import ranks
+from ._run import Run
+from ._settings import config_text
+
+Path = str | os.PathLike[str]
+Environment = str | Callable[..., Any]
+Callback = Callable[[Run, dict[str, Any]], object]
+
+
+def flags(**given: object) -> list[str]:
+    present = {
+        name.replace("_", "-"): value for name, value in given.items() if value is not None and value is not False
+    }
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in present.items()]
+
+
+def path_of(given: Path) -> str:
+    """No path may be taken for a flag."""
+    path = os.fspath(given)
+    return f"./{path}" if path.startswith("-") else path
+
+
+def check_keywords(function: Callable[..., Any], settings: dict[str, Any]) -> None:
+    """The program suggests its own keys, and does not know the function's."""
+    own = [name for name in inspect.signature(function).parameters if name not in ("env", "settings")]
+    for key in settings:
+        for close in difflib.get_close_matches(key, own, n=1, cutoff=0.8):
+            raise Refused(f"there is no setting `{key}`\n  fix: did you mean `{close}`?")
+
+
+class Training(Command):
+    def __init__(self, callback: Callback | None) -> None:
+        super().__init__(self.call_back if callback else None)
+        self.callback = callback
+        self.raised: BaseException | None = None
+        self.view: Run | None = None
+
+    def call_back(self, message: Message) -> Message:
+        """A callback that raises stops the run, which is saved before the exception goes on."""
+        assert self.callback and self.ending.folder
+        run = self.view = self.view or Run(self.ending.folder)
+        decisions = run._decisions = {"calls": [], "stops": self.raised is not None}
+        run._is_python = message["is_python"]
+        try:
+            self.is_answering = True
+            if self.raised is None:
+                self.callback(run, message["metrics"])
+            return decisions
+        except BaseException as error:
+            self.raised = error
+            return {"calls": [], "stops": True}
+        finally:
+            self.is_answering = False
+            run._decisions = None
+
+
+def train(
+    env: Environment | None = None,
+    *,
+    config: Path | None = None,
+    actors: int | None = None,
+    callback: Callback | None = None,
+    listen: str | None = None,
+    token_file: Path | None = None,
+    metrics_listen: str | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains until the run ends. An `out` that holds a run is resumed.
+
+    Under `mpiexec` or `srun`, every rank calls this, takes a role, and gets the same `Run`.
+
+    Args:
+        env: Whatever `--env` takes, or a class, or any function that makes an environment.
+        config: A TOML file of settings, which the keywords override.
+        actors: How many local actors to start where there is no launcher. By default, one for each core.
+        callback: Called as `callback(run, metrics)` after each update, or each `log.every`. The learner waits for it.
+        listen, token_file, metrics_listen: As the command's flags.
+        **settings: Any key of a config, such as `steps="1M"`. A table is a dict, as in `train={"lr": 3e-4}`.
+
+    Raises:
+        Refused: Nothing was trained.
+        Failed: The run ended in an error.
+        KeyboardInterrupt: After Ctrl-C, once the run is saved.
+    """
+    world, training = ranks(), Training(callback)
+    ending = training.ending
+    try:
+        check_keywords(train, settings)
+        if callback is not None and not callable(callback):
+            raise Refused(f"`callback` is {callback!r:.100}\n  fix: pass one function, which takes (run, metrics)")
+        relay = [world.link.fileno()] if world.size > 1 else []
+        greeting = {
+            "settings": config_text({"env": env, **settings}) if world.rank == 0 else "",
+            "ranks": [*relay, world.rank, world.size] if relay else None,
+        }
+        options = flags(
+            python=sys.executable, actors=actors, listen=listen, token_file=token_file, metrics_listen=metrics_listen
+        )
+        training.run(["train", *options, *([path_of(config)] if config else [])], greeting, relay)
+        training.show(bytes(training.output))
+    except BaseException as error:
+        training.raised = error
+    if training.raised is not None:
+        ending.is_refusal = isinstance(training.raised, Refused)
+        ending.error = str(training.raised) if ending.is_refusal else f"rank {world.rank} raised {training.raised!r}"
+    ending = world.agree(ending)
+    if training.raised is not None:
+        raise training.raised
+    ending.check()
+    assert ending.folder
+    return Run._at(ending.folder)
+
+
+def evaluate(
+    path: Path,
+    episodes: int | None = None,
+    *,
+    env: Environment | None = None,
+    seed: int | None = None,
+    sample: bool = False,
+    video: Path | None = None,
+    trust: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Plays a run's policy, a policy file or a checkpoint, and gives what `troupe eval --json` prints.
+
+    Args:
+        episodes: By default, the run's `eval.episodes`.
+        env: Another environment than the run's own.
+        seed: By default, one that gives other episodes than the run's evaluations did.
+        sample: Sample actions as in training, instead of taking the most likely one.
+        video: A .gif or .mp4 file for the first episode.
+        trust: Let a policy file from outside its run's folder run whatever code it names.
+        **settings: Such as `env_args` and `wrappers`.
+    """
+    check_keywords(evaluate, settings)
+    options = flags(
+        json=True, python=sys.executable, episodes=episodes, seed=seed, sample=sample, video=video, trust=trust
+    )
+    result: dict[str, Any] = json.loads(ask(["eval", *options, path_of(path)], config_text({"env": env, **settings})))
+    return result
