@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     """A panel for each workload, with a bar to each trainer's median and a line over its range."""
-    figure, axes = plt.subplots(2, 2, figsize=(11, 5.5), layout="constrained")
+    figure, axes = plt.subplots(3, 2, figsize=(11, 8), layout="constrained")
     for (name, result), axis in zip(results.items(), axes.flat):
         for trainer, runs in result["runs"].items():
             figures = [value for value, _ in runs]
@@ -27,4 +27,6 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
         axis.margins(x=0.12)
         axis.invert_yaxis()
         axis.spines[["top", "right"]].set_visible(False)
+    for axis in axes.flat[len(results) :]:
+        axis.axis("off")
     figure.savefig(path, dpi=85)

@@ -4,12 +4,14 @@ Arguments pick rows by a part of their name. The rows left out keep their last r
 """
 
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
 import matplotlib.pyplot as plt
 
-from measure import OUT, ROOT, troupe
+from measure import OUT, ROOT, TROUPE, measure, settings, troupe
 
 # Environment, algorithm, steps, the least that is acceptable, and published PPO returns of CleanRL and RL Zoo.
 ROWS: list[tuple[str, str, int, float, float | None, float | None]] = [
@@ -24,48 +26,62 @@ ROWS: list[tuple[str, str, int, float, float | None, float | None]] = [
     ("Hopper-v5", "ppo", 1_000_000, 2300, 2383, 2410),
     ("Walker2d-v5", "ppo", 1_000_000, 2500, 2288, 3479),
     ("MiniGrid-DoorKey-5x5-v0", "ppo", 200_000, 0.9, None, 0.96),
+    ("Pendulum-v1", "sac", 20_000, -180, None, None),
+    ("Pendulum-v1", "td3", 20_000, -180, None, None),
+    ("LunarLanderContinuous-v3", "sac", 200_000, 200, None, None),
+    ("HalfCheetah-v5", "sac", 100_000, 4000, None, None),
+    ("HalfCheetah-v5", "td3", 100_000, 4000, None, None),
+    ("CartPole-v1", "dqn", 100_000, 475, None, None),
+    ("Acrobot-v1", "dqn", 100_000, -90, None, None),
+    ("MountainCar-v0", "dqn", 200_000, -130, None, None),
+    ("LunarLander-v3", "dqn", 300_000, 200, None, None),
 ]
-Curve = list[tuple[int, float]]
+SEEDS = range(3)
+# A seed's score, and its training returns by step.
+Result = tuple[float, list[tuple[int, float]]]
 
 
-def curves(env: str, algo: str, steps: int) -> list[Curve]:
-    path = OUT / f"learning-{env}-{algo}.json"
-    if not path.exists() or not sys.argv[1:] or any(part in f"{env} {algo}" for part in sys.argv[1:]):
-        options = ["--env", env, "--algo", algo, "--steps", str(steps), "--python", sys.executable]
-        runs = [troupe([*options, "--seed", str(seed)], launcher=[]).metrics for seed in range(3)]
-        points = [
-            [(line["step"], line["return_mean"]) for line in run if line["return_mean"] is not None] for run in runs
-        ]
-        path.write_text(json.dumps(points))
-    found: list[Curve] = json.loads(path.read_text())
+def result(env: str, algo: str, steps: int, seed: int) -> Result:
+    path = OUT / f"learning-{env}-{algo}-{seed}.json"
+    if not sys.argv[1:] or any(part in f"{env} {algo}" for part in sys.argv[1:]):
+        python, greedy = ["--python", sys.executable], list[float]()
+
+        def evaluate(folder: str) -> None:
+            if algo in ("sac", "td3", "dqn"):
+                played = measure([TROUPE, "eval", folder, "--episodes", "100", "--json", *python])
+                greedy.append(json.loads(played.stdout)["return_mean"])
+
+        # Each run has one core. That changes no weight.
+        options = ["--env", env, "--algo", algo, "--steps", str(steps), "--seed", str(seed), "--actors", "1", *python]
+        metrics = troupe([*options, "--device", "cpu", *settings(train__threads=1)], [], then=evaluate).metrics
+        curve = [(line["step"], line["return_mean"]) for line in metrics if line["return_mean"] is not None]
+        path.write_text(json.dumps([greedy[0] if greedy else curve[-1][1], curve]))
+    found: Result = json.loads(path.read_text()) if path.exists() else (float("nan"), [])
     return found
 
 
 def main() -> None:
     OUT.mkdir(exist_ok=True)
-    figure, axes = plt.subplots(3, 4, figsize=(13, 8), layout="constrained")
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pending = [[pool.submit(result, env, algo, steps, seed) for seed in SEEDS] for env, algo, steps, *_ in ROWS]
+    figure, axes = plt.subplots(5, 4, figsize=(13, 13), layout="constrained")
     print("| environment | steps | mean | seeds 0, 1, 2 | at least | |\n|---|---|---|---|---|---|")
-    misses = 0
-    for (env, algo, steps, least, *published), axis in zip(ROWS, axes.flat):
-        runs, digits = curves(env, algo, steps), 2 if least == 0.9 else 0
-        finals = [run[-1][1] for run in runs]
-        misses += mean(finals) < least
-        each, verdict = (
-            ", ".join(f"{final:.{digits}f}" for final in finals),
-            "ok" if mean(finals) >= least else "MISSED",
-        )
-        print(f"| {env}, {algo} | {steps:,} | {mean(finals):.{digits}f} | {each} | {least} | {verdict} |", flush=True)
-        for seed, run in enumerate(runs):
-            axis.plot(
-                [step / 1e6 for step, _ in run], [y for _, y in run], "C0", lw=1, label=None if seed else "troupe"
-            )
+    misses, is_whole = 0, True
+    for (env, algo, steps, least, *published), futures, axis in zip(ROWS, pending, axes.flat):
+        (scores, curves), digits = zip(*(future.result() for future in futures)), 2 if least == 0.9 else 0
+        verdict = "not run" if not all(curves) else "ok" if mean(scores) >= least else "MISSED"
+        misses, is_whole = misses + (verdict == "MISSED"), is_whole and all(curves)
+        each = ", ".join(f"{score:.{digits}f}" for score in scores)
+        print(f"| {env}, {algo} | {steps:,} | {mean(scores):.{digits}f} | {each} | {least} | {verdict} |", flush=True)
+        for seed, curve in enumerate(curves):
+            axis.plot([x / 1e6 for x, _ in curve], [y for _, y in curve], "C0", lw=1, label=None if seed else "troupe")
         for name, value, colour in zip(["CleanRL", "RL Zoo"], published, ["C1", "C2"]):
             if value is not None:
                 axis.axhline(value, color=colour, ls="--", lw=1, label=name)
         axis.set(title=f"{env}, {algo.upper()}", xlabel="million steps")
-    axes.flat[-1].axis("off")
-    axes.flat[-1].legend(*axes.flat[0].get_legend_handles_labels(), loc="center", title="mean return of 100 episodes")
-    figure.savefig(ROOT / "docs/learning.png", dpi=80)
+    if is_whole:
+        axes.flat[0].legend(title="mean of 100 training episodes")
+        figure.savefig(ROOT / "docs/learning.png", dpi=80)
     sys.exit(bool(misses))
 
 

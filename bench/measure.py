@@ -7,6 +7,7 @@ import select
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,20 +30,17 @@ class Measured:
     metrics: list[dict[str, Any]] = field(default_factory=list)
 
 
-def look(root: Any, threads: dict[str, float] | None) -> int:
-    """The bytes resident in its processes. `threads` gets the CPU seconds of their threads, by name."""
+def look(root: Any) -> int:
+    """The bytes resident in its processes."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error, OSError):
                 total += process.memory_info().rss
-                if threads is not None:
-                    for number, user, system in process.threads():
-                        threads[Path(f"/proc/{number}/comm").read_text().strip()] = user + system
     return total
 
 
-def measure(command: list[str], deadline: float = 3600, threads: dict[str, float] | None = None) -> Measured:
+def measure(command: list[str], deadline: float = 3600) -> Measured:
     # These make OpenBLAS ignore the CPU that it runs on.
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
@@ -53,7 +51,7 @@ def measure(command: list[str], deadline: float = 3600, threads: dict[str, float
         while not select.select([exited], [], [], min(1, 0.25 * (1 + len(memory))))[0]:
             if time.perf_counter() - began > deadline:
                 process.terminate()
-            memory.append(look(process, threads))
+            memory.append(look(process))
         seconds = time.perf_counter() - began
         os.close(exited)
         out.seek(0)
@@ -64,12 +62,17 @@ def measure(command: list[str], deadline: float = 3600, threads: dict[str, float
 
 
 def troupe(
-    options: list[str], launcher: list[str] = MPI, deadline: float = 3600, threads: dict[str, float] | None = None
+    options: list[str],
+    launcher: list[str] = MPI,
+    deadline: float = 3600,
+    then: Callable[[str], object] = str,
 ) -> Measured:
+    """`then` is given the run's folder, before that is removed."""
     with tempfile.TemporaryDirectory() as folder:
-        measured = measure([*launcher, TROUPE, "train", *options, "--out", folder], deadline, threads)
+        measured = measure([*launcher, TROUPE, "train", *options, "--out", folder], deadline)
         measured.summary = json.loads(Path(folder, "summary.json").read_text())
         measured.metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        then(folder)
     return measured
 
 

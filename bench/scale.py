@@ -69,24 +69,6 @@ def large_rollout() -> str:
     return f"4 rollouts of {size / 1e6:.0f} MB: {run.seconds:.1f} s; collected at {size / transfer / 1e6:,.0f} MB/s"
 
 
-def intake() -> str:
-    """With next to no network, what is left is the learner's work that no GPU takes over."""
-    tiny = settings(network__hidden=[], network__convolutions=[[1, 1, 84]], train__epochs=1, train__minibatches=1)
-    parts = []
-    # A step's bytes are its observation's, and 14 for its action, log-probability, reward and flags.
-    for env, envs, size in [("CartPole-v1", "1024", 16 + 14), ("troupe/Frames", "16", 4 * 84 * 84 + 14)]:
-        threads: dict[str, float] = {}
-        options = ["--env", env, "--envs", envs, "--lag", "0", "--steps", "1e10", "--stop-after", "10s", *tiny]
-        run = troupe([*options, *settings(rollout__length=128, train__threads=1)], threads=threads)
-        steps = run.summary["steps"]
-        received, laid_out = steps / threads["dispatch"], steps / sum(line["time"]["learning"] for line in run.metrics)
-        parts.append(
-            f"steps of {size:,} bytes are received at {received:,.0f} a core-second ({received * size / 1e6:,.0f} MB), "
-            f"and prepared at {laid_out:,.0f} ({laid_out * size / 1e6:,.0f} MB)"
-        )
-    return "; ".join(parts)
-
-
 def actors() -> str:
     options = [*SLEEPY, "--lag", "1", "--python", sys.executable]
     one, many = (
@@ -141,7 +123,6 @@ ALL: list[Callable[[], str]] = [
     many_actors,
     large_model,
     large_rollout,
-    intake,
     actors,
     straggler,
     cost_per_step,

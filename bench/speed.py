@@ -1,6 +1,6 @@
 """Runs each workload for troupe and each peer in turn, prints the tables of docs/performance.md and draws its chart.
 
-Arguments pick workloads: cartpole, halfcheetah, pong, solve. Those left out keep their last results.
+Arguments pick workloads: cartpole, halfcheetah, pong, sac, solve. Those left out keep their last results.
 """
 
 import json
@@ -13,15 +13,16 @@ from typing import Any
 
 from chart import draw
 from measure import MPI, OUT, ROOT, Measured, measure, settings, troupe
-from workloads import EPOCHS, MINIBATCHES, SOLVED, WORKLOADS
+from workloads import EPOCHS, MINIBATCHES, SAC_BATCH, SOLVED, WORKLOADS
 
 RUNS, SEEDS = 3, 5
 CORES = len(os.sched_getaffinity(0))
 # For each run, after its warm-up.
-SECONDS = {"cartpole": 4, "halfcheetah": 4, "pong": 10}
+SECONDS = {"cartpole": 4, "halfcheetah": 4, "pong": 10, "sac": 6}
 # Each peer's script and its setups. The first round tries them all, and later ones keep the fastest.
 PEERS = {
     "Stable-Baselines3": ("sb3", ["one", "all"]),
+    "SBX": ("sbx", ["jit"]),
     "rejax": ("rejax", ["jit"]),
     "PufferLib": ("pufferlib", ["one", "all", "workers"]),
     "Sample Factory": ("sample_factory", ["serial", "async"]),
@@ -40,7 +41,9 @@ def peer(name: str, workload: str, setup: str, number: int) -> Measured:
 
 
 def peers_of(workload: str) -> list[str]:
-    return [name for name in PEERS if (name, workload) not in LEFT_OUT]
+    if workload == "sac":
+        return ["Stable-Baselines3", "SBX"]
+    return [name for name in PEERS if name != "SBX" and (name, workload) not in LEFT_OUT]
 
 
 def limits(name: str) -> dict[str, float]:
@@ -57,8 +60,10 @@ def limits(name: str) -> dict[str, float]:
 def options_for(name: str) -> list[str]:
     work = WORKLOADS[name]
     options = ["--env", work.env, "--envs", str(work.envs), "--steps", "1e9", "--stop-after", str(1.8 * SECONDS[name])]
-    options += ["--device", "cpu", "--python", sys.executable]
-    options += settings(rollout__length=work.length, train__epochs=EPOCHS, train__minibatches=MINIBATCHES)
+    options += ["--device", "cpu", "--python", sys.executable, *settings(rollout__length=work.length)]
+    if name == "sac":
+        return options + settings(algo="sac", preset="none", replay__start=0, replay__batch=SAC_BATCH)
+    options += settings(train__epochs=EPOCHS, train__minibatches=MINIBATCHES)
     if name != "pong":
         # The noise is the peers' too: how the robot moves decides what its steps cost.
         options += settings(network__hidden=[64, 64], network__activation="tanh", network__log_std_init=0)

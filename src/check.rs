@@ -48,7 +48,7 @@ fn environment(program: &Troupe, torch: &Torch, config: &Config, environments: &
     let spaces = environments.spaces().expect("an instance was made").clone();
     let request = || encoder_request(config, &spaces, Rules::NEWEST, None);
     let encoder = config.network.encoder.as_ref().map(|_| torch.encoder(config, request(), None)).transpose()?;
-    let network = Network::around(encoder, &spaces, &config.network, Rules::NEWEST, &program.networks)?;
+    let network = Network::of(config, encoder, &spaces, Rules::NEWEST, &program.networks)?;
     let first = first.play(environments, None, None)?;
     say::result(format_args!("{} (preset {})\nspaces: {spaces}", config.env, config.preset))?;
     network.notes().iter().try_for_each(say::result)?;

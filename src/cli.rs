@@ -152,7 +152,7 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub environment: Environment,
-    /// ppo, appo or impala [default: ppo]
+    /// ppo, appo, impala, sac, td3 or dqn [default: ppo]
     #[arg(long, value_name = "A")]
     algo: Option<String>,
     /// Environment steps over all actors, as in 1M or 1e6

@@ -56,10 +56,11 @@ struct Gpu {
 }
 
 /// Runs an update with every kind of layer, first plainly and then in `mode`, and holds each to the CPU's.
-fn self_check(cuda: Cuda, mode: Mode) -> Result<Gpu> {
+fn self_check(cuda: Cuda, mode: Mode, replays: bool) -> Result<Gpu> {
     let run = |trial: &Trial, mode| trial.run(&|plan, _| Ok(Box::new(Native::new(cuda.with(mode), plan)?)));
     let mut fallback = None;
-    for trial in Trial::of_every_layer(&on_cpu)? {
+    let replaying = replays.then(|| Trial::of_replay(&on_cpu)).transpose()?;
+    for trial in Trial::of_every_layer(&on_cpu)?.into_iter().chain(replaying) {
         let expected = trial.run(&on_cpu)?;
         run(&trial, Mode::PLAIN)?.agree_with(&expected, 1e-3)?;
         if mode != Mode::PLAIN && fallback.is_none() {
@@ -105,7 +106,7 @@ impl<'a> Device<'a> {
             self.torch.encoder(config, encoder_request(config, spaces, rules, directory), seed)
         };
         let encoder = config.network.encoder.as_ref().map(make).transpose()?;
-        Network::around(encoder, spaces, &config.network, rules, &program.networks)
+        Network::of(config, encoder, spaces, rules, &program.networks)
     }
 
     /// Takes hold of the role's GPU, unless another job has filled it or keeps it to itself.
@@ -121,8 +122,8 @@ impl<'a> Device<'a> {
         Ok(())
     }
 
-    /// The role's GPU, if it has one. The first call's `mode` holds.
-    fn gpu(&self, mode: Mode) -> Result<Option<&Gpu>, Refusal> {
+    /// The role's GPU, if it has one. The first call's arguments hold.
+    fn gpu(&self, mode: Mode, replays: bool) -> Result<Option<&Gpu>, Refusal> {
         if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
             let refusal = |what: &str, error: anyhow::Error| {
                 let fix = "see what nvidia-smi says of the card; use another, or --device cpu";
@@ -131,7 +132,8 @@ impl<'a> Device<'a> {
             let context = self.context.take().map_or_else(Context::open, Ok);
             let cuda = context.and_then(|context| Cuda::open(context, self.folders));
             let cuda = cuda.map_err(|error| refusal("cannot be used", error))?;
-            let gpu = self_check(cuda, mode).map_err(|error| refusal("fails its self-check against the CPU", error))?;
+            let gpu = self_check(cuda, mode, replays)
+                .map_err(|error| refusal("fails its self-check against the CPU", error))?;
             self.gpu.get_or_init(|| gpu);
         }
         Ok(self.gpu.get())
@@ -145,7 +147,9 @@ impl<'a> Device<'a> {
             return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
         }
         let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
-        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else { return Ok(None) };
+        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs }, config.algo.replays())? else {
+            return Ok(None);
+        };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
         let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
             return Ok(Some(GpuMode { precision: train.precision, graphs: train.graphs, fallback: None }));
@@ -159,7 +163,7 @@ impl<'a> Device<'a> {
     }
 
     fn engine(&self, plan: &Plan, network: &Network, by_candle: bool) -> Result<Box<dyn Engine>> {
-        Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
+        Ok(match (self.gpu(Mode::PLAIN, false)?, by_candle) {
             (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
             (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
             (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),

@@ -113,7 +113,7 @@ pub fn supervise_learner(
     say::note(format_args!(
         "{} with {} (preset {}), {} × {} steps per update, lag {}, seed {}; listening on {}; writing to {}",
         config.env,
-        format!("{:?}", config.algo).to_uppercase(),
+        config.algo,
         config.preset,
         say::count(config.envs, "environment"),
         config.rollout.length,

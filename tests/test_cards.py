@@ -130,9 +130,9 @@ def test_the_gpu_kit_runs_with_no_mpi_and_a_missing_pytorch_loses_no_other_resul
     Path("more/nvidia-smi").chmod(0o755)
     process, outcomes = run_kit("")
     others = dict.fromkeys(["mpi", "memcheck", "racecheck"], "note")
-    others |= {f"pytorch_{workload}": "FAILED" for workload in ["mlp", "cnn", "large_cnn", "lstm"]}
-    assert len(outcomes) == 17 and outcomes == dict.fromkeys(outcomes, "ok") | others, process.out
-    assert process.popen.returncode == 1 and process.out.count("samples/s") == 4
+    others |= {f"pytorch_{workload}": "FAILED" for workload in ["mlp", "cnn", "large_cnn", "lstm", "sac"]}
+    assert len(outcomes) == 19 and outcomes == dict.fromkeys(outcomes, "ok") | others, process.out
+    assert process.popen.returncode == 1 and process.out.count("samples/s") == 5
     assert "mpi" not in Process("kit/troupe", program="ldd").ends().out
     assert sum(path.stat().st_size for path in Path("kit").rglob("*")) < 64 << 20
 

@@ -32,7 +32,7 @@ def named(value, path=()):
     return {name: leaf for key, inner in items for name, leaf in named(inner, (*path, str(key))).items()}
 
 
-def agree(run, rows=20):
+def agree(run, rows=20, has_value=True):
     """Holds `predict`, one by one and as a batch, `to_torch` and the ONNX file to each other."""
     policy = troupe.load(run.path)
     Process(f"export {run.path} --onnx policy.onnx").ends()
@@ -74,7 +74,13 @@ def agree(run, rows=20):
     module = copy.deepcopy(policy.to_torch())
     result = module(batch, state, masks)
     check(*(result if state is not None else (result, None)))
-    np.testing.assert_allclose(module.value(batch, state).detach(), policy.value(batch, state), atol=1e-5, rtol=1e-5)
+    if has_value:
+        np.testing.assert_allclose(
+            module.value(batch, state).detach(), policy.value(batch, state), atol=1e-5, rtol=1e-5
+        )
+    else:
+        with pytest.raises(ValueError, match="critics"):
+            policy.value(batch, state)
     return policy
 
 

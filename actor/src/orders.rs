@@ -240,7 +240,7 @@ impl<'a> Actor<'a> {
         held.iter_mut().for_each(|held| self.environments.catch_up(&mut held.group, due));
         let first_step = collect.rollout * self.config.rollout.length as u64;
         let steps = first_step..first_step + self.config.rollout.length as u64;
-        rollout::collect(&mut held, &mut self.environments, acting, self.config.seed, steps, &self.link.is_over)?;
+        rollout::collect(&mut held, &mut self.environments, acting, self.config, steps, &self.link.is_over)?;
         self.pass_on_notices();
         for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease)) {
             if let (Some(mut trajectory), Ok(())) = (held.finish(&self.environments), self.link.check()) {

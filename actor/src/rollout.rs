@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use troupe_common::actions::ActionLayout;
+use troupe_common::config::{Algorithm, Config};
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::trajectory::{ActorTime, Trajectory};
 use troupe_envs::{Environments, Group};
@@ -18,6 +20,7 @@ pub struct Held {
     trajectory: Trajectory,
     observations: Vec<u8>,
     cut_observations: Vec<u8>,
+    cut_masks: Vec<u8>,
 }
 
 /// A snapshot is the environments' own, then the memory, then the number of bytes in that as a u64.
@@ -39,6 +42,7 @@ impl Held {
             trajectory: Trajectory::default(),
             observations: Vec::new(),
             cut_observations: Vec::new(),
+            cut_masks: Vec::new(),
         }
     }
 
@@ -73,17 +77,29 @@ impl Held {
         }
         self.observations.extend_from_slice(&group.observations);
         t.masks.extend_from_slice(&group.masks);
-        t.actions.extend_from_slice(&group.samples);
         Ok(())
+    }
+
+    /// Replaces each action by a random one, with this chance.
+    fn explore(&mut self, actions: &ActionLayout, chance: f64, seed: u64, step: u64) {
+        let Group { indices, samples, masks, .. } = &mut self.group;
+        for (i, sample) in samples.chunks_exact_mut(actions.width()).enumerate() {
+            let mut rng = Rng::at(seed, Purpose::Exploration, &[(indices.start + i) as u64, step]);
+            if f64::from(rng.unit()) < chance {
+                actions.uniform(&masks[i * actions.mask_width..][..actions.mask_width], &mut rng, sample);
+            }
+        }
     }
 
     fn record(&mut self, state_width: usize) {
         let (group, t) = (&mut self.group, &mut self.trajectory);
+        t.actions.extend_from_slice(&group.samples);
         t.rewards.extend(group.rewards.iter().map(|&reward| reward as f32));
         t.terminated.extend_from_slice(&group.terminated);
         t.truncated.extend_from_slice(&group.truncated);
         t.episodes.append(&mut group.episodes);
         self.cut_observations.extend_from_slice(&group.cut_observations);
+        self.cut_masks.extend_from_slice(&group.cut_masks);
         for (state, (&terminated, &truncated)) in
             self.states.chunks_exact_mut(state_width.max(1)).zip(group.terminated.iter().zip(&group.truncated))
         {
@@ -105,7 +121,10 @@ impl Held {
         let snapshot =
             environments.save(&self.group).map(|own| [&own, states, &(states.len() as u64).to_le_bytes()].concat());
         self.observations.extend_from_slice(&self.group.observations);
+        let end_masks = environments.gives_cut_masks().then(|| [&self.group.masks[..], &self.cut_masks].concat());
+        self.cut_masks.clear();
         Some(Trajectory {
+            end_masks: end_masks.unwrap_or_default(),
             observations: std::mem::take(&mut self.observations).into(),
             cut_observations: std::mem::take(&mut self.cut_observations).into(),
             last_states: self.states.clone(),
@@ -125,12 +144,22 @@ fn act(held: &mut [&mut Held], acting: &mut Acting, seed: u64, step: u64) -> Res
     held.iter_mut().try_for_each(|held| held.accept(&mut decisions))
 }
 
+/// The chance of a random action at this step of the run, beyond the policy's own sampling.
+fn chance_to_explore(config: &Config, step: u64) -> f64 {
+    match config.algo {
+        _ if config.is_warming_up(step) => 1.0,
+        // The policy has the final ε in it.
+        Algorithm::Dqn => (config.epsilon(step) - config.explore.end) / (1.0 - config.explore.end),
+        _ => 0.0,
+    }
+}
+
 /// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
 pub fn collect(
     held: &mut [&mut Held],
     environments: &mut Environments,
     acting: &mut Acting,
-    seed: u64,
+    config: &Config,
     steps: Range<u64>,
     abandon: &AtomicBool,
 ) -> Result<()> {
@@ -145,7 +174,11 @@ pub fn collect(
     let mut well: Vec<&mut Held> = held.iter_mut().map(|held| &mut **held).collect();
     well.retain(|held| held.group.fault.is_none());
     for step in steps.take_while(|_| !abandon.load(Ordering::Relaxed)) {
-        well.chunks_mut(together).try_for_each(|held| act(held, acting, seed, step))?;
+        well.chunks_mut(together).try_for_each(|held| act(held, acting, config.seed, step))?;
+        let chance = chance_to_explore(config, step * config.envs as u64);
+        if chance > 0.0 {
+            well.iter_mut().for_each(|held| held.explore(&acting.network.actions, chance, config.seed, step));
+        }
         time.inference += lap();
         environments.step(&mut well.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
         well.retain(|held| held.group.fault.is_none());

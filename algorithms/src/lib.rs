@@ -3,10 +3,16 @@
 //! This crate knows nothing of devices, the wire or files.
 
 mod appo;
+mod dqn;
 mod impala;
+mod off_policy;
 pub mod on_policy;
 pub mod ppo;
+mod replay;
+mod rewards;
+mod sac;
 mod store;
+mod td3;
 pub mod trial;
 
 use std::ops::Range;
@@ -18,7 +24,9 @@ use troupe_common::parts::Parts;
 use troupe_common::trajectory::Trajectory;
 use troupe_policy::{MakeEngine, Policy, Scaling};
 
+use self::off_policy::OffPolicy;
 use self::on_policy::OnPolicy;
+pub use self::replay::transition_bytes;
 pub use self::store::{Packed, Packer};
 
 /// One group's rollout, as an update gets it.
@@ -53,6 +61,11 @@ pub trait Algorithm {
 
     fn gradient_steps(&self) -> u64;
 
+    /// What a transition takes on average in its replay buffer, once enough are there to tell.
+    fn transition_bytes(&self) -> Option<f64> {
+        None
+    }
+
     /// Adds all that a resume needs, but for the policy and the count of gradient steps.
     fn save(&self, parts: &mut Parts) -> Result<()>;
 
@@ -62,9 +75,12 @@ pub trait Algorithm {
 /// The config's algorithm, starting from this policy.
 pub fn make(config: &Config, policy: Policy, engine: MakeEngine) -> Result<Box<dyn Algorithm>> {
     let train = &config.train;
-    Ok(Box::new(match config.algo {
-        config::Algorithm::Ppo => OnPolicy::new(&ppo::Ppo(train), config, policy, engine)?,
-        config::Algorithm::Appo => OnPolicy::new(&appo::Appo(train), config, policy, engine)?,
-        config::Algorithm::Impala => OnPolicy::new(&impala::Impala(train), config, policy, engine)?,
-    }))
+    Ok(match config.algo {
+        config::Algorithm::Ppo => Box::new(OnPolicy::new(&ppo::Ppo(train), config, policy, engine)?),
+        config::Algorithm::Appo => Box::new(OnPolicy::new(&appo::Appo(train), config, policy, engine)?),
+        config::Algorithm::Impala => Box::new(OnPolicy::new(&impala::Impala(train), config, policy, engine)?),
+        config::Algorithm::Sac => Box::new(OffPolicy::new(sac::sac, config, policy, engine)?),
+        config::Algorithm::Td3 => Box::new(OffPolicy::new(td3::td3, config, policy, engine)?),
+        config::Algorithm::Dqn => Box::new(OffPolicy::new(dqn::dqn, config, policy, engine)?),
+    })
 }

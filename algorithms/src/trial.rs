@@ -81,7 +81,7 @@ fn trajectory(acting: &mut Acting, envs: usize, length: usize, rng: &mut Rng) ->
 
 impl Trial {
     pub fn new(spaces: &Spaces, config: Config, acting_engine: MakeEngine) -> Result<Self> {
-        let network = Arc::new(Network::new(spaces, &config.network, Rules::NEWEST, &[])?);
+        let network = Arc::new(Network::of(&config, None, spaces, Rules::NEWEST, &[])?);
         let shape = network.trajectory_shape(config.rollout.length);
         let mut rng = Rng::at(config.seed, Purpose::Check, &[]);
         let mut policy = Policy::untrained(network, config.seed, config.normalize.observations);
@@ -132,6 +132,18 @@ impl Trial {
 
     pub fn run(&self, engine: MakeEngine) -> Result<Findings> {
         self.update(&mut *crate::make(&self.config, self.policy.clone(), engine)?)
+    }
+
+    /// A few gradient steps with critics, target networks and layer normalisation.
+    pub fn of_replay(acting_engine: MakeEngine) -> Result<Self> {
+        let vector = Space::vector(&[-1.0; 3], &[1.0; 3]);
+        let text = "algo = 'sac'\npreset = 'none'\nrollout.length = 3\nnetwork = { hidden = [17], layer_norm = true }\n\
+            replay = { start = 0, batch = 9, ratio = 0.25 }\ntrain = { lr = 0.01, tau = 0.5 }";
+        Self::new(
+            &Spaces::new(vector.clone(), vector),
+            Config::from_toml(text, "the self-check's config")?,
+            acting_engine,
+        )
     }
 
     /// Small networks that have every kind of layer, both for troupe's own products and for cuBLAS's.

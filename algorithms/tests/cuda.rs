@@ -12,7 +12,7 @@ use troupe_graph::{CandleDevice, Native};
 use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
 use troupe_kernels::{Buffer, Delivery, Kernels};
 
-use self::cases::{config, expect_agreement, on_cpu, random};
+use self::cases::{config, expect_agreement, on_cpu, random, replaying};
 
 const LOADED: &str = "TROUPE_TEST_LOADED_CUDA";
 const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true };
@@ -53,8 +53,7 @@ fn run(trial: &Trial, cuda: &Cuda, mode: Mode) -> Result<Findings> {
 #[test]
 fn whole_updates_match_autograd_and_graphs_change_no_bit() {
     let Some(cuda) = gpu(&[]) else { return };
-    for seed in 0..24 {
-        let trial = random(seed);
+    for (seed, trial) in (0..24).map(random).chain((0..9).map(replaying)).enumerate() {
         let expected =
             trial.run(&|plan, network| Ok(Box::new(network.candle_engine(plan, CandleDevice::Cpu)?))).unwrap();
         let plain = run(&trial, &cuda, Mode::PLAIN).unwrap();
@@ -67,7 +66,7 @@ fn whole_updates_match_autograd_and_graphs_change_no_bit() {
 #[test]
 fn every_layer_matches_the_cpu() {
     let Some(cuda) = gpu(&["barriers", "graphs", "products"]) else { return };
-    for trial in Trial::of_every_layer(&on_cpu).unwrap() {
+    for trial in Trial::of_every_layer(&on_cpu).unwrap().into_iter().chain([Trial::of_replay(&on_cpu).unwrap()]) {
         expect_agreement(run(&trial, &cuda, CAPTURED), &trial.run(&on_cpu).unwrap(), trial.config.algo);
     }
 }

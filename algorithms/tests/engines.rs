@@ -9,7 +9,7 @@ use troupe_graph::{CandleDevice, Native};
 use troupe_kernels::cpu::{Cpu, Isa};
 use troupe_policy::Manner;
 
-use self::cases::{config, expect_agreement, image, on_cpu, random};
+use self::cases::{config, expect_agreement, image, on_cpu, random, replaying};
 
 fn matches_autograd(trial: &Trial, name: u64) {
     let expected = trial.run(&|plan, network| Ok(Box::new(network.candle_engine(plan, CandleDevice::Cpu)?))).unwrap();
@@ -25,6 +25,7 @@ fn matches_autograd(trial: &Trial, name: u64) {
 #[test]
 fn every_instruction_set_matches_autograd_on_random_runs() {
     (0..90).for_each(|seed| matches_autograd(&random(seed), seed));
+    (0..45).for_each(|seed| matches_autograd(&replaying(seed), 100 + seed));
 }
 
 /// Large layers take several passes, and look ahead. These have them in each shape of product.
@@ -78,5 +79,9 @@ fn threads_change_no_bit() {
         let trial = Trial::new(&policy.network.spaces, config, &on_cpu).unwrap();
         let run = |threads| trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::new(threads)?, plan)?))).unwrap();
         assert!(run(2) == run(1) && run(5) == run(1), "seed {seed}");
+        let mut trial = replaying(seed);
+        trial.config.replay.batch = 300;
+        let run = |threads| trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::new(threads)?, plan)?))).unwrap();
+        assert!(run(3) == run(1), "seed {seed}, replaying");
     }
 }

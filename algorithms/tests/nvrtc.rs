@@ -32,6 +32,7 @@ fn printed_kernels_compile_with_no_spill() {
         (vector(4), Space::discrete(2), "network.memory = 'lstm'"),
         (vector(4), Space::MultiDiscrete { shape: vec![9], n: (12..21).collect(), start: vec![0; 9] }, ""),
         (vector(348), vector(17), "algo = 'appo'"),
+        (vector(17), vector(6), "algo = 'sac'\nnetwork.layer_norm = true"),
         (image(&[4, 84, 84]), Space::discrete(18), "network = { hidden = [512], shared = true }"),
     ];
     let usual = usual.map(|(observation, action, more)| {
@@ -43,7 +44,7 @@ fn printed_kernels_compile_with_no_spill() {
         sources.borrow_mut().push(troupe_graph::cuda_source(plan));
         on_cpu(plan, network)
     };
-    for trial in usual.into_iter().chain([3, 4].map(random)) {
+    for trial in usual.into_iter().chain([3, 4].map(random)).chain([1, 5].map(cases::replaying)) {
         trial.policy.acting(&note).unwrap();
         troupe_algorithms::make(&trial.config, trial.policy, &note).unwrap();
     }

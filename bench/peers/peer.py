@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from statistics import mean
 from typing import Any
 
-from workloads import SOLVED
+from workloads import SAC_BATCH, SOLVED, WORKLOADS
 
 NAME, SETUP, NUMBER = sys.argv[1], sys.argv[2], int(sys.argv[3])
 CORES = len(os.sched_getaffinity(0))
@@ -35,6 +35,16 @@ def print_rate(update: Callable[[], object], steps: int) -> None:
         update()
         updates += 1
     print(updates * steps / (time.perf_counter() - began))
+
+
+def print_sac_rate(sac: Any) -> None:
+    """Takes the class of Stable-Baselines3, or one with its arguments."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    work = WORKLOADS["sac"]
+    schedule = {"train_freq": work.length, "gradient_steps": work.batch, "learning_starts": 0}
+    model = sac("MlpPolicy", make_vec_env(work.env, work.envs), batch_size=SAC_BATCH, device="cpu", **schedule)
+    print_rate(lambda: model.learn(work.batch, reset_num_timesteps=False), work.batch)
 
 
 def is_solved(returns: Iterable[float]) -> bool:

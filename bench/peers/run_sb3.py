@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from peers.peer import CORES, NAME, NUMBER, SETUP, ZOO, is_solved, print_rate, print_solved
+from peers.peer import CORES, NAME, NUMBER, SETUP, ZOO, is_solved, print_rate, print_sac_rate, print_solved
 from workloads import EPOCHS, MINIBATCHES, WORKLOADS
 
 
@@ -49,4 +49,4 @@ def throughput() -> None:
 
 
 torch.set_num_threads(1 if SETUP == "one" else CORES)
-solve() if NAME == "solve" else throughput()
+{"solve": solve, "sac": lambda: print_sac_rate(SAC)}.get(NAME, throughput)()

@@ -106,6 +106,22 @@ impl ActionLayout {
         }
     }
 
+    /// As [`ActionLayout::random`], with each real uniform between its bounds.
+    pub fn uniform(&self, mask: &[u8], rng: &mut Rng, sample: &mut [f32]) {
+        self.random(mask, rng, sample);
+        for (_, sample) in self.components.iter().zip(sample).filter(|(own, _)| matches!(own, Component::Real { .. })) {
+            *sample = rng.between(-1.0, 1.0) as f32;
+        }
+    }
+
+    /// Whether every component is a real that samples from −1 to 1 span.
+    pub fn are_bounded_reals(&self) -> bool {
+        let is_near = |bound: f32| f64::from(bound) <= WIDEST_SCALED_BOUND;
+        self.components
+            .iter()
+            .all(|own| matches!(*own, Component::Real { low, high, .. } if is_near(-low) && is_near(high)))
+    }
+
     /// Turns the policy's sample into what the environment is given: reals scaled and clipped.
     #[inline]
     pub fn fit(&self, sample: &[f32], action: &mut [f32]) {

@@ -1,16 +1,37 @@
 //! What an algorithm keeps in a checkpoint, by name.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
 
+/// Bytes that never change, so that checkpoints can share them with each other and with the run.
+pub struct Block {
+    pub bytes: Vec<u8>,
+    sum: OnceLock<String>,
+}
+
+impl Block {
+    pub fn new(bytes: Vec<u8>) -> Arc<Self> {
+        Arc::new(Self { bytes, sum: OnceLock::new() })
+    }
+
+    /// It is worked out once, by the first thread that wants it.
+    pub fn sum(&self) -> &str {
+        self.sum.get_or_init(|| crate::sha256(&self.bytes))
+    }
+}
+
 #[derive(Clone, Default)]
-pub struct Parts(pub BTreeMap<String, Bytes>);
+pub struct Parts {
+    pub named: BTreeMap<String, Bytes>,
+    pub blocks: BTreeMap<String, Vec<Arc<Block>>>,
+}
 
 impl Parts {
     pub fn put(&mut self, name: impl Into<String>, bytes: impl Into<Bytes>) {
-        self.0.insert(name.into(), bytes.into());
+        self.named.insert(name.into(), bytes.into());
     }
 
     pub fn put_floats(&mut self, name: impl Into<String>, floats: &[f32]) {
@@ -18,11 +39,11 @@ impl Parts {
     }
 
     pub fn take(&mut self, name: &str) -> Result<Bytes> {
-        self.0.remove(name).with_context(|| format!("it has no `{name}`"))
+        self.named.remove(name).with_context(|| format!("it has no `{name}`"))
     }
 
     pub fn floats(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let bytes = self.0.get(name).filter(|bytes| bytes.len() == 4 * len);
+        let bytes = self.named.get(name).filter(|bytes| bytes.len() == 4 * len);
         Ok(bytemuck::pod_collect_to_vec(
             bytes.with_context(|| format!("the checkpoint has no `{name}` of {len} numbers"))?,
         ))

@@ -11,6 +11,10 @@ pub enum Purpose {
     Evaluation = 6,
     /// The seed of `troupe eval`, whose episodes must not be those that picked the best policy.
     FreshEpisodes = 7,
+    Exploration = 8,
+    /// The transitions of a gradient step, and then its noise.
+    Replay = 9,
+    Critics = 10,
 }
 
 /// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.
@@ -57,6 +61,19 @@ impl Rng {
         ((u128::from(self.next_u64()) * n as u128) >> 64) as usize
     }
 
+    /// Two standard normals, by Marsaglia's polar method, for little more than the cost of one logarithm.
+    #[inline]
+    pub fn normals(&mut self) -> [f32; 2] {
+        loop {
+            let [x, y] = [2.0 * self.unit() - 1.0, 2.0 * self.unit() - 1.0];
+            let square = x * x + y * y;
+            if square > 0.0 && square < 1.0 {
+                let factor = (-2.0 * square.ln() / square).sqrt();
+                return [x * factor, y * factor];
+            }
+        }
+    }
+
     /// Standard normal, by the Box-Muller transform.
     #[inline]
     pub fn normal(&mut self) -> f32 {
@@ -88,9 +105,11 @@ mod tests {
 
     #[test]
     fn the_first_draws_of_neighbouring_streams_are_standard_normal() {
-        let draws: Vec<f64> =
-            (0..100_000).map(|step| Rng::at(0, Purpose::Action, &[3, step]).normal().into()).collect();
-        let moment = |power| draws.iter().map(|x| x.powi(power)).sum::<f64>() / draws.len() as f64;
-        assert!(moment(1).abs() < 0.02 && (moment(2) - 1.0).abs() < 0.02 && (moment(4) - 3.0).abs() < 0.1);
+        for draw in [Rng::normal, |rng: &mut Rng| rng.normals().iter().sum::<f32>() / 2f32.sqrt()] {
+            let draws: Vec<f64> =
+                (0..100_000).map(|step| draw(&mut Rng::at(0, Purpose::Action, &[3, step])).into()).collect();
+            let moment = |power| draws.iter().map(|x| x.powi(power)).sum::<f64>() / draws.len() as f64;
+            assert!(moment(1).abs() < 0.02 && (moment(2) - 1.0).abs() < 0.02 && (moment(4) - 3.0).abs() < 0.1);
+        }
     }
 }

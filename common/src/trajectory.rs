@@ -69,6 +69,8 @@ pub struct Trajectory {
     /// The last observation of each episode that was truncated and not terminated, in step order.
     pub cut_observations: Bytes,
     pub masks: Vec<u8>,
+    /// Those of the last observations, and then of the cut ones. Empty unless the algorithm needs them.
+    pub end_masks: Vec<u8>,
     /// Each environment's memory before the first step.
     pub first_states: Vec<f32>,
     /// The memory that goes with each cut observation.
@@ -148,7 +150,7 @@ impl TrajectoryShape {
 
     /// A size that no honest trajectory of `envs` environments exceeds.
     pub fn most_bytes(&self, envs: usize) -> usize {
-        let ending = self.row_bytes + 4 * self.state_width + Self::EPISODE_BYTES;
+        let ending = self.row_bytes + self.actions.mask_width + 4 * self.state_width + Self::EPISODE_BYTES;
         let positions: usize = self.stacks.iter().map(|stack| 8 * stack.planes).sum();
         self.usual_bytes(envs) + envs * ((self.length + 1) * (ending + positions) + Self::SNAPSHOT_BYTES)
     }
@@ -201,6 +203,9 @@ impl TrajectoryShape {
             t.terminated.iter().zip(&t.truncated).filter(|(terminated, truncated)| **terminated | **truncated != 0);
         expect("episodes", t.episodes.len(), endings.count())?;
         expect("masks", t.masks.len(), steps * self.actions.mask_width)?;
+        if !t.end_masks.is_empty() {
+            expect("end_masks", t.end_masks.len(), (envs + cuts) * self.actions.mask_width)?;
+        }
         for (field, values, wanted) in [
             ("actions", &t.actions, steps * self.actions.width()),
             ("log_probs", &t.log_probs, steps),

@@ -48,6 +48,8 @@ pub(crate) struct Contract {
     pub spaces: Spaces,
     pub row_bytes: usize,
     pub actions: ActionLayout,
+    /// Bytes of mask that come with a cut observation.
+    pub cut_mask_width: usize,
     observations: ObservationCheck,
 }
 
@@ -58,6 +60,7 @@ impl Contract {
             spaces: spaces.clone(),
             row_bytes: spaces.observation.row_bytes(),
             actions: ActionLayout::new(spaces),
+            cut_mask_width: 0,
             observations: ObservationCheck::new(spaces.observation.leaves()),
         })
     }
@@ -76,6 +79,8 @@ pub struct Group {
     pub truncated: Vec<u8>,
     /// The last observation of each episode that the last step truncated and did not terminate.
     pub cut_observations: Vec<u8>,
+    /// Their masks, where those are wanted.
+    pub cut_masks: Vec<u8>,
     /// The episodes that the last step ended.
     pub episodes: Vec<Episode>,
     /// Once set, the group can only be closed.
@@ -168,6 +173,7 @@ impl Group {
             &mut self.terminated,
             &mut self.truncated,
             &mut self.cut_observations,
+            &mut self.cut_masks,
         ] {
             bytes.clear();
         }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use troupe_common::calls::Call;
-use troupe_common::config::Config;
+use troupe_common::config::{Algorithm, Config};
 use troupe_common::origin::{Details, Rules};
 use troupe_common::space::Spaces;
 
@@ -90,11 +90,17 @@ struct Findings {
     details: Details,
 }
 
+/// DQN's target takes the best legal action there. No other run asks an environment for the mask of an episode's end.
+fn wants_cut_masks(config: &Config) -> bool {
+    config.algo == Algorithm::Dqn
+}
+
 /// One run's environment, held to its contract at every step.
 pub struct Environments {
     name: String,
     host: Box<dyn Host>,
     contract: Option<Contract>,
+    wants_cut_masks: bool,
 }
 
 impl Environments {
@@ -112,12 +118,16 @@ impl Environments {
             let what = format!("cannot use the environment {}: {what}", config.env.replace(char::is_control, "?"));
             Fault { kind: FaultKind::Unusable, what, ..fault }
         })?;
-        Ok(Self { name: config.env.clone(), host, contract: None })
+        Ok(Self { name: config.env.clone(), host, contract: None, wants_cut_masks: wants_cut_masks(config) })
     }
 
     /// Known once an instance has been made.
     pub fn spaces(&self) -> Option<&Spaces> {
         self.contract.as_ref().map(|contract| &contract.spaces)
+    }
+
+    pub fn gives_cut_masks(&self) -> bool {
+        self.wants_cut_masks
     }
 
     /// Known once an instance has been made. `None` for an environment in Rust.
@@ -135,6 +145,9 @@ impl Environments {
         self.host.open(groups);
         for group in groups.iter_mut().filter(|group| group.fault.is_none()) {
             group.fault = group.admit(&mut self.contract).err();
+        }
+        if let Some(contract) = self.contract.as_mut().filter(|_| self.wants_cut_masks) {
+            contract.cut_mask_width = contract.actions.mask_width;
         }
         for group in groups {
             // What has never worked here will not be cured by trying again.

@@ -190,12 +190,16 @@ fn observe(env: &impl Env, rows: &mut Vec<u8>, contract: &Contract) -> Result<()
 }
 
 #[inline]
-fn view(env: &impl Env, group: &mut Group, contract: &Contract) -> Result<(), Fault> {
-    if contract.spaces.masked {
-        let before = group.masks.len();
-        group.masks.resize(before + contract.actions.mask_width, 1);
-        env.mask(&mut group.masks[before..]);
+fn mask(env: &impl Env, masks: &mut Vec<u8>, width: usize) {
+    if width > 0 {
+        let before = masks.len();
+        masks.resize(before + width, 1);
+        env.mask(&mut masks[before..]);
     }
+}
+
+fn view(env: &impl Env, group: &mut Group, contract: &Contract) -> Result<(), Fault> {
+    mask(env, &mut group.masks, contract.actions.mask_width);
     observe(env, &mut group.observations, contract)
 }
 
@@ -249,6 +253,7 @@ impl<E: Env> Host for Native<E> {
                     group.record(step.reward, step.terminated, step.truncated, Vec::new());
                     if step.truncated && !step.terminated {
                         observe(env, &mut group.cut_observations, contract)?;
+                        mask(env, &mut group.cut_masks, contract.cut_mask_width);
                     }
                     if step.terminated || step.truncated {
                         self.cursor.enter(group.indices.start + i, false);

@@ -124,6 +124,12 @@ pub(crate) enum Action {
     Pass(usize),
     /// With the first of the scalars that hold its `AdamStep`.
     Adam(Parameters, Scalar),
+    /// Moves `follower` this share of the way to `leader`.
+    Follow {
+        follower: Parameters,
+        leader: Parameters,
+        share: f32,
+    },
 }
 
 #[derive(Clone)]
@@ -181,7 +187,12 @@ impl Plan {
         Parameters(self.shapes.len() - 1)
     }
 
-    pub(crate) fn len(&self, parameters: Parameters) -> usize {
+    /// Another vector of the same tensors.
+    pub fn parameters_like(&mut self, other: Parameters) -> Parameters {
+        self.parameters(self.shapes[other.0].clone())
+    }
+
+    pub fn len(&self, parameters: Parameters) -> usize {
         self.shapes[parameters.0].iter().map(|shape| shape.iter().product::<usize>()).sum()
     }
 
@@ -248,6 +259,11 @@ impl TaskBuilder<'_> {
         let totals = self.plan.column(Totals::WORDS);
         let summaries = self.pass(Vec::new(), summaries, Some(Loss { value: loss, parameters, totals }));
         (Summary { totals, index: 0 }.get(Statistic::Norm), summaries)
+    }
+
+    /// Moves `follower` this share of the way to `leader`.
+    pub fn follow(&mut self, follower: Parameters, leader: Parameters, share: f32) {
+        self.add(Action::Follow { follower, leader, share });
     }
 
     /// Sets all these at once, from scalars and summaries as they were before.

@@ -145,6 +145,12 @@ impl Engine for Remote {
         for action in actions.all {
             match action {
                 Action::Pass(pass) => self.pass(pass, &listed, actions.length)?,
+                Action::Follow { follower, leader, share } => {
+                    (self.ask)(
+                        &json!({ "do": "follow", "number": follower.0, "leader": leader.0, "share": share }),
+                        &[],
+                    )?;
+                }
                 Action::Adam(Parameters(set), first) => {
                     let step = self.host.adam_step(first);
                     (self.ask)(&json!({ "do": "adam", "number": set }), &[bytemuck::bytes_of(&step)])?;

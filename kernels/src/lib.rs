@@ -263,6 +263,9 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     /// Writes the sum of squares in one [`rows::Totals`].
     fn sum_squares(&self, values: Words<Self>, totals: WordsMut<Self>);
 
+    /// `to = (1 − share) × to + share × from`.
+    fn blend(&self, share: f32, from: Words<Self>, to: WordsMut<Self>);
+
     /// `step` holds an [`AdamStep`].
     fn adam(
         &self,

@@ -1,6 +1,7 @@
 //! Refusing a run that cannot fit, before any of it is allocated.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use troupe_common::config::{Config, Lag};
 use troupe_common::error::Refusal;
@@ -8,6 +9,8 @@ use troupe_common::{limits, refuse, say};
 use troupe_policy::Network;
 
 /// The machine's memory, or the lowest limit of this process's cgroups.
+static MEMORY: LazyLock<u64> = LazyLock::new(memory);
+
 fn memory() -> u64 {
     let number = |path: String| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
     let groups = procfs::process::Process::myself().and_then(|own| own.cgroups()).map_or(Vec::new(), |groups| groups.0);
@@ -39,12 +42,31 @@ pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Resul
     let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * row + 48) as f64;
     // Parameters, their packed and encoded copies, Adam's moments, gradients, a checkpoint, and each actor's.
     let model = 4.0 * network.map_or(0, Network::len) as f64 * (14.0 + lag + 3.0 * actors as f64);
-    let limit = memory();
+    // Critics and target networks take twice as much again.
+    let model = model * if config.algo.replays() { 3.0 } else { 1.0 };
+    let limit = *MEMORY;
     if batch + model > limit as f64 {
         let [all, batch, model, limit] = [(batch + model) as u64, batch as u64, model as u64, limit].map(say::bytes);
         refuse!(
             "this run needs about {all} of memory ({batch} for rollouts, {model} for the network), and the learner's host gives it {limit}\n  \
              fix: lower --envs, rollout.length, --lag or network.hidden"
+        );
+    }
+    let replayed = network.filter(|_| config.algo.replays());
+    replayed.map_or(Ok(()), |network| check_replay(config, troupe_algorithms::transition_bytes(config, network) as f64))
+}
+
+/// A tenth of the memory is left for all else.
+pub(crate) fn check_replay(config: &Config, transition_bytes: f64) -> Result<(), Refusal> {
+    let transitions = config.replay.size.min(config.steps);
+    let fitting = (0.9 * *MEMORY as f64 / transition_bytes) as u64;
+    if transitions > fitting {
+        let [needed, limit] = [(transitions as f64 * transition_bytes) as u64, *MEMORY].map(say::bytes);
+        let unit = 10u64.pow(fitting.max(10).ilog10() - 1);
+        refuse!(
+            "a replay buffer of {transitions} transitions needs {needed}, and the learner's host gives it {limit} in all\n  \
+             fix: set replay.size to {} or less, or shrink the observation",
+            fitting / unit * unit
         );
     }
     Ok(())

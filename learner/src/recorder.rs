@@ -127,6 +127,7 @@ impl<'a> Recorder<'a> {
         let Stretch { first_step, times, .. } = self.measured;
         summary.steps = progress.steps;
         summary.updates = progress.updates;
+        summary.gradient_steps = progress.gradient_steps;
         summary.episodes = progress.episodes;
         summary.restarts = progress.restarts;
         summary.dropped = progress.dropped;

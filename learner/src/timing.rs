@@ -43,9 +43,14 @@ impl Times {
             "more --envs, in more groups (rollout.group),"
         };
         if wait < 0.5 {
-            let device = if on_gpu { "fewer train.minibatches" } else { "more cores for the learner" };
+            let (device, work) = match (on_gpu, config.algo.replays()) {
+                (true, true) => ("fewer and larger minibatches", "a lower replay.ratio"),
+                (true, false) => ("fewer train.minibatches", "fewer train.epochs"),
+                (false, true) => ("more cores for the learner", "a lower replay.ratio"),
+                (false, false) => ("more cores for the learner", "fewer train.epochs"),
+            };
             format!(
-                "learning took {:.0}% of the time: {overlap}{device}, fewer train.epochs or a smaller network would shorten it",
+                "learning took {:.0}% of the time: {overlap}{device}, {work} or a smaller network would shorten it",
                 100.0 * (1.0 - wait)
             )
         } else if self.environment + self.inference < 0.3 * self.waiting {

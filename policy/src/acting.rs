@@ -7,7 +7,7 @@ use bytemuck::cast_slice;
 use troupe_common::seed::Rng;
 use troupe_graph::{Column, Engine, Parameters, Plan, Rows, Selection, Task, Var, Vector};
 
-use crate::{Distribution, MakeEngine, Memory, Network, ObservationColumns, Scaling};
+use crate::{Distribution, Head, MakeEngine, Memory, Network, ObservationColumns, Scaling};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manner {
@@ -73,7 +73,10 @@ impl Acting {
         let memory = Memory { first: rows.gather(states, 0..network.state_width(), None), keep: 1.0.into() };
         let outputs = network.forward(parameters, &observations, rows, memory);
         let tasks = [outputs.policy.sample(rows.get(noise)), outputs.policy.mode()].map(|action| {
-            let parts: Vec<Var> = [action, outputs.policy.log_prob(action)].into_iter().chain(outputs.state).collect();
+            // Nothing reads an off-policy log-probability, so in its place is 0, or NaN if the head is not finite.
+            let is_stochastic = network.head == Head::Stochastic;
+            let log_prob = if is_stochastic { outputs.policy.log_prob(action) } else { 0.0 * outputs.head.sum() };
+            let parts: Vec<Var> = [action, log_prob].into_iter().chain(outputs.state).collect();
             let mut task = plan.task(1);
             task.write(&[(decisions, Var::join(&parts))], &[]);
             task.finish()

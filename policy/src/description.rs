@@ -46,7 +46,7 @@ impl Policy {
         let outputs = json!({
             "greedy": listing.add(outputs.policy.mode()),
             "sampled": listing.add(outputs.policy.sample(rows.get(noise))),
-            "value": listing.add(outputs.value / reward_scale),
+            "value": outputs.value.map(|value| listing.add(value / reward_scale)),
             "probabilities": outputs.policy.probabilities().map(|all| listing.add(all)),
             "state": outputs.state.map(|state| listing.add(state)),
         });

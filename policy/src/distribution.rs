@@ -1,12 +1,15 @@
-//! The distribution over actions: a categorical for each choice, and a Gaussian for each real number.
+//! The distribution over actions, for each kind of head.
 //!
-//! A policy's head holds each component's logits or mean in turn. A mask has a column for each logit.
+//! A stochastic head gives a categorical for each choice, and a Gaussian for each real number. It holds each
+//! component's logits or mean in turn. A mask has a column for each logit.
 
 use std::ops::Range;
 
 use troupe_common::actions::{ActionLayout, Component};
 use troupe_common::seed::Rng;
 use troupe_graph::Var;
+
+use crate::Head;
 
 const HALF_LN_TAU: f64 = 0.918_938_533_204_672_7;
 /// The logit of an illegal choice. It is finite, so that a probability of 0 times it is 0.
@@ -23,6 +26,19 @@ enum Kind {
     Reals {
         mean: Var,
         log_std: Var,
+    },
+    Squashed {
+        mean: Var,
+        log_std: Var,
+    },
+    Deterministic {
+        action: Var,
+        noise: f64,
+    },
+    /// The values of one choice, and the logits of its ε-greedy policy.
+    Values {
+        values: Var,
+        logits: Var,
     },
 }
 
@@ -62,6 +78,39 @@ impl Distribution {
         Self(actions.components.chunk_by(|a, b| values(a) == values(b)).map(part).collect())
     }
 
+    pub(crate) fn off_policy(head: Head, outputs: Var, mask: Option<Var>) -> Self {
+        let n = outputs.width();
+        let (kind, width, noises) = match head {
+            Head::Squashed => {
+                let log_std = outputs.columns(n / 2..n).clamp(-20.0, 2.0);
+                (Kind::Squashed { mean: outputs.columns(0..n / 2), log_std }, n / 2, n / 2)
+            }
+            Head::Deterministic { noise } => (Kind::Deterministic { action: outputs.tanh(), noise }, n, n),
+            Head::Values { epsilon } => {
+                let values = mask.map_or(outputs, |legal| legal.select(outputs, NEVER));
+                let legal = values.is_above(NEVER);
+                let chances = (1.0 - epsilon) * values.argmax(n).one_hot(n) + epsilon * legal / legal.sum();
+                (Kind::Values { values, logits: chances.ln().max(NEVER) }, 1, n)
+            }
+            Head::Stochastic => unreachable!("it needs more than its head"),
+        };
+        Self(vec![Part { kind, in_action: 0..width, in_head: 0..noises }])
+    }
+
+    /// That of the best legal action, where the head gives actions' values.
+    pub(crate) fn best_value(&self) -> Option<Var> {
+        if let Kind::Values { values, .. } = self.0[0].kind { Some(values.maxima(values.width())) } else { None }
+    }
+
+    /// A squashed Gaussian's sample for this standard normal noise, with its log-probability. Both carry the gradient.
+    pub fn reparameterised(&self, noise: Var) -> (Var, Var) {
+        let Kind::Squashed { mean, log_std } = self.0[0].kind else { panic!("only a squashed head has one") };
+        let raw = mean + noise * log_std.exp();
+        // ln(1 − tanh² x), in a form that does not round to ln 0.
+        let log_slope = 2.0 * (std::f64::consts::LN_2 - raw.abs() - (1.0 + (-2.0 * raw.abs()).exp()).ln());
+        (raw.tanh(), (-0.5 * noise.square() - log_std - HALF_LN_TAU - log_slope).sum())
+    }
+
     fn summed(&self, term: impl Fn(&Part) -> Var) -> Var {
         self.0.iter().map(|part| term(part).sum()).reduce(|sum, term| sum + term).expect("an action has a component")
     }
@@ -70,7 +119,7 @@ impl Distribution {
         Var::join(&self.0.iter().map(columns).collect::<Vec<_>>())
     }
 
-    /// A real's is that of the sample, before any clipping.
+    /// Of a stochastic head. A real's is that of the sample, before any clipping.
     pub fn log_prob(&self, action: Var) -> Var {
         self.summed(|part| {
             let taken = action.columns(part.in_action.clone());
@@ -79,6 +128,7 @@ impl Distribution {
                 Kind::Reals { mean, log_std } => {
                     -0.5 * ((taken - mean) * (-log_std).exp()).square() - log_std - HALF_LN_TAU
                 }
+                _ => unreachable!("no other head is trained on the probabilities of old actions"),
             }
         })
     }
@@ -90,6 +140,7 @@ impl Distribution {
                 -(log_p.exp() * log_p)
             }
             Kind::Reals { log_std, .. } => log_std + (0.5 + HALF_LN_TAU),
+            _ => unreachable!("only a stochastic head's has a formula"),
         })
     }
 
@@ -97,7 +148,8 @@ impl Distribution {
     pub fn probabilities(&self) -> Option<Var> {
         let of_choices = |part: &Part| match part.kind {
             Kind::Choices { logits, n } => Some(log_softmax(logits, n).exp()),
-            Kind::Reals { .. } => None,
+            Kind::Values { logits, .. } => Some(log_softmax(logits, logits.width()).exp()),
+            _ => None,
         };
         let all: Vec<Var> = self.0.iter().filter_map(of_choices).collect();
         (!all.is_empty()).then(|| Var::join(&all))
@@ -108,6 +160,9 @@ impl Distribution {
         self.joined(|part| match part.kind {
             Kind::Choices { logits, n } => logits.argmax(n),
             Kind::Reals { mean, .. } => mean,
+            Kind::Squashed { mean, .. } => mean.tanh(),
+            Kind::Deterministic { action, .. } => action,
+            Kind::Values { values, .. } => values.argmax(values.width()),
         })
     }
 
@@ -118,6 +173,9 @@ impl Distribution {
             match part.kind {
                 Kind::Choices { logits, n } => (log_softmax(logits, n) - (-noise.ln()).ln()).argmax(n),
                 Kind::Reals { mean, log_std } => mean + noise * log_std.exp(),
+                Kind::Squashed { .. } => self.reparameterised(noise).0,
+                Kind::Deterministic { action, noise: deviation } => (action + deviation * noise).clamp(-1.0, 1.0),
+                Kind::Values { logits, .. } => (logits - (-noise.ln()).ln()).argmax(logits.width()),
             }
         })
     }
@@ -127,8 +185,8 @@ impl Distribution {
     pub(crate) fn draw_noise(&self, rng: &mut Rng, noise: &mut [f32]) {
         for part in &self.0 {
             match part.kind {
-                Kind::Choices { .. } => noise[part.in_head.clone()].fill_with(|| rng.open_unit()),
-                Kind::Reals { .. } => noise[part.in_head.clone()].fill_with(|| rng.normal()),
+                Kind::Choices { .. } | Kind::Values { .. } => noise[part.in_head.clone()].fill_with(|| rng.open_unit()),
+                _ => noise[part.in_head.clone()].fill_with(|| rng.normal()),
             }
         }
     }

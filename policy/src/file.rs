@@ -10,7 +10,7 @@ use troupe_common::origin::{Origin, Rules};
 use troupe_common::{say, sha256};
 use troupe_graph::Later;
 
-use crate::{Acting, Blueprint, InputLayout, MakeEngine, Moments, Network, Scaling};
+use crate::{Acting, Blueprint, Head, InputLayout, MakeEngine, Moments, Network, Scaling};
 
 const FORMAT_KEY: &str = "troupe_policy_format";
 const NEWEST_FORMAT: u32 = 2;
@@ -72,11 +72,13 @@ impl Policy {
         let first = InputLayout::new(&self.network.spaces.observation, &self.network.settings, Rules::FIRST);
         let differs =
             self.network.inputs.has_unusual_images() || first.scaling(self.observations.as_ref()) != self.scaling();
-        if differs || self.network.encoder.is_some() { 2 } else { 1 }
+        let Network { encoder, head, settings, .. } = &*self.network;
+        if differs || encoder.is_some() || *head != Head::Stochastic || settings.layer_norm { 2 } else { 1 }
     }
 
     fn acting_sum(&self, metadata: &HashMap<String, String>) -> String {
         let mut bytes = format!("{}{}{}", metadata["spaces"], metadata["network"], self.origin.rules.0).into_bytes();
+        bytes.extend(metadata.get("head").into_iter().flat_map(|head| head.bytes()));
         for moments in self.observations.iter().chain([&self.returns]) {
             bytes.extend(
                 [&[moments.count][..], &moments.mean, &moments.variance].concat().iter().flat_map(|x| x.to_le_bytes()),
@@ -112,6 +114,9 @@ impl Policy {
             (WEIGHTS_SUM.into(), self.weights_sum()?),
             (CONFIG_SUM.into(), sha256(self.config.as_bytes())),
         ]);
+        if self.network.head != Head::Stochastic {
+            metadata.insert("head".into(), serde_json::to_string(&self.network.head)?);
+        }
         metadata.insert(ACTING_SUM.into(), self.acting_sum(&metadata));
         if let Some(encoder) = &self.network.encoder {
             metadata.insert("encoder".into(), serde_json::to_string(encoder)?);
@@ -154,7 +159,9 @@ impl Policy {
         settings.check()?;
         let encoder = metadata.get("encoder").map(|text| serde_json::from_str(text)).transpose();
         let encoder = encoder.map_err(|_| anyhow!(damaged("encoder")))?;
-        let network = Network::around(encoder, &spaces, &settings, origin.rules, blueprints)?;
+        let head = metadata.get("head").map_or(Ok(Head::Stochastic), |text| serde_json::from_str(text));
+        let head = head.map_err(|_| anyhow!(damaged("head")))?;
+        let network = Network::around(head, encoder, &spaces, &settings, origin.rules, blueprints)?;
         let mut parameters = Vec::new();
         for parameter in &network.parameters {
             parameters.extend(bytemuck::pod_collect_to_vec::<u8, f32>(tensor(

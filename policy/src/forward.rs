@@ -1,10 +1,11 @@
 //! A network as formulas: from the columns that hold observations to a distribution and a value.
 
 use anyhow::Result;
-use troupe_graph::{Candle, CandleDevice, Column, Normaliser, Parameters, Plan, Rows, Var};
+use troupe_graph::{Candle, CandleDevice, Column, Convolution, Normaliser, Parameters, Plan, Rows, Var};
 
-use crate::network::{Body, Dense};
-use crate::{Distribution, Image, Network, Pixels, Sizes};
+use crate::layout::through;
+use crate::network::Body;
+use crate::{Distribution, Head, Image, Network, Pixels, Sizes};
 
 /// One image of bytes: all its frames, and for each row the numbers of those in its stack.
 #[derive(Clone, Copy)]
@@ -49,7 +50,10 @@ pub struct Memory {
 
 pub struct Outputs {
     pub policy: Distribution,
-    pub value: Var,
+    /// The last layer's result.
+    pub head: Var,
+    /// Of the state, where the policy's own network estimates it.
+    pub value: Option<Var>,
     /// The memory after each row.
     pub state: Option<Var>,
 }
@@ -60,7 +64,7 @@ impl Network {
     }
 
     /// Each image, and then the other features if there are any.
-    fn read(&self, columns: &ObservationColumns, rows: Rows) -> Vec<Var> {
+    fn gather(&self, columns: &ObservationColumns, rows: Rows) -> Vec<Var> {
         let features = |range| rows.gather(columns.features, range, columns.normaliser);
         let mut of_bytes = columns.images.iter();
         let image = |(_, image): (_, Image)| match (image.pixels == Pixels::Bytes).then(|| of_bytes.next()).flatten() {
@@ -71,40 +75,53 @@ impl Network {
         self.inputs.images().map(image).chain(dense).collect()
     }
 
+    /// The encoder's result or, with none, each image's maps beside the other features.
+    pub(crate) fn read(
+        &self,
+        parameters: Parameters,
+        towers: &[Vec<Convolution>],
+        columns: &ObservationColumns,
+        rows: Rows,
+    ) -> Var {
+        let mut inputs = self.gather(columns, rows);
+        for (image, tower) in inputs.iter_mut().zip(towers) {
+            *image = tower.iter().fold(*image, |x, &convolution| x.convolve(parameters, convolution));
+        }
+        match &self.encoder {
+            Some(encoder) => Var::custom(parameters, &inputs, encoder.width),
+            None => Var::side_by_side(&inputs),
+        }
+    }
+
     /// Only what is used of the outputs is ever computed.
     pub fn forward(&self, parameters: Parameters, columns: &ObservationColumns, rows: Rows, memory: Memory) -> Outputs {
-        let mut inputs = self.read(columns, rows);
-        let through =
-            |layers: &[Dense], x: Var| layers.iter().fold(x, |x, own| x.dense(parameters, own.layer, own.activation));
         let mut state = None;
         let (head, value) = match &self.body {
             Body::Custom(_) => {
                 let width = self.actions.head_width();
-                let both = Var::custom(parameters, &inputs, width + 1);
-                (both.columns(0..width), both.columns(width..width + 1))
+                let both = Var::custom(parameters, &self.gather(columns, rows), width + 1);
+                (both.columns(0..width), Some(both.columns(width..width + 1)))
             }
             Body::BuiltIn(layers) => {
-                for (image, tower) in inputs.iter_mut().zip(&layers.towers) {
-                    *image = tower.iter().fold(*image, |x, &convolution| x.convolve(parameters, convolution));
-                }
-                let mut trunk = match &self.encoder {
-                    Some(encoder) => Var::custom(parameters, &inputs, encoder.width),
-                    None => Var::side_by_side(&inputs),
-                };
+                let mut trunk = self.read(parameters, &layers.towers, columns, rows);
                 if let Some((before, core)) = &layers.memory {
-                    let (output, after) = through(before, trunk).recur(parameters, *core, memory.keep, memory.first);
+                    let (output, after) =
+                        through(parameters, before, trunk).recur(parameters, *core, memory.keep, memory.first);
                     trunk = output;
                     state = Some(after);
                 }
-                (through(&layers.policy, trunk), through(&layers.value, trunk))
+                (
+                    through(parameters, &layers.policy, trunk),
+                    layers.value.as_ref().map(|own| through(parameters, own, trunk)),
+                )
             }
         };
         let mask = (self.actions.mask_width > 0).then(|| rows.get(columns.masks));
-        Outputs {
-            policy: Distribution::new(&self.actions, head, parameters.get(self.log_std.clone()), mask),
-            value,
-            state,
-        }
+        let policy = match self.head {
+            Head::Stochastic => Distribution::new(&self.actions, head, parameters.get(self.log_std.clone()), mask),
+            other => Distribution::off_policy(other, head, mask),
+        };
+        Outputs { value: value.or(policy.best_value()), policy, head, state }
     }
 
     /// The one engine that can run a custom network. The plan's first parameters must be this network's.

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use troupe_common::seed::{Purpose, Rng};
 
+use crate::Encoder;
+
 /// Vectors are made orthogonal in blocks of this many, which keeps a very wide layer's start quick.
 const BLOCK: usize = 512;
 
@@ -31,7 +33,8 @@ pub(crate) struct Parameter {
     pub init: Init,
 }
 
-pub(crate) fn values(parameters: &[Parameter], seed: u64) -> Vec<f32> {
+/// An encoder's tensors come first, and start as the module made them.
+pub(crate) fn values(parameters: &[Parameter], encoder: Option<&Encoder>, seed: u64) -> Vec<f32> {
     let mut flat = vec![0.0; parameters.last().map_or(0, |last| last.at.end)];
     for (position, parameter) in parameters.iter().enumerate() {
         let values = &mut flat[parameter.at.clone()];
@@ -43,6 +46,7 @@ pub(crate) fn values(parameters: &[Parameter], seed: u64) -> Vec<f32> {
             Init::Orthogonal(gain) => orthogonal(values, parameter.shape[0], gain, &mut rng),
         }
     }
+    flat.iter_mut().zip(encoder.iter().flat_map(|own| &own.initial)).for_each(|(value, own)| *value = *own);
     flat
 }
 

@@ -3,15 +3,18 @@
 //! This crate knows nothing of environments, losses, devices or the wire.
 
 mod acting;
+mod critics;
 mod custom;
 mod description;
 mod distribution;
 mod encoder;
 mod file;
 mod forward;
+mod head;
 mod image;
 mod init;
 mod inputs;
+mod layout;
 mod moments;
 mod network;
 mod onnx;
@@ -25,11 +28,13 @@ use troupe_common::space::Spaces;
 use troupe_graph::{Engine, Plan};
 
 pub use self::acting::{Acting, Decision, Manner};
+pub use self::critics::Critics;
 pub use self::custom::{Blueprint, CustomNetwork, Sizes};
 pub use self::distribution::Distribution;
 pub use self::encoder::Encoder;
 pub use self::file::Policy;
 pub use self::forward::{FrameColumns, Memory, ObservationColumns, Outputs};
+pub use self::head::Head;
 pub use self::image::{Image, Pixels};
 pub use self::inputs::{Encoding, InputLayout, Scaling};
 pub use self::moments::Moments;

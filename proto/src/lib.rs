@@ -28,7 +28,11 @@ pub mod ability {
     pub const ENCODERS: &str = "encoders";
     /// It takes `Call`.
     pub const CALLS: &str = "calls";
-    pub const ALL: &[&str] = &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS];
+    /// It acts and explores as SAC, TD3 and DQN do.
+    pub const OFF_POLICY: &str = "off-policy";
+    /// It runs `network.layer_norm`.
+    pub const LAYER_NORM: &str = "layer-norm";
+    pub const ALL: &[&str] = &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS, OFF_POLICY, LAYER_NORM];
 }
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

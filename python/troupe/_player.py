@@ -113,7 +113,12 @@ class Player:
         if output not in self.programs:
             wanted = [self.description["outputs"][name] for name in (output, "state")]
             if wanted[0] is None:
-                raise ValueError(f"this policy has no {output}, because its actions are continuous")
+                why = (
+                    "SAC and TD3 keep their critics apart from it"
+                    if output == "value"
+                    else "its actions are continuous"
+                )
+                raise ValueError(f"this policy has no {output}, because {why}")
             self.programs[output] = Program(formulas, self.description["nodes"], wanted[: 1 + bool(self.state_width)])
         program, sources = self.programs[output], {"noise": noise}
         if self.encoders:

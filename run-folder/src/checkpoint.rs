@@ -18,7 +18,7 @@ use troupe_policy::{Blueprint, Policy, Scaling};
 
 use crate::files::replace;
 use crate::folder::{CHECKPOINTS, POLICY};
-use crate::{Folder, Progress};
+use crate::{Folder, Progress, blocks};
 
 pub(crate) const MAGIC: &str = "troupe-checkpoint";
 const FORMAT: u32 = 1;
@@ -57,15 +57,16 @@ fn as_safetensors(parts: Parts) -> Result<Vec<Bytes>> {
             TensorInfo { dtype: Dtype::U8, shape: vec![bytes.len()], data_offsets: (end - bytes.len(), end) },
         )
     };
-    let header = serde_json::to_vec(&Metadata::new(None, parts.0.iter().map(info).collect())?)?;
+    let header = serde_json::to_vec(&Metadata::new(None, parts.named.iter().map(info).collect())?)?;
     let length = Bytes::copy_from_slice(&(header.len() as u64).to_le_bytes());
-    Ok([length, header.into()].into_iter().chain(parts.0.into_values()).collect())
+    Ok([length, header.into()].into_iter().chain(parts.named.into_values()).collect())
 }
 
 impl Checkpoint {
     /// The first line, and the pieces of the rest. `policy` is the file of `self.policy`.
     fn encode(&self, policy: Bytes) -> Result<(String, Vec<Bytes>)> {
         let mut parts = self.parts.clone();
+        blocks::list(&mut parts)?;
         parts.put("policy", policy);
         parts.put("progress", serde_json::to_vec(&self.progress)?);
         for (group, snapshot) in self.snapshots.iter().enumerate() {
@@ -94,8 +95,8 @@ impl Checkpoint {
             refuse!("it has format {format}, and this troupe reads format {FORMAT}\n  fix: upgrade troupe");
         }
         let tensors = SafeTensors::deserialize(body)?;
-        let mut parts =
-            Parts(tensors.iter().map(|(name, tensor)| (name.into(), file.slice_ref(tensor.data()))).collect());
+        let named = tensors.iter().map(|(name, tensor)| (name.into(), file.slice_ref(tensor.data()))).collect();
+        let mut parts = Parts { named, ..Parts::default() };
         let progress: Progress = serde_json::from_slice(&parts.take("progress")?)?;
         // The checksum holds, so a policy that cannot be opened is whole, and must not be set aside.
         let policy = Policy::from_bytes(&parts.take("policy")?, blueprints).map_err(Refusal::of)?;
@@ -127,12 +128,15 @@ impl Checkpoint {
         fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
         let updates = self.progress.updates;
         let pieces: Vec<&[u8]> = [line.as_bytes()].into_iter().chain(body.iter().map(Bytes::as_ref)).collect();
-        replace(&directory.join(name(updates)), &pieces, true)?;
+        let file = directory.join(name(updates));
+        blocks::write(folder, &file, &self.parts)?;
+        replace(&file, &pieces, true)?;
         replace(&folder.file(POLICY), &[&policy], true)?;
         let old = files(folder, "").into_iter().filter(|(number, _)| *number <= updates).skip(keep);
         old.chain(files(folder, ".partial"))
             .try_for_each(|(_, path)| fs::remove_file(path))
-            .context("cannot remove an old checkpoint")
+            .context("cannot remove an old checkpoint")?;
+        blocks::sweep(folder, &files(folder, ""))
     }
 
     /// The newest that is whole, and the damaged ones that are newer.
@@ -159,8 +163,11 @@ impl Checkpoint {
     }
 
     /// The newest that is whole. Damaged ones are renamed, or rotation would keep them in place of good ones.
-    pub fn resume(folder: &Folder, blueprints: &[Blueprint]) -> Result<Option<Self>> {
-        let (checkpoint, damaged) = Self::newest(folder, blueprints)?;
+    pub fn resume(folder: &Folder, blueprints: &[Blueprint], wants_replay: bool) -> Result<Option<Self>> {
+        let (mut checkpoint, damaged) = Self::newest(folder, blueprints)?;
+        if let Some(checkpoint) = checkpoint.as_mut().filter(|_| wants_replay) {
+            blocks::read(folder, &mut checkpoint.parts)?;
+        }
         for (path, why) in damaged {
             say::warning(format_args!(
                 "{} is damaged: {why}. It is set aside, and the checkpoint before it is used",
@@ -216,7 +223,7 @@ mod tests {
             progress: Progress::default(),
             versions: [Arc::new(version)].into(),
             snapshots: vec![Bytes::new(), "second".into()],
-            parts: Parts([("own".into(), "part".into())].into()),
+            parts: Parts { named: [("own".into(), "part".into())].into(), ..Parts::default() },
         };
         let (line, body) = checkpoint.encode(policy.to_bytes().unwrap().into()).unwrap();
         (line, body.concat())
@@ -232,7 +239,7 @@ mod tests {
         let whole = [line.as_bytes(), &body].concat();
         let read = decode(&whole).unwrap();
         assert_eq!(read.snapshots, ["", "second"]);
-        assert_eq!(read.parts.0, [("own".into(), "part".into())].into());
+        assert_eq!(read.parts.named, [("own".into(), "part".into())].into());
         for _ in 0..1000 {
             let (mut altered, at) = (whole.clone(), rng.below(whole.len()));
             altered[at] ^= 0x40;

@@ -9,13 +9,13 @@ use troupe_common::config::{Config, Settings};
 use troupe_common::error::Refusal;
 use troupe_common::origin::Rules;
 use troupe_common::{refuse, say};
-use troupe_policy::{Blueprint, Policy};
+use troupe_policy::{Blueprint, Head, Policy};
 
 use crate::folder::{CONFIG, POLICY};
 use crate::{Checkpoint, Folder, Outcome, Summary, lock, open_policy, run_folder_of};
 
 /// Keys and tables that a resume may change.
-const CHANGEABLE: [&str; 11] = [
+const CHANGEABLE: [&str; 13] = [
     "steps",
     "train",
     "eval",
@@ -27,6 +27,8 @@ const CHANGEABLE: [&str; 11] = [
     "stop_after",
     "stop_at_return",
     "out",
+    "replay",
+    "explore",
 ];
 
 pub struct Claim {
@@ -159,7 +161,7 @@ fn merged(folder: &Folder, stored: &Config, settings: &Settings, asked: &Config)
 }
 
 fn refuse_changes(folder: &Folder, old: &Config, new: &Config) -> Result<(), Refusal> {
-    let is_fixed = |key: &str| !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key));
+    let is_fixed = |key: &str| key == "replay.n_step" || !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key));
     let fixed: Vec<String> =
         old.differences(new).into_iter().filter(|(key, _)| is_fixed(key)).map(|(_, text)| text).collect();
     if !fixed.is_empty() {
@@ -203,6 +205,13 @@ fn resumed_config(
 
 /// A run that starts from a policy has that policy's network.
 fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
+    let trained_by = policy.network.head.algorithm();
+    if trained_by != Head::of(config).algorithm() {
+        refuse!(
+            "--init-from names a policy whose last layer {} cannot train\n  fix: use --algo {trained_by}",
+            config.algo
+        );
+    }
     let asked = config.clone();
     (config.network, config.normalize.observations) = (policy.network.settings.clone(), policy.observations.is_some());
     if let Some((_, text)) = config.differences(&asked).into_iter().find(|(key, _)| settings.has(key)) {

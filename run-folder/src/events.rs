@@ -9,7 +9,7 @@ pub const PREFIX: &str = "events.out.tfevents.";
 pub const SUFFIX: &str = ".troupe";
 
 /// Stable-Baselines3's tag for each of our keys that it has one for. The rest go under `troupe/`.
-const TAGS: [(&str, &str); 11] = [
+const TAGS: [(&str, &str); 13] = [
     ("return_mean", "rollout/ep_rew_mean"),
     ("length_mean", "rollout/ep_len_mean"),
     ("steps_per_s", "time/fps"),
@@ -18,6 +18,8 @@ const TAGS: [(&str, &str); 11] = [
     ("approx_kl", "train/approx_kl"),
     ("clip_fraction", "train/clip_fraction"),
     ("explained_variance", "train/explained_variance"),
+    ("temperature", "train/ent_coef"),
+    ("epsilon", "rollout/exploration_rate"),
     ("lr", "train/learning_rate"),
     ("eval_return_mean", "eval/mean_reward"),
     ("eval_return_std", "eval/std_reward"),

@@ -19,6 +19,8 @@ pub(crate) const POLICY: &str = "policy.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
 pub(crate) const DISCARDED_BEST: &str = "discarded-best.safetensors";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
+/// In the checkpoints' folder.
+pub(crate) const REPLAY: &str = "replay";
 /// It also marks the folder as a run's.
 pub(crate) const LOCK: &str = "troupe.lock";
 

@@ -2,6 +2,7 @@
 //!
 //! This crate is the only one that knows what is in that folder. It knows nothing of algorithms or the wire.
 
+mod blocks;
 mod checkpoint;
 mod claim;
 mod events;

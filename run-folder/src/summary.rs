@@ -42,6 +42,7 @@ pub struct Summary {
     pub steps: u64,
     pub planned_steps: u64,
     pub updates: u64,
+    pub gradient_steps: u64,
     pub episodes: u64,
     pub seconds: f64,
     pub steps_per_s: f64,

@@ -31,6 +31,7 @@ WORKLOADS = {
     "cnn": (8, 128, CNN),
     "large_cnn": (512, 32, CNN),
     "lstm": (256, 128, "--set network.memory=lstm"),
+    "sac": (4, 8, "--algo sac --env Pendulum-v1 --set preset=none --set replay.start=0"),
 }
 # The double is slow, so there a run only has to learn a little.
 SOLVE = f"--stop-at-return {25 if IS_QUICK else 475}"
@@ -130,8 +131,9 @@ def speed(workload):
     envs, length = shape(workload)
     end = f"--steps {4 * envs * length}" if IS_QUICK else "--steps 1e12 --stop-after 25s"
     epochs = f"--set train.epochs={1 if IS_QUICK else 4} --set train.minibatches=4 --set normalize.advantages=true"
+    work = f"--set replay.batch={8 if IS_QUICK else 256}" if workload == "sac" else epochs
     summary, metrics, _ = train(
-        workload, f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {epochs} {end}"
+        workload, f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {work} {end}"
     )
     assert len(metrics) > 2, "there were too few updates to measure"
     assert not summary["gpu"]["fallback"], summary["gpu"]
@@ -142,7 +144,8 @@ def speed(workload):
 
 
 def pytorch_speed(workload):
-    said = run([sys.executable, KIT / "torch_learner.py", workload, *map(str, shape(workload))], 120).stdout
+    script = KIT / ("torch_sac.py" if workload == "sac" else "torch_learner.py")
+    said = run([sys.executable, script, workload, *map(str, shape(workload))], 120).stdout
     texts = []
     for mode, theirs in zip(["eager", "compiled with graphs"], map(float, said.split())):
         ratio = f" (troupe is {SPEEDS[workload] / theirs:.2f} times as fast)" if workload in SPEEDS else ""

@@ -6,16 +6,14 @@ The networks, epochs and minibatches are those that check.py gives troupe. The r
 """
 
 import sys
-import time
 
 import torch
 from torch import nn
+from torch_graphs import captured, per_second
 
 EPOCHS = MINIBATCHES = 4
 workload, envs, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 device = torch.device(sys.argv[4] if sys.argv[4:] else "cuda")
-torch.set_float32_matmul_precision("high")
-torch.backends.cudnn.benchmark = True
 # With memory, a minibatch is made of whole rollouts.
 sequences, steps = (envs, length) if workload == "lstm" else (envs * length, 1)
 
@@ -91,20 +89,6 @@ def estimate():
     value(features(everything))
 
 
-def captured(work):
-    if device.type != "cuda":
-        return work
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            work()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
 def samples_per_second(estimate, descend):
     def update():
         observations.copy_(rollout, non_blocking=True)
@@ -115,15 +99,10 @@ def samples_per_second(estimate, descend):
                 descend()
         parameters[0].sum().item()
 
-    update()
-    began, updates = time.perf_counter(), 0
-    while time.perf_counter() - began < 3:
-        update()
-        updates += 1
-    return updates * envs * length / (time.perf_counter() - began)
+    return per_second(update) * envs * length
 
 
 print(samples_per_second(estimate, descend), flush=True)
 # A whole unrolled rollout would take minutes to compile, so the cell is compiled by itself.
 embed, remember, loss = (torch.compile(part, dynamic=False) for part in (embed, remember, loss))
-print(samples_per_second(captured(estimate), captured(descend)))
+print(samples_per_second(captured(estimate, device), captured(descend, device)))

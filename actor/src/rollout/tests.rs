@@ -11,12 +11,12 @@ use troupe_policy::{Network, Policy};
 use super::*;
 
 /// Shows its step, pays its first action, and is cut off after three steps. Choice 1 is never legal.
-struct Counter(f32);
+struct Counter(f32, bool);
 
 impl Env for Counter {
     fn spaces(&self) -> Spaces {
         let action = Space::Tuple { items: vec![Space::discrete(4), Space::vector(&[-1.0], &[1.0])] };
-        Spaces::new(Space::vector(&[0.0], &[3.0]), action).with_masks()
+        Spaces::new(Space::vector(&[0.0], &[3.0]), if self.1 { Space::discrete(4) } else { action }).with_masks()
     }
 
     fn reset(&mut self, _: u64) -> Result<()> {
@@ -41,19 +41,29 @@ impl Env for Counter {
 /// One rollout of each group, all held by one actor. `change` may edit the parameters.
 fn rollouts(settings: &str, groups: &[Range<usize>], length: u64, change: fn(&mut [f32])) -> Vec<Trajectory> {
     let config = Config::from_toml(&format!("env = 'Counter'\n{settings}"), "").unwrap();
-    let supplies =
-        Supplies { python: "unused".into(), registered: vec![Registered::new("Counter", |_| Ok(Counter(0.0)))] };
+    let is_discrete = config.algo == Algorithm::Dqn;
+    let supplies = Supplies {
+        python: "unused".into(),
+        registered: vec![Registered::new("Counter", move |_| Ok(Counter(0.0, is_discrete)))],
+    };
     let mut environments = Environments::load(&config, &supplies, Setup::default(), Arc::default()).unwrap();
     let hold = |envs: &Range<usize>| Held::new(1, Group::new(envs.start, vec![0; envs.len()], Vec::new()), Vec::new());
     let mut held: Vec<Held> = groups.iter().map(hold).collect();
     environments.open(&mut held.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
-    let network = Arc::new(Network::new(environments.spaces().unwrap(), &config.network, Rules::NEWEST, &[]).unwrap());
+    let network = Arc::new(Network::of(&config, None, environments.spaces().unwrap(), Rules::NEWEST, &[]).unwrap());
     let mut parameters = network.initial_parameters(0);
     change(&mut parameters);
     let policy = Policy { parameters: Later::now(parameters), ..Policy::untrained(network, 0, false) };
     let mut acting = policy.acting(&|plan, _| Ok(Box::new(Native::new(Cpu::new(1)?, plan)?))).unwrap();
-    collect(&mut held.iter_mut().collect::<Vec<_>>(), &mut environments, &mut acting, 0, 0..length, &false.into())
-        .unwrap();
+    collect(
+        &mut held.iter_mut().collect::<Vec<_>>(),
+        &mut environments,
+        &mut acting,
+        &config,
+        0..length,
+        &false.into(),
+    )
+    .unwrap();
     held.iter_mut()
         .map(|held| Trajectory { time: ActorTime::default(), ..held.finish(&environments).unwrap() })
         .collect()
@@ -99,4 +109,18 @@ fn actions_follow_the_legal_probabilities_and_come_with_their_own() {
         "{shares:?}"
     );
     assert!((variance - 1.0).abs() < 0.03);
+}
+
+#[test]
+fn dqn_explores_by_the_schedule_among_legal_actions_and_sends_the_masks_of_its_ends() {
+    let settings = "algo = 'dqn'\nenvs = 2000\nsteps = 10_000\nreplay.start = 2000\nnetwork.hidden = []\n\
+        explore = { start = 0.9, end = 0.3, fraction = 0.8 }";
+    // The illegal choice has the highest value, and choice 3 the next.
+    let set = |all: &mut [f32]| all.copy_from_slice(&[0.0, 0.0, 0.0, 0.0, 0.0, 9.0, 1.0, 2.0]);
+    let t = &rollouts(settings, &[0..1999, 1999..2000], 6, set)[0];
+    for (actions, epsilon) in t.actions.chunks(1999).zip([1.0, 0.75, 0.6, 0.45, 0.3, 0.3]) {
+        let share = |choice: f32| actions.iter().filter(|&&own| own == choice).count() as f32 / 1999.0;
+        assert!(share(1.0) == 0.0 && (share(3.0) - (1.0 - epsilon * 2.0 / 3.0)).abs() < 0.035, "{epsilon}");
+    }
+    assert_eq!(t.end_masks, [1, 0, 1, 1].repeat(3 * 1999));
 }

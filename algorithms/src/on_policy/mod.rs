@@ -1,7 +1,6 @@
 //! The update that all on-policy algorithms share: estimate advantages, then descend on shuffled minibatches.
 
 mod objective;
-mod rewards;
 mod tasks;
 
 use anyhow::{Result, ensure};
@@ -13,12 +12,11 @@ use troupe_graph::{Engine, Parameters, Plan, Scalars, Selection, Vector};
 use troupe_policy::{MakeEngine, Policy};
 
 pub use self::objective::{Estimate, Loss, Objective, Sample, Step, Stop};
-use self::rewards::RunningReturns;
 use self::tasks::Tasks;
+use crate::rewards::{RUNNING_RETURNS, RunningReturns};
 use crate::store::Store;
 use crate::{Algorithm, Clock, Packer, Rollout};
 
-const RUNNING_RETURNS: &str = "running_returns";
 const MOMENTS: [&str; 2] = ["adam.0", "adam.1"];
 
 pub struct OnPolicy {

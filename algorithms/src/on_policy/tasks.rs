@@ -2,13 +2,11 @@
 
 use troupe_common::config::Config;
 use troupe_graph::{Adam, Column, Descent, Parameters, Plan, Rows, Scalar, Task, Var};
-use troupe_policy::{Network, Outputs};
+use troupe_policy::{Distribution, Network, Outputs};
 
 use super::{Objective, Sample, Step};
+use crate::rewards::REWARD_CLIP;
 use crate::store::Store;
-
-/// Scaled rewards are clipped to this many standard deviations of the return.
-const REWARD_CLIP: f64 = 10.0;
 
 /// What the host sets before an update.
 pub(super) struct Inputs {
@@ -52,7 +50,8 @@ struct Builder<'a> {
     config: &'a Config,
     objective: &'a dyn Objective,
     store: &'a Store,
-    outputs: Outputs,
+    policy: Distribution,
+    value: Var,
     length: usize,
     inputs: Inputs,
     values: Column,
@@ -75,10 +74,23 @@ impl Tasks {
             Findings { value_mean, spread, unexplained, sums: Vec::new(), minibatches, steps_taken, has_stopped };
         let written @ [values, ratios, advantages, targets] = [(); 4].map(|()| plan.column(1));
         let adam = Adam::new(plan, parameters);
-        let outputs = store.forward(network, parameters, Rows::listed());
+        let Outputs { policy, value, .. } = store.forward(network, parameters, Rows::listed());
+        let value = value.expect("a stochastic head has a value beside it");
         let length = sequence_length(config, network);
-        let mut builder =
-            Builder { plan, config, objective, store, outputs, length, inputs, values, ratios, advantages, targets };
+        let mut builder = Builder {
+            plan,
+            config,
+            objective,
+            store,
+            policy,
+            value,
+            length,
+            inputs,
+            values,
+            ratios,
+            advantages,
+            targets,
+        };
         let (estimate, needs_ratios) = builder.estimate(&findings);
         Self {
             value_steps: builder.value(length, needs_ratios),
@@ -96,8 +108,8 @@ impl Tasks {
 impl Builder<'_> {
     fn value(&mut self, length: usize, with_ratios: bool) -> Task {
         let rows = Rows::listed();
-        let log_ratio = self.outputs.policy.log_prob(rows.get(self.store.actions)) - rows.get(self.store.log_probs);
-        let writes = [(self.values, self.outputs.value), (self.ratios, log_ratio.min(20.0).exp())];
+        let log_ratio = self.policy.log_prob(rows.get(self.store.actions)) - rows.get(self.store.log_probs);
+        let writes = [(self.values, self.value), (self.ratios, log_ratio.min(20.0).exp())];
         let mut task = self.plan.task(length);
         task.write(&writes[..1 + usize::from(with_ratios)], &[]);
         task.finish()
@@ -145,8 +157,8 @@ impl Builder<'_> {
             advantage = (advantage - all.mean()) / (all.variance().sqrt() + 1e-8);
         }
         let sample = Sample {
-            policy: self.outputs.policy.clone(),
-            value: self.outputs.value,
+            policy: self.policy.clone(),
+            value: self.value,
             action: rows.get(self.store.actions),
             old_log_prob: rows.get(self.store.log_probs),
             old_value: rows.get(self.values),

@@ -13,7 +13,8 @@ use troupe_common::config::{Config, Lag};
 use troupe_graph::{Column, Courier, Delivery, Engine, Normaliser, Parameters, Plan, Rows};
 use troupe_policy::{InputLayout, Memory, Network, ObservationColumns, Outputs, Policy, Scaling};
 
-use self::pack::{Each, by_environment};
+pub(crate) use self::pack::bytes;
+use self::pack::{Each, Packing, by_environment};
 pub use self::pack::{Packed, Packer};
 use crate::Rollout;
 
@@ -95,7 +96,12 @@ impl Store {
     }
 
     pub fn packer(&self, courier: Courier) -> Packer {
-        Packer { columns: self.columns.clone(), layout: self.layout.clone(), length: self.length, courier }
+        Packer(Some(Packing {
+            columns: self.columns.clone(),
+            layout: self.layout.clone(),
+            length: self.length,
+            courier,
+        }))
     }
 
     /// The network on these rows. Each is normalised as its actor normalised it.

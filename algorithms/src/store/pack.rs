@@ -30,8 +30,12 @@ pub struct Packed {
     pub(crate) moments: Option<Moments>,
 }
 
+/// The default is for an algorithm that takes trajectories as they are.
+#[derive(Clone, Default)]
+pub struct Packer(pub(super) Option<Packing>);
+
 #[derive(Clone)]
-pub struct Packer {
+pub(super) struct Packing {
     pub(super) columns: Arc<Columns>,
     pub(super) layout: Arc<InputLayout>,
     pub(super) length: usize,
@@ -46,7 +50,7 @@ impl<T: Pod> AsRef<[u8]> for Owned<T> {
     }
 }
 
-fn bytes<T: Pod + Send>(values: Vec<T>) -> Bytes {
+pub(crate) fn bytes<T: Pod + Send>(values: Vec<T>) -> Bytes {
     Bytes::from_owner(Owned(values))
 }
 
@@ -66,9 +70,19 @@ pub(super) fn by_environment<T: Copy>(by_step: &[T], envs: usize, width: usize) 
 impl Packer {
     /// Whether packing early saves time later.
     pub fn has_far_to_go(&self) -> bool {
-        self.courier.has_far_to_go()
+        self.0.as_ref().is_some_and(|packing| packing.courier.has_far_to_go())
     }
 
+    /// The trajectory must have been split and checked.
+    pub fn pack(&self, trajectory: &Trajectory) -> Result<Packed> {
+        match &self.0 {
+            Some(packing) => packing.pack(trajectory),
+            None => Ok(Packed { parcel: Courier::default().send(Vec::new())?, parts: Vec::new(), moments: None }),
+        }
+    }
+}
+
+impl Packing {
     fn features<'a>(&self, count: usize, row: impl Fn(usize) -> &'a [u8]) -> Vec<f32> {
         let mut features = vec![0.0; count * self.layout.features];
         for (i, features) in features.chunks_exact_mut(self.layout.features.max(1)).enumerate() {
@@ -77,8 +91,7 @@ impl Packer {
         features
     }
 
-    /// The trajectory must have been split and checked.
-    pub fn pack(&self, t: &Trajectory) -> Result<Packed> {
+    fn pack(&self, t: &Trajectory) -> Result<Packed> {
         let Columns { observations, actions, log_probs, rewards, terminated, goes_on, states, .. } = &*self.columns;
         let steps = t.rewards.len();
         let envs = steps / self.length;

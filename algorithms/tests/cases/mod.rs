@@ -89,7 +89,28 @@ pub fn random(seed: u64) -> Trial {
     config.train.max_grad_norm = [0.5, 100.0][rng.below(2)];
     config.train.value_clip = [None, Some(0.003)][rng.below(2)];
     config.normalize.observations = rng.below(4) > 0;
+    config.network.layer_norm =
+        seed % 7 == 1 && config.network.memory_size > 2 && config.network.hidden.iter().all(|&own| own > 2);
     Trial::new(&spaces(seed, rng), config, &on_cpu).unwrap()
+}
+
+/// The same observations and networks, for a few gradient steps of SAC, TD3 or DQN.
+pub fn replaying(seed: u64) -> Trial {
+    let Trial { mut config, policy, .. } = random(seed);
+    let rng = &mut Rng(seed);
+    config.algo = [Algorithm::Sac, Algorithm::Td3, Algorithm::Dqn][seed as usize % 3];
+    config.network.memory = Memory::None;
+    config.replay =
+        config::Replay { start: 0, batch: size(rng).max(4), ratio: 4.5 / config.batch_steps() as f64, ..config.replay };
+    config.replay.n_step = 1 + rng.below(2);
+    config.train.tau = 0.5;
+    config.train.target_every = 1 + rng.below(2) as u64;
+    let observation = policy.network.spaces.observation.clone();
+    let spaces = match config.algo {
+        Algorithm::Dqn => Spaces::new(observation, Space::discrete(2 + rng.below(20))).with_masks(),
+        _ => Spaces::new(observation, vector(1 + rng.below(6))),
+    };
+    Trial::new(&spaces, config, &on_cpu).unwrap()
 }
 
 pub fn expect_agreement(found: Result<Findings>, expected: &Findings, case: impl std::fmt::Debug) {

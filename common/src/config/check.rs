@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Backend, Config, Lag, Network};
+use super::{Backend, Config, Lag, Memory, Network};
 use crate::error::Refusal;
 use crate::{limits, refuse};
 
@@ -34,6 +34,42 @@ impl Network {
 }
 
 impl Config {
+    fn check_replay(&self) -> Result<(), Refusal> {
+        let Self { algo, replay, explore, .. } = self;
+        if self.network.memory != Memory::None {
+            refuse!(
+                "{algo} replays single steps, so it cannot train `network.memory`\n  \
+                 fix: use --algo ppo, or stack frames with the wrapper gymnasium.wrappers:FrameStackObservation"
+            );
+        }
+        if self.network.custom.is_some() {
+            refuse!(
+                "`network.custom` gives a policy and a state's value, which {algo} cannot use\n  fix: use --algo ppo, or `network.encoder`"
+            );
+        }
+        whole("replay.size", replay.size as usize, 1, 1 << 40)?;
+        whole("replay.batch", replay.batch, 1, 1 << 20)?;
+        whole("replay.n_step", replay.n_step, 1, 1000)?;
+        whole("train.target_every", self.train.target_every as usize, 1, 1 << 53)?;
+        require(
+            "replay.ratio",
+            replay.ratio,
+            replay.ratio > 0.0 && replay.ratio <= 1000.0,
+            "above 0, and at most 1000",
+        )?;
+        require("train.tau", self.train.tau, self.train.tau > 0.0 && self.train.tau <= 1.0, "above 0, and at most 1")?;
+        let shares = [
+            ("explore.start", explore.start),
+            ("explore.fraction", explore.fraction),
+            ("explore.noise", explore.noise),
+        ];
+        shares
+            .into_iter()
+            .try_for_each(|(key, value)| require(key, value, (0.0..=1.0).contains(&value), "from 0 to 1"))?;
+        let holds = (0.0..=explore.start).contains(&explore.end);
+        require("explore.end", explore.end, holds, format_args!("from 0 to explore.start, which is {}", explore.start))
+    }
+
     pub(super) fn check(&self) -> Result<(), Refusal> {
         let (network, train) = (&self.network, &self.train);
         if self.env.is_empty() {
@@ -58,6 +94,9 @@ impl Config {
                 "`network.encoder` and train.backend = torch need PyTorch, and `network.custom` and train.backend = candle \
                  need candle\n  fix: keep to one of the two"
             );
+        }
+        if self.algo.replays() {
+            self.check_replay()?;
         }
         whole("train.epochs", train.epochs, 1, 10_000)?;
         let most = self.batch_steps();

@@ -44,6 +44,8 @@ pub struct Config {
     pub rollout: Rollout,
     pub network: Network,
     pub train: Train,
+    pub replay: Replay,
+    pub explore: Explore,
     pub normalize: Normalize,
     pub checkpoint: Checkpoint,
     pub eval: Eval,
@@ -81,6 +83,43 @@ pub enum Algorithm {
     Ppo,
     Appo,
     Impala,
+    Sac,
+    Td3,
+    Dqn,
+}
+
+impl Algorithm {
+    pub fn replays(self) -> bool {
+        matches!(self, Self::Sac | Self::Td3 | Self::Dqn)
+    }
+}
+
+impl std::fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Replay {
+    /// Transitions.
+    pub size: u64,
+    pub start: u64,
+    pub batch: usize,
+    /// Gradient steps for each environment step.
+    pub ratio: f64,
+    pub n_step: usize,
+    pub save: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Explore {
+    /// DQN's ε goes from `start` to `end` over this `fraction` of the run's steps.
+    pub start: f64,
+    pub end: f64,
+    pub fraction: f64,
+    /// The standard deviation of TD3's action noise.
+    pub noise: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,6 +135,8 @@ pub struct Network {
     pub hidden: Vec<usize>,
     pub activation: Activation,
     pub shared: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub layer_norm: bool,
     pub memory: Memory,
     pub memory_size: usize,
     pub log_std_init: f64,
@@ -157,6 +198,8 @@ pub struct Train {
     pub value_clip: Option<f64>,
     #[serde(with = "optional")]
     pub reward_clip: Option<f64>,
+    pub tau: f64,
+    pub target_every: u64,
     pub backend: Backend,
     #[serde(with = "automatic")]
     pub threads: Option<usize>,
@@ -245,6 +288,18 @@ impl Config {
 
     pub fn learns_by_torch(&self) -> bool {
         self.network.encoder.is_some() || self.train.backend == Backend::Torch
+    }
+
+    /// Whether actions are drawn uniformly at this step of the run, to fill the replay buffer.
+    pub fn is_warming_up(&self, step: u64) -> bool {
+        self.algo.replays() && self.init_from.is_none() && step < self.replay.start
+    }
+
+    /// DQN's chance of a random action at this step of the run.
+    pub fn epsilon(&self, step: u64) -> f64 {
+        let Explore { start, end, fraction, .. } = self.explore;
+        let done = (step as f64 / (fraction * self.steps as f64)).min(1.0);
+        if self.is_warming_up(step) { 1.0 } else { start + (end - start) * done }
     }
 
     /// Environment steps in one update.

@@ -4,6 +4,21 @@ use toml::Value;
 
 use super::{Algorithm, Config, Lag, Memory, Settings, Span, values};
 
+const ON_POLICY: [&str; 12] = [
+    "train.epochs",
+    "train.minibatches",
+    "train.lambda",
+    "train.clip",
+    "train.clip_schedule",
+    "train.entropy",
+    "train.value_coef",
+    "train.target_kl",
+    "train.value_clip",
+    "network.shared",
+    "network.log_std_init",
+    "normalize.advantages",
+];
+
 /// What is known of a run once its environment has been made.
 pub struct Circumstances {
     pub has_images: bool,
@@ -39,12 +54,14 @@ impl Config {
     /// A notice for each setting that differs from the preset's, and has no effect on this run.
     pub fn unused(&self, run: &Circumstances) -> Vec<String> {
         let (settings, mut bare) = (self.settings(), Settings::default());
-        for key in ["env", "preset", "algo"] {
+        // A preset's count of minibatches is cut to fit a small batch, so the batch's size counts too.
+        for key in ["env", "preset", "algo", "envs", "rollout.length"] {
             bare.set(key, settings.get(key).expect("a config has every key").clone());
         }
         let usual = bare.resolve().map(|usual| usual.settings()).unwrap_or_default();
         let custom = self.network.custom.is_some();
-        let cases: [(&[&str], bool, &str); 12] = [
+        let replays = self.algo.replays();
+        let cases: [(&[&str], bool, &str); 17] = [
             (
                 &["network.channels", "network.convolutions"],
                 !run.has_images
@@ -52,7 +69,13 @@ impl Config {
                 "no part of the observation is read as an image",
             ),
             (
-                &["network.hidden", "network.activation", "network.shared", "network.convolutions"],
+                &[
+                    "network.hidden",
+                    "network.activation",
+                    "network.shared",
+                    "network.convolutions",
+                    "network.layer_norm",
+                ],
                 custom,
                 "the network is `network.custom`",
             ),
@@ -61,6 +84,19 @@ impl Config {
             (&["train.graphs"], run.is_on_gpu && self.learns_by_torch(), "PyTorch runs the update"),
             (&["network.memory_size"], self.network.memory == Memory::None, "`network.memory` is none"),
             (&["network.log_std_init"], !run.has_real_actions, "no action is continuous"),
+            (
+                &["replay.size", "replay.start", "replay.batch", "replay.ratio", "replay.n_step", "replay.save"],
+                !replays,
+                "only SAC, TD3 and DQN have a replay buffer",
+            ),
+            (&["train.tau", "train.target_every"], !replays, "only SAC, TD3 and DQN have target networks"),
+            (
+                &["explore.start", "explore.end", "explore.fraction"],
+                self.algo != Algorithm::Dqn,
+                "only DQN is ε-greedy",
+            ),
+            (&["explore.noise"], self.algo != Algorithm::Td3, "only TD3 adds action noise"),
+            (&ON_POLICY, replays, "it is for PPO, APPO and IMPALA"),
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
             (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
             (&["train.gpu_memory", "train.precision", "train.graphs"], !run.is_on_gpu, "the learner is on the CPU"),

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::presets::{self, PRESETS};
-use super::{Backend, Config, Train, literal, unknown, values};
+use super::{Algorithm, Backend, Config, Train, literal, unknown, values};
 use crate::error::Refusal;
 use crate::refuse;
 
@@ -27,6 +28,10 @@ const WORDS: [&str; 9] = [
 ];
 /// Keys that the first release would refuse, and that matter only to the learner.
 const LEARNERS_OWN: [&str; 3] = ["train.precision", "train.graphs", "log.every"];
+/// Keys and tables that it would refuse too, and that matter only with a replay buffer.
+const OFF_POLICY: [&str; 4] = ["replay", "explore", "train.tau", "train.target_every"];
+/// The tables of a preset that apply with some algorithms.
+const ALGORITHMS: [&str; 6] = ["appo", "impala", "off_policy", "sac", "td3", "dqn"];
 const ENCODER_ARGS: &str = "network.encoder_args";
 
 static DEFAULTS: LazyLock<Settings> =
@@ -139,10 +144,14 @@ impl Settings {
         let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
         for preset in presets {
             let mut common = preset.clone();
-            common.retain(|key, _| !matches!(key, "matches" | "appo" | "impala"));
+            common.retain(|key, _| key != "matches" && !ALGORITHMS.contains(&key));
             all = all.overlay(&Self::from_table(common));
         }
-        for special in presets.iter().filter_map(|preset| preset.get(algorithm)?.as_table()) {
+        let family =
+            Algorithm::deserialize(Value::from(algorithm)).is_ok_and(Algorithm::replays).then_some("off_policy");
+        let specials =
+            presets.iter().flat_map(|preset| family.into_iter().chain([algorithm]).map(|name| preset.get(name)));
+        for special in specials.flatten().filter_map(Value::as_table) {
             all = all.overlay(&Self::from_table(special.clone()));
         }
         all = all.overlay(&user);
@@ -232,12 +241,12 @@ impl Config {
 
     fn to_toml_without(&self, is_left_out: impl Fn(&str, &Value) -> bool) -> String {
         let mut all = Table::try_from(self).expect("a config is made from TOML values");
-        for key in LEARNERS_OWN {
-            let (table, name) = key.split_once('.').expect("each is in a table");
-            all[table]
-                .as_table_mut()
-                .expect("a config has every table")
-                .retain(|own, value| own != name || !is_left_out(key, value));
+        for (table, own) in all.iter_mut().filter_map(|(table, own)| Some((table.as_str(), own.as_table_mut()?))) {
+            own.retain(|name, value| {
+                let key = format!("{table}.{name}");
+                let is_idle = !self.algo.replays() && OFF_POLICY.iter().any(|own| [table, &key].contains(own));
+                !(is_idle || LEARNERS_OWN.contains(&key.as_str()) && is_left_out(&key, value))
+            });
         }
         all.retain(|key, table| key == ENV_ARGS || table.as_table().is_none_or(|table| !table.is_empty()));
         all.to_string()
@@ -288,7 +297,7 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Algorithm, Lag};
+    use crate::config::Lag;
 
     fn resolve(text: &str) -> Result<Config, Refusal> {
         Config::from_toml(text, "test.toml")
@@ -297,7 +306,7 @@ mod tests {
     #[test]
     fn every_preset_resolves_for_every_algorithm_and_survives_its_own_file() {
         for name in PRESETS.keys() {
-            for algorithm in ["ppo", "appo", "impala"] {
+            for algorithm in ["ppo", "appo", "impala", "sac", "td3", "dqn"] {
                 let config = resolve(&format!("preset = '{name}'\nalgo = '{algorithm}'")).unwrap();
                 assert!(algorithm == "ppo" || config.lag == Lag::Fixed(1), "{name}");
                 assert_eq!(resolve(&config.to_toml()).unwrap(), config);
@@ -309,7 +318,7 @@ mod tests {
     fn presets_set_only_known_keys() {
         for preset in PRESETS.values() {
             let mut table = preset.as_table().unwrap().clone();
-            let special = ["appo", "impala"].map(|algorithm| table.remove(algorithm));
+            let special = ALGORITHMS.map(|algorithm| table.remove(algorithm));
             table.remove("matches");
             for table in special.into_iter().flatten().chain([table.into()]) {
                 Settings::from_table(table.try_into().unwrap()).tidied().unwrap();
@@ -345,7 +354,10 @@ mod tests {
             ("lr = 0.1", "`train.lr`?"),
             ("train.seed = 1", "`seed`?"),
             ("train = 3", "is a table"),
-            ("algo = 'dqn'", "`ppo`, `appo`, `impala`"),
+            ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`"),
+            ("algo = 'dqn'\nnetwork.memory = 'gru'", "--algo ppo"),
+            ("algo = 'dqn'\nexplore = { start = 0.1, end = 0.2 }", "from 0 to explore.start"),
+            ("buffer_size = 5", "`replay.size`"),
             ("train.gamma = 1.5", "from 0 to 1"),
             ("train.lr = nan", "out of range"),
             ("envs = 0", "`envs` is 0"),
@@ -379,7 +391,7 @@ mod tests {
 
     #[test]
     fn an_actor_passes_over_keys_and_presets_that_it_does_not_know() {
-        let text = Config::default().to_toml().replace("cartpole", "later") + "[replay]\nsize = 1";
+        let text = Config::default().to_toml().replace("cartpole", "later") + "[later]\nsize = 1";
         assert_eq!(Config::from_learner(&text).unwrap(), Config { preset: "none".into(), ..Config::default() });
     }
 

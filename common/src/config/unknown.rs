@@ -3,14 +3,28 @@
 use crate::error::{Refusal, nearest};
 
 /// Stable-Baselines3's and CleanRL's names, as `docs/migrating.md` maps them, and what to set in their place.
-const OTHERS: [(&str, &str); 30] = [
+const OTHERS: [(&str, &str); 41] = [
     ("total_timesteps n_timesteps", "`steps`"),
     ("n_envs num_envs", "`envs`"),
     ("env_id", "`env`"),
     ("env_kwargs", "`env_args`"),
-    ("n_steps num_steps", "`rollout.length`"),
-    ("batch_size minibatch_size", "`train.minibatches`, which is envs × rollout.length ÷ the size of a minibatch"),
+    ("n_steps num_steps", "`rollout.length`, or `replay.n_step` for the target's horizon"),
+    (
+        "batch_size minibatch_size",
+        "`train.minibatches`, which is envs × rollout.length ÷ the size of a minibatch, or `replay.batch`",
+    ),
     ("num_minibatches n_minibatches", "`train.minibatches`"),
+    ("buffer_size", "`replay.size`"),
+    ("learning_starts", "`replay.start`"),
+    ("train_freq train_frequency", "`rollout.length`, with `replay.ratio` for the gradient steps"),
+    ("gradient_steps utd", "`replay.ratio`, which is the gradient steps for each environment step"),
+    ("target_update_interval target_network_frequency", "`train.target_every`, which counts gradient steps"),
+    ("policy_delay policy_frequency", "`train.target_every`"),
+    ("exploration_initial_eps start_e", "`explore.start`"),
+    ("exploration_final_eps end_e", "`explore.end`"),
+    ("exploration_fraction", "`explore.fraction`"),
+    ("action_noise exploration_noise noise_std", "`explore.noise`"),
+    ("save_replay_buffer", "`replay.save`"),
     ("n_epochs update_epochs", "`train.epochs`"),
     ("learning_rate", "`train.lr`"),
     ("anneal_lr", "`train.lr_schedule`, which is `linear` or `constant`"),

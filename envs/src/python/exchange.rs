@@ -103,6 +103,7 @@ impl<'a> Reply<'a> {
         group.record(reward, terminated, truncated, info);
         if truncated && !terminated {
             group.cut_observations.extend_from_slice(self.take(contract.row_bytes)?);
+            group.cut_masks.extend_from_slice(self.take(contract.cut_mask_width)?);
         }
         self.view(group, contract)
     }

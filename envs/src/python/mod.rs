@@ -97,6 +97,7 @@ impl Python {
             "untrusted": untrusted,
             "most_row_bytes": setup.most_row_bytes,
             "code": config.code.env,
+            "wants_cut_masks": crate::wants_cut_masks(config),
         })
         .to_string();
         let mut started = Vec::new();

@@ -242,6 +242,11 @@ impl Engine for Candle {
                     step.apply(gradient, first, second, flat);
                     self.weights[parameters.0].refresh()?;
                 }
+                Action::Follow { follower, leader, share } => {
+                    let [to, from] = self.weights.get_disjoint_mut([follower.0, leader.0]).expect("they are two");
+                    to.flat.iter_mut().zip(&from.flat).for_each(|(to, from)| *to += share * (from - *to));
+                    to.refresh()?;
+                }
             }
         }
         Ok(())

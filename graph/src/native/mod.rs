@@ -174,7 +174,7 @@ impl<K: Kernels> Native<K> {
             Action::Pass(pass) => {
                 Some(passes[*pass].cut(self.kernels.capacity(), memory, selection.count(), actions.length))
             }
-            Action::Adam(..) => None,
+            Action::Adam(..) | Action::Follow { .. } => None,
         });
         cuts.filter(|cut| cut.block_rows > cut.length).map(|cut| cut.block_rows).max()
     }
@@ -223,6 +223,17 @@ impl<K: Kernels> Machine<K> {
                         weights[number].flat.words_mut(),
                     );
                     self.pack(kernels, Parameters(number));
+                }
+                Action::Follow { follower, leader, share } => {
+                    let [to, from] =
+                        self.memory.weights.get_disjoint_mut([follower.0, leader.0]).expect("they are two");
+                    kernels.blend(share, from.flat.words(), to.flat.words_mut());
+                    // Where both have the same layers, that is quicker than packing again, and gives the same bits.
+                    if K::PACKS && self.layers[follower.0].iter().all(|own| self.layers[leader.0].contains(own)) {
+                        kernels.blend(share, from.packed.words(), to.packed.words_mut());
+                    } else {
+                        self.pack(kernels, follower);
+                    }
                 }
             }
             kernels.check()?;

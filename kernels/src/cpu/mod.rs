@@ -304,6 +304,16 @@ impl Kernels for Cpu {
         totals[0].squares = sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum();
     }
 
+    fn blend(&self, share: f32, from: Words<Self>, to: WordsMut<Self>) {
+        assert_eq!(from.len(), to.len());
+        self.share(to.into_floats().chunks_mut(SHARE).zip(from.floats().chunks(SHARE)), |_, (to, from)| {
+            self.isa.loops(
+                #[inline(always)]
+                || to.iter_mut().zip(*from).for_each(|(to, from)| *to = (1.0 - share) * *to + share * from),
+            );
+        });
+    }
+
     fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: &mut [Aligned; 2], parameters: WordsMut<Self>) {
         let step: AdamStep = bytemuck::cast_slice(step.floats())[0];
         let [first, second] = moments;

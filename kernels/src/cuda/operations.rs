@@ -473,6 +473,11 @@ impl Kernels for Cuda {
         );
     }
 
+    fn blend(&self, share: f32, from: Words<Self>, to: WordsMut<Self>) {
+        assert_eq!(from.len(), to.len());
+        launch!(self, "blend", threads(to.len()), share, from, to);
+    }
+
     fn adam(
         &self,
         step: Words<Self>,

@@ -28,6 +28,8 @@ impl Agreement {
             (config.has_python_values(), (ability::PYTHON_VALUES, "a tuple, None or an array among its arguments")),
             (!config.code.env.is_empty(), (ability::SCRIPT_CODE, "an environment from a script")),
             (config.network.encoder.is_some(), (ability::ENCODERS, "a PyTorch encoder")),
+            (config.algo.replays(), (ability::OFF_POLICY, "an off-policy algorithm")),
+            (config.network.layer_norm, (ability::LAYER_NORM, "layer normalisation")),
         ];
         Self {
             env: config.env.clone(),

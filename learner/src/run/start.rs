@@ -29,7 +29,8 @@ pub(super) struct Beginning {
 
 impl Beginning {
     pub fn find(job: &Job, blueprints: &[Blueprint]) -> Result<Self> {
-        let source = match (Checkpoint::resume(&job.folder, blueprints)?, &job.config.init_from) {
+        let source = match (Checkpoint::resume(&job.folder, blueprints, job.config.replay.save)?, &job.config.init_from)
+        {
             (Some(checkpoint), _) => Source::Checkpoint(checkpoint),
             (None, Some(path)) => Source::Policy(open_policy(path, blueprints)?.0),
             (None, None) => Source::Nothing,
@@ -77,6 +78,9 @@ impl Beginning {
         }
         if config.eval.every > config.updates() * config.batch_steps() as u64 {
             say::warning("eval.every is more than the run's steps, so there will be no evaluation");
+        }
+        if config.algo.replays() && config.replay.start >= config.steps {
+            say::warning("replay.start is as large as the run's steps, so nothing will be learned");
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::evaluation::Evaluations;
 use super::state::State;
 use crate::dispatch::{Batch, FailedCall, News};
 use crate::timing::Times;
-use crate::unseen;
+use crate::{budget, unseen};
 
 pub(super) struct Training<'r, 'a> {
     run: &'r mut Run<'a>,
@@ -64,6 +64,7 @@ impl<'r, 'a> Training<'r, 'a> {
             self.publish();
             self.run.recorder.record(&self.state.progress);
             evaluated?;
+            self.check_memory()?;
             self.save_if_due()?;
         }
         Ok(self.outcome().unwrap_or_default())
@@ -136,6 +137,12 @@ impl<'r, 'a> Training<'r, 'a> {
         }
         self.state.progress.dropped += dropped;
         Ok(metrics)
+    }
+
+    /// How many of an image's frames are new at each step shows only once the run is under way.
+    fn check_memory(&self) -> Result<()> {
+        let Some(bytes) = self.algorithm.transition_bytes() else { return Ok(()) };
+        budget::check_replay(&self.run.job.config, bytes).map_err(|refusal| anyhow!("{refusal}"))
     }
 
     fn call_back_if_due(&mut self) {

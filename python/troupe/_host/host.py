@@ -137,6 +137,8 @@ class Host:
                 instance.notice_mask(info)
             return head, instance.view(observation, info)
         last, numbers = instance.encode(observation), infos.numbers(info)
+        if self.run.wants_cut_masks and not terminated:
+            last += instance.last_mask(observation, info)
         self.cursor.enter(index, RESET)
         view = self.watch.call(instance.env, instance.reset)
         notes.setdefault("infos", []).append(numbers)

@@ -92,6 +92,18 @@ class Instance:
                     "  fix: keep one space for all episodes, and mask the actions that an episode lacks"
                 )
 
+    def last_mask(self, observation: Any, info: Any) -> bytes:
+        """An environment need not have a mask once its episode is over."""
+        if self.read_mask is None:
+            return b""
+        try:
+            return self.flatten_mask(self.read_mask(observation, info))
+        except Exception as error:
+            notice(
+                f"a truncated episode's last step has no action mask ({error}), so every action counts as legal there"
+            )
+            return bytes(sum(masks.choices(self.action_space)))
+
     def view(self, observation: Any, info: Any) -> bytes:
         """The observation's row, and then its mask."""
         row = self.encode(observation)

@@ -41,6 +41,7 @@ class Request:
     most_row_bytes: int | None
     # A script's, or empty.
     code: str
+    wants_cut_masks: bool
 
 
 def load_module(name: str, package: str | None = None) -> Any:

@@ -161,6 +161,13 @@ class Trainer:
             self.sets[number].adam(*step)
         return {}, []
 
+    @torch.no_grad()
+    def follow(self, _: memoryview, number: int, leader: int, share: float) -> Reply:
+        """Buffers and frozen parameters are copied whole."""
+        for own, theirs in zip(self.sets[number].vector("values"), self.sets[leader].vector("values")):
+            own.copy_(own.lerp(theirs, share) if theirs.requires_grad else theirs)
+        return {}, []
+
     def load(self, data: memoryview, number: int, vector: str) -> Reply:
         fill(self.sets[number].vector(vector), np.frombuffer(data, "f4"))
         return {}, []

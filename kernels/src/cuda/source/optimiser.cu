@@ -21,3 +21,8 @@ extern "C" __global__ void adam(const AdamStep *settings, const float *gradient,
     const float v = second[i] = step.beta2 * second[i] + (1.0f - step.beta2) * g * g;
     parameters.start[i] -= step.rate * m / (sqrtf(v) * step.root_correction + step.epsilon);
 }
+
+extern "C" __global__ void blend(float share, const float *from, Words to) {
+    const unsigned i = thread_number();
+    if (i < to.len) to.start[i] = (1.0f - share) * to.start[i] + share * from[i];
+}

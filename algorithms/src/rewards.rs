@@ -5,8 +5,13 @@ use troupe_policy::Moments;
 
 use crate::Rollout;
 
+/// Scaled rewards are clipped to this many standard deviations of the return.
+pub(crate) const REWARD_CLIP: f64 = 10.0;
+/// Its name in a checkpoint.
+pub(crate) const RUNNING_RETURNS: &str = "running_returns";
+
 /// Each environment's, over its episode so far.
-pub(super) struct RunningReturns(pub Vec<f32>);
+pub(crate) struct RunningReturns(pub Vec<f32>);
 
 impl RunningReturns {
     /// Goes through a batch, and gives the moments of the returns after each of its steps.

@@ -1,0 +1,183 @@
+//! Laying a network's layers out in its flat parameter vector.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use troupe_common::config::{self, Memory};
+use troupe_common::refuse;
+use troupe_graph::{Activation, Affine, Cell, Convolution, Parameters, Recurrence, Var, Window};
+
+use crate::init::{Init, Parameter};
+use crate::{Encoder, Head, Image, InputLayout};
+
+#[derive(Clone)]
+pub(crate) struct Dense {
+    layer: Affine,
+    activation: Activation,
+    /// The gain and the bias of a layer normalisation (Ba et al., 2016), which comes before the activation.
+    norm: Option<[Range<usize>; 2]>,
+}
+
+pub(crate) fn through(parameters: Parameters, layers: &[Dense], x: Var) -> Var {
+    layers.iter().fold(x, |x, Dense { layer, activation, norm }| {
+        let Some(norm) = norm else { return x.dense(parameters, *layer, *activation) };
+        let [gain, bias] = norm.clone().map(|range| parameters.get(range));
+        let mean = |x: Var| x.sum() / layer.outputs as f64;
+        let sums = x.dense(parameters, *layer, Activation::Identity);
+        let centred = sums - mean(sums);
+        let normalised = centred * (1.0 / (mean(centred.square()) + 1e-5).sqrt()) * gain + bias;
+        if *activation == Activation::Tanh { normalised.tanh() } else { normalised.max(0.0) }
+    })
+}
+
+pub(crate) struct Layers {
+    pub towers: Vec<Vec<Convolution>>,
+    /// The dense layers that give the input's share of each gate, and the cell.
+    pub memory: Option<([Dense; 2], Recurrence)>,
+    /// Each ends in its head. A shared network has the same hidden layers in both.
+    pub policy: Vec<Dense>,
+    pub value: Option<Vec<Dense>>,
+}
+
+/// Filters, size and stride. From 60 pixels up this is the Nature CNN (Mnih et al., 2015).
+fn convolutions_for(side: usize) -> Vec<[usize; 3]> {
+    let mut all = match side {
+        60.. => vec![[32, 8, 4], [64, 4, 2], [64, 3, 1]],
+        24.. => vec![[16, 4, 2], [32, 4, 2], [32, 3, 1]],
+        12.. => vec![[16, 4, 2], [32, 3, 1]],
+        _ => vec![[16, 3, 1]],
+    };
+    // Halve a large image further, or the first dense layer would dwarf all the rest.
+    let mut left = side / 8;
+    while left > 20 {
+        all.push([64, 4, 2]);
+        left /= 2;
+    }
+    all
+}
+
+pub(crate) struct Layout<'a> {
+    settings: &'a config::Network,
+    head: Head,
+    /// The flat vector so far.
+    pub parameters: Vec<Parameter>,
+}
+
+impl<'a> Layout<'a> {
+    pub fn new(settings: &'a config::Network, head: Head) -> Self {
+        Self { settings, head, parameters: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.parameters.last().map_or(0, |last| last.at.end)
+    }
+
+    pub fn add(&mut self, name: String, shape: Vec<usize>, init: Init) -> Range<usize> {
+        let at = self.len()..self.len().saturating_add(shape.iter().fold(1, |all, &side| side.saturating_mul(all)));
+        self.parameters.push(Parameter { name, shape, at: at.clone(), init });
+        at
+    }
+
+    /// Each family of algorithms starts as its published settings were tuned to: orthogonal, or as PyTorch's default.
+    fn affine(&mut self, name: &str, shape: Vec<usize>, gain: f32) -> Affine {
+        let layer = Affine { offset: self.len(), inputs: shape[1..].iter().product(), outputs: shape[0] };
+        let bound = (layer.inputs.max(1) as f64).sqrt().recip();
+        let [weight, bias] = match self.head {
+            Head::Stochastic => [Init::Orthogonal(gain), Init::Constant(0.0)],
+            _ => [Init::Uniform { low: -bound, high: bound }; 2],
+        };
+        self.add(format!("{name}.weight"), shape, weight);
+        self.add(format!("{name}.bias"), vec![layer.outputs], bias);
+        layer
+    }
+
+    pub fn linear(&mut self, name: &str, inputs: usize, outputs: usize, gain: f32) -> Dense {
+        Dense { layer: self.affine(name, vec![outputs, inputs], gain), activation: Activation::Identity, norm: None }
+    }
+
+    fn hidden(&mut self, name: &str, inputs: usize, outputs: usize) -> Dense {
+        let activation = match self.settings.activation {
+            config::Activation::Tanh => Activation::Tanh,
+            config::Activation::Relu => Activation::Relu,
+        };
+        let layer = self.affine(name, vec![outputs, inputs], 2f32.sqrt());
+        let norm = self.settings.layer_norm.then(|| {
+            [("weight", 1.0), ("bias", 0.0)]
+                .map(|(part, value)| self.add(format!("{name}.norm.{part}"), vec![outputs], Init::Constant(value)))
+        });
+        Dense { layer, activation, norm }
+    }
+
+    /// The hidden layers, and the width of their result.
+    pub fn torso(&mut self, name: &str, mut width: usize) -> (Vec<Dense>, usize) {
+        let hidden = self.settings.hidden.iter().enumerate();
+        let layer = |(depth, &own)| self.hidden(&format!("{name}.{depth}"), std::mem::replace(&mut width, own), own);
+        (hidden.map(layer).collect(), width)
+    }
+
+    fn tower(&mut self, number: usize, image: Image) -> Result<Vec<Convolution>> {
+        let [mut height, mut width, mut channels] = [image.height, image.width, image.channels()];
+        let plan = self.settings.convolutions.clone().unwrap_or_else(|| convolutions_for(height.min(width)));
+        if plan.is_empty() {
+            refuse!(
+                "`network.convolutions` is empty\n  fix: to read images as plain numbers, set network.channels to none"
+            );
+        }
+        let mut tower = Vec::new();
+        for (depth, [filters, size, stride]) in plan.into_iter().enumerate() {
+            if size > height.min(width) {
+                refuse!(
+                    "convolution {depth} has a {size} × {size} kernel, and its input is {height} × {width}\n  \
+                     fix: shrink network.convolutions, or leave it at auto"
+                );
+            }
+            let window = Window { height, width, channels, size, stride };
+            let layer =
+                self.affine(&format!("image{number}.{depth}"), vec![filters, size, size, channels], 2f32.sqrt());
+            [height, width, channels] = [window.out_height(), window.out_width(), filters];
+            tower.push(Convolution { window, layer });
+        }
+        Ok(tower)
+    }
+
+    /// What reads an observation: the encoder, or else each image's convolutions. With the width of the result.
+    pub fn reader(
+        &mut self,
+        inputs: &InputLayout,
+        encoder: Option<&Encoder>,
+    ) -> Result<(Vec<Vec<Convolution>>, usize)> {
+        if let Some(Encoder { tensors, width, .. }) = encoder {
+            for (name, shape) in tensors {
+                self.add(format!("encoder.{name}"), shape.clone(), Init::Constant(0.0));
+            }
+            return Ok((Vec::new(), *width));
+        }
+        let towers = inputs.images().enumerate().map(|(number, (_, image))| self.tower(number, image));
+        let towers = towers.collect::<Result<Vec<_>>>()?;
+        let maps: usize = towers.iter().filter_map(|tower| tower.last()).map(|last| last.map_len()).sum();
+        Ok((towers, maps + inputs.dense_features))
+    }
+
+    pub fn layers(&mut self, inputs: &InputLayout, encoder: Option<&Encoder>, head_width: usize) -> Result<Layers> {
+        let settings = self.settings;
+        let (towers, mut width) = self.reader(inputs, encoder)?;
+        let cell = match settings.memory {
+            Memory::None => None,
+            Memory::Lstm => Some(Cell::Lstm),
+            Memory::Gru => Some(Cell::Gru),
+        };
+        let memory = cell.map(|cell| {
+            let size = settings.memory_size;
+            let embed = self.hidden("memory.embed", std::mem::replace(&mut width, size), size);
+            let input = self.linear("memory.input", size, cell.gates() * size, 1.0);
+            let layer = self.linear("memory.state", size, cell.gates() * size, 1.0).layer;
+            ([embed, input], Recurrence { cell, layer })
+        });
+        let has_value = self.head == Head::Stochastic;
+        let (mut policy, last) = self.torso(if settings.shared && has_value { "shared" } else { "policy" }, width);
+        let mut value = has_value.then(|| if settings.shared { policy.clone() } else { self.torso("value", width).0 });
+        policy.push(self.linear("policy.head", last, head_width, 0.01));
+        value.iter_mut().for_each(|value| value.push(self.linear("value.head", last, 1, 1.0)));
+        Ok(Layers { towers, memory, policy, value })
+    }
+}
