@@ -33,6 +33,12 @@ WORKLOADS = {
 }
 GROUPS, WARM_UP, SECONDS = 16, 6, 5
 FRAME, CHUNK = 84 * 84, 1 << 20
+# HTTP/2 as troupe's actors speak it: a fixed window with no pings to size it, and large frames.
+AS_AN_ACTOR = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * CHUNK),
+    ("grpc.http2.max_frame_size", CHUNK),
+]
 
 
 @dataclass
@@ -65,7 +71,7 @@ def learner(options: list[str], **env: str) -> Iterator[tuple[Any, int]]:
                 raise SystemExit(f"no learner started with {' '.join(options)}")
             time.sleep(0.05)
         placement = json.loads(path.read_text())
-        with grpc.insecure_channel(placement["address"]) as channel:
+        with grpc.insecure_channel(placement["address"], AS_AN_ACTOR) as channel:
             yield services.LearnerStub(channel), placement["ranks"][0]["pid"]
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 
 import psutil
 
@@ -117,6 +117,27 @@ def cost_per_step() -> str:
     return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the length"
 
 
+def full_replay() -> str:
+    """Pong, with few gradient steps so that the buffer turns over as fast as it can."""
+
+    def filled(size: int, steps: int, every: str) -> Measured:
+        replay = settings(replay__size=size, replay__start=1000, replay__ratio=0.001, checkpoint__every=every)
+        options = ["--env", "ALE/Pong-v5", "--algo", "dqn", "--steps", str(steps), "--actors", "1"]
+        return troupe([*options, "--python", sys.executable, *replay], launcher=[])
+
+    def rate(run: Measured) -> float:
+        return harmonic_mean(float(line["steps_per_s"]) for line in run.metrics if line["step"] > 100_000)
+
+    tiny, saved, unsaved = filled(2000, 10_000, "1h"), filled(100_000, 200_000, "10s"), filled(100_000, 200_000, "1h")
+    tenth = len(saved.memory) // 10
+    full, late = max(saved.memory[6 * tenth : 7 * tenth]), max(saved.memory[-tenth:])
+    return (
+        f"100,000 transitions add {(max(saved.memory) - max(tiny.memory)) / 1e6:.0f} MB to 2,000; "
+        f"{full / 1e6:.0f} MB once full and {late / 1e6:.0f} MB at the end; "
+        f"{rate(saved):,.0f} steps/s with a checkpoint every 10 s, and {rate(unsaved):,.0f} with none"
+    )
+
+
 ALL: list[Callable[[], str]] = [
     long_run,
     slow_learner,
@@ -126,6 +147,7 @@ ALL: list[Callable[[], str]] = [
     actors,
     straggler,
     cost_per_step,
+    full_replay,
 ]
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 import troupe
 
 
-class Nearest(gymnasium.Env[Any, int]):
+class Nearest(gymnasium.Env[Any, Any]):
     """Sixteen things lie about, each with a position and one of four colours. Name the colour of the nearest."""
 
     observation_space = gymnasium.spaces.Box(-1, 1, (16, 6))

@@ -12,7 +12,7 @@ import troupe
 DIGITS = 12
 
 
-class Lock(gymnasium.Env[int, int]):
+class Lock(gymnasium.Env[Any, Any]):
     """Only the whole code pays, and a wrong digit ends the episode. Chance would never open a long one."""
 
     observation_space = gymnasium.spaces.Discrete(DIGITS + 1)

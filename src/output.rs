@@ -1,6 +1,6 @@
 //! Files that the user names for a command's result.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -8,10 +8,13 @@ use tempfile::NamedTempFile;
 use troupe_common::error::Refusal;
 
 fn unwritable(path: &Path, error: std::io::Error) -> Refusal {
+    let cause = match error.kind() {
+        ErrorKind::NotFound => "its folder does not exist".into(),
+        kind => kind.to_string(),
+    };
     Refusal(format!(
-        "cannot write {}: {}\n  fix: name a file in a folder that you may write to, and that has room",
-        path.display(),
-        error.kind()
+        "cannot write {}: {cause}\n  fix: name a file in a folder that you may write to, and that has room",
+        path.display()
     ))
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,8 @@ from harness import MPI_ALLOW, ROOT, TROUPE, Process
 
 
 def pytest_sessionstart():
+    # A shell makes a background job ignore Ctrl-C, and the scripts under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not os.access(TROUPE, os.X_OK):
         pytest.exit(f"there is no {TROUPE}: run `make build` first", returncode=1)
 

@@ -75,9 +75,8 @@ def agree(run, rows=20, has_value=True):
     result = module(batch, state, masks)
     check(*(result if state is not None else (result, None)))
     if has_value:
-        np.testing.assert_allclose(
-            module.value(batch, state).detach(), policy.value(batch, state), atol=1e-5, rtol=1e-5
-        )
+        values = policy.value(batch, state, action_masks=masks)
+        np.testing.assert_allclose(module.value(batch, state, masks).detach(), values, atol=1e-5, rtol=1e-5)
     else:
         with pytest.raises(ValueError, match="critics"):
             policy.value(batch, state)

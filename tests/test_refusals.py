@@ -14,7 +14,7 @@ from harness import Process, train
     ("arguments", "parts"),
     [
         ("--set train.gama=0.9", ["`train.gamma`"]),
-        ("--algo dqn", ["`ppo`"]),
+        ("--algo a3c", ["`ppo`"]),
         ("--set train.gamma=2", ["from 0 to 1"]),
         ("--stepz 5", ["--steps"]),
         ("missing.toml", ["missing.toml"]),

@@ -38,8 +38,8 @@ def test_a_run_that_it_stopped_half_way_evaluates_exports_and_resumes():
     assert stopped["status"] == "stopped" and f"resuming from update {stopped['updates']}," in run.process.err
     assert (run.summary["status"], run.summary["restarts"]) == ("finished", 0)
     assert re.findall(r"changed (\S+):", run.process.err) == ["stop_after"]
-    before, after = ([line for line in run.metrics if line["update"] == stopped["updates"] + i][0] for i in (0, 1))
-    assert after["lag_mean"] == 2 and after["value_mean"] == pytest.approx(before["value_mean"], rel=0.5)
+    after = next(line for line in run.metrics if line["update"] == stopped["updates"] + 1)
+    assert after["lag_mean"] == 2 and after["explained_variance"] > 0.95
     assert run.summary["return_mean"] > stopped["return_mean"]
 
 

@@ -85,7 +85,14 @@ class OneChance(tasks.Constant):
 def test_an_illegal_action_is_never_taken_or_bootstrapped_from(length, ending):
     settings = {**SMALL, "replay": {**SMALL["replay"], "n_step": 2}, "train": {"gamma": 0.8, "lr": 0.01, "tau": 0.05}}
     run = troupe.train(OneChance, env_args={"length": length, "ending": ending}, algo="dqn", steps=4000, **settings)
-    assert troupe.load(run.path).value(np.zeros(1)) == pytest.approx(1, abs=0.05)
+    policy, seen, masks = troupe.load(run.path), np.zeros((2, 1)), np.array([[True, True], [True, False]])
+    for values in (policy.value(seen, action_masks=masks), policy.to_torch().value(seen, None, masks).detach()):
+        np.testing.assert_allclose(values, [1, 0], atol=0.05)
+    with np.errstate(all="raise", under="ignore"):
+        assert policy.predict(seen, deterministic=False, action_masks=masks)[0][1] == 0
+    for player in (policy, policy.to_torch()):
+        with pytest.warns(UserWarning, match="all count as legal"):
+            player.value(seen)
 
 
 @each_algorithm
@@ -141,7 +148,7 @@ def test_it_learns_from_any_observation_and_loads_exports_and_reports(algo, obse
     assert evaluate("run")["return_mean"] > 0.8
     agree(run, has_value=algo == "dqn")
     Process("report run --html page.html").ends()
-    assert "value_loss" in Path("page.html").read_text()
+    assert "Return by step" in Path("page.html").read_text()
 
 
 def test_pytorch_trains_an_encoder_and_its_update_matches_the_native_one():
@@ -172,6 +179,7 @@ def test_pytorch_trains_an_encoder_and_its_update_matches_the_native_one():
         ("--algo dqn --steps 1e12 --set replay.size=1e12", ["replay buffer", "set replay.size to"]),
         ("--algo dqn --set replay.ratio=0", ["replay.ratio"]),
         ("--algo dqn --set buffer_size=10", ["replay.size"]),
+        ("--algo sac --set target_entropy=-1", ["always minus", "leave it out"]),
     ],
 )
 def test_what_it_cannot_take_is_refused_with_what_would_do(options, words):
@@ -182,6 +190,12 @@ def test_a_key_of_another_algorithm_gets_a_warning():
     said = train(f"{tiny('sac')} --steps 96 --set train.clip=0.1 --set explore.noise=0.3").process.err
     assert said.count("has no effect") == 2 and "train.clip" in said and "explore.noise" in said
     assert "has no effect" in train("--steps 1 --set replay.size=10", out="ppo").process.err
+
+
+def test_settings_that_leave_nothing_to_learn_from_get_a_warning():
+    said = train(f"{tiny('dqn')} --steps 96 --set replay.ratio=0.001 --set replay.size=8").process.err
+    assert "no gradient step" in said and "less than replay.batch" in said and "less than replay.start" in said
+    Process("train --init-from run --out other").errs(2, "for DQN", "--algo dqn")
 
 
 def test_each_frame_of_a_stack_is_kept_once():

@@ -248,6 +248,8 @@ LOCK, LARGE = threading.Lock(), np.zeros(10**6)
     [
         ({"sede": 1}, "did you mean `seed`"),
         ({"callbacks": [print]}, "did you mean `callback`"),
+        ({"callback": lambda metrics: None}, "takes .run, metrics."),
+        ({"train": {"lr": lambda left: left}}, "lr_schedule"),
         ({"learning_rate": 1e-3}, "train.lr"),
         ({"train": {"lr": print}}, "train.lr"),
         ({"actors": 0}, "--actors"),

@@ -27,7 +27,7 @@ def mlp(inputs: int, outputs: int) -> Any:
     return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
 
 
-class Policy(nn.Module):  # type: ignore[misc]
+class Policy(nn.Module):
     def __init__(self, envs: Any) -> None:
         super().__init__()
         inputs, space = envs.single_observation_space.shape[0], envs.single_action_space

@@ -28,7 +28,7 @@ def solve() -> None:
     )
 
     def returns() -> list[float]:
-        return [episode["r"] for episode in model.ep_info_buffer]
+        return [episode["r"] for episode in model.ep_info_buffer or []]
 
     model.learn(ZOO["steps"], lambda *_: model.num_timesteps % batch > 0 or not is_solved(returns()))
     print_solved(returns())
@@ -48,5 +48,9 @@ def throughput() -> None:
     print_rate(lambda: model.learn(work.batch, reset_num_timesteps=False), work.batch)
 
 
+def sac() -> None:
+    print_sac_rate(SAC)
+
+
 torch.set_num_threads(1 if SETUP == "one" else CORES)
-{"solve": solve, "sac": lambda: print_sac_rate(SAC)}.get(NAME, throughput)()
+{"solve": solve, "sac": sac}.get(NAME, throughput)()

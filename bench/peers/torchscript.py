@@ -2,4 +2,4 @@
 
 import torch
 
-torch.jit.script = torch.jit._script.script
+torch.jit.script = torch.jit._script.script  # type: ignore[attr-defined]

@@ -156,9 +156,10 @@ impl ActionLayout {
         self.components.iter().zip(sample).all(|(component, &value)| match *component {
             Component::Real { .. } => value.is_finite(),
             Component::Choice { n, .. } => {
-                let index = value as usize;
+                let whole = value as i32;
+                let index = whole as usize;
                 offset += n;
-                index as f32 == value && index < n && (mask.is_empty() || mask[offset - n + index] != 0)
+                whole as f32 == value && index < n && (mask.is_empty() || mask[offset - n + index] != 0)
             }
         })
     }

@@ -90,7 +90,12 @@ impl Distribution {
                 let values = mask.map_or(outputs, |legal| legal.select(outputs, NEVER));
                 let legal = values.is_above(NEVER);
                 let chances = (1.0 - epsilon) * values.argmax(n).one_hot(n) + epsilon * legal / legal.sum();
-                (Kind::Values { values, logits: chances.ln().max(NEVER) }, 1, n)
+                let is_possible = chances.is_above(0.0);
+                (
+                    Kind::Values { values, logits: is_possible.select(is_possible.select(chances, 1.0).ln(), NEVER) },
+                    1,
+                    n,
+                )
             }
             Head::Stochastic => unreachable!("it needs more than its head"),
         };

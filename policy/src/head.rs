@@ -56,6 +56,9 @@ impl Head {
         let able = match (is_one_choice, actions.are_bounded_reals()) {
             (true, _) => "--algo dqn or ppo",
             (_, true) => "--algo sac, td3 or ppo",
+            _ if actions.reals() == actions.width() => {
+                "a Box with a finite low and high, or --algo ppo, which takes any"
+            }
             _ => "--algo ppo, which takes any",
         };
         refuse!(

@@ -57,6 +57,7 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Lea
     let scheme = if credentials.authority.is_some() { "https" } else { "http" };
     let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))?
         .connect_timeout(Duration::from_secs(5))
+        .max_frame_size(crate::FRAME_BYTES)
         .initial_stream_window_size(crate::WINDOW_BYTES)
         .initial_connection_window_size(crate::WINDOW_BYTES);
     if let Some(authority) = &credentials.authority {

@@ -38,6 +38,8 @@ pub mod ability {
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// HTTP/2's flow-control window. The default of 64 kB would idle a fast link between round trips.
 pub const WINDOW_BYTES: u32 = 4 << 20;
+/// HTTP/2's largest frame. The default of 16 kB costs a system call or two for each.
+pub const FRAME_BYTES: u32 = 1 << 20;
 
 impl From<v1::from_actor::Message> for v1::FromActor {
     fn from(message: v1::from_actor::Message) -> Self {

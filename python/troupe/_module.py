@@ -58,6 +58,8 @@ class TorchPolicy(torch.nn.Module):
             if not tensor.ndim or tensor.shape[1:] != leaf.shape:
                 batch = ", ".join(map(str, ("batch", *leaf.shape)))
                 raise ValueError(f"{leaf.name} has shape {tuple(tensor.shape)}, and the module takes ({batch})")
+        if masks is None and player.reads_masks(output):
+            masks = player.masks_in(tensors)
         return player.run(output, tensors, state, masks)
 
     def forward(self, observation: Any, state: Any = None, action_masks: Any = None) -> Any:
@@ -67,9 +69,9 @@ class TorchPolicy(torch.nn.Module):
         action = nest(player.spaces["action"], (decode(sample) for decode in player.decoders))
         return action if state is None else (action, state)
 
-    def value(self, observation: Any, state: Any = None) -> Any:
-        """The critic's estimate of the discounted return, in the environment's own rewards."""
-        return self._run("value", observation, state, None)[0][:, 0]
+    def value(self, observation: Any, state: Any = None, action_masks: Any = None) -> Any:
+        """The estimate of the discounted return, in the environment's own rewards. DQN's is the best legal action's."""
+        return self._run("value", observation, state, action_masks)[0][:, 0]
 
     def probabilities(self, observation: Any, state: Any = None, action_masks: Any = None) -> Any:
         """Of each value of each choice, laid out as a mask is."""

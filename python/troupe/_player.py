@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -105,11 +106,7 @@ class Player:
 
         return decode
 
-    def run(
-        self, output: str, arrays: list[Array], state: Array, masks: Array, noise: Array = None
-    ) -> tuple[Array, Array]:
-        """One of the description's outputs, and the next state, from each leaf of an observation."""
-        formulas, rows = self.formulas, len(arrays[0])
+    def program(self, output: str) -> Program:
         if output not in self.programs:
             wanted = [self.description["outputs"][name] for name in (output, "state")]
             if wanted[0] is None:
@@ -119,8 +116,27 @@ class Player:
                     else "its actions are continuous"
                 )
                 raise ValueError(f"this policy has no {output}, because {why}")
-            self.programs[output] = Program(formulas, self.description["nodes"], wanted[: 1 + bool(self.state_width)])
-        program, sources = self.programs[output], {"noise": noise}
+            outputs = wanted[: 1 + bool(self.state_width)]
+            self.programs[output] = Program(self.formulas, self.description["nodes"], outputs)
+        return self.programs[output]
+
+    def reads_masks(self, output: str) -> bool:
+        return self.spaces["masked"] and any(node["source"] == "masks" for node in self.program(output).given)
+
+    def masks_in(self, arrays: list[Array]) -> Array:
+        """Those that the observation holds. Where it has none, this warns and gives None."""
+        for leaf, array in zip(self.leaves, arrays):
+            if leaf.name.endswith((".action_mask", ".action_masks")) and leaf.size == self.mask_width:
+                return array.reshape(len(array), leaf.size)
+        warnings.warn("this policy was trained with masks, and got no `action_masks`: all count as legal", stacklevel=5)
+        return None
+
+    def run(
+        self, output: str, arrays: list[Array], state: Array, masks: Array, noise: Array = None
+    ) -> tuple[Array, Array]:
+        """One of the description's outputs, and the next state, from each leaf of an observation."""
+        formulas, rows = self.formulas, len(arrays[0])
+        program, sources = self.program(output), {"noise": noise}
         if self.encoders:
             parts = [encode(arrays[position]) for position, encode in self.encoders]
             features = parts[0] if len(parts) == 1 else formulas.xp.concatenate(parts, 1)

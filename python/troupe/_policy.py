@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -118,9 +117,11 @@ class Policy:
         actions = [decode(sample)[0] if is_single else decode(sample) for decode in self._player.decoders]
         return nest(self._player.spaces["action"], iter(actions)), state
 
-    def value(self, observation: Any, state: Any = None, episode_start: ArrayLike | None = None) -> Any:
-        """The critic's estimate of the discounted return, in the environment's own rewards."""
-        values, _, is_single = self._run("value", observation, state, episode_start, None)
+    def value(
+        self, observation: Any, state: Any = None, episode_start: ArrayLike | None = None, action_masks: Any = None
+    ) -> Any:
+        """The estimate of the discounted return, in the environment's own rewards. DQN's is the best legal action's."""
+        values, _, is_single = self._run("value", observation, state, episode_start, action_masks)
         return values[0, 0] if is_single else values[:, 0]
 
     def probabilities(
@@ -149,7 +150,7 @@ class Policy:
             state = self._fitted("state", state, rows, player.state_width)
             if episode_start is not None:
                 state = np.where(self._fitted("episode_start", episode_start, rows, 1), 0, state)
-        if output != "value" and (masks is not None or player.spaces["masked"]):
+        if masks is not None or player.reads_masks(output):
             masks = self._masks(masks, arrays)
         noise = self._noise(rows) if output == "sampled" else None
         return *player.run(output, arrays, state, masks, noise), not batch
@@ -164,17 +165,7 @@ class Policy:
         player, rows = self._player, len(arrays[0])
         if not player.spaces["masked"]:
             raise ValueError("this policy was trained with no action masks, and cannot take `action_masks`")
-        for leaf, array in zip(player.leaves, arrays):
-            if (
-                given is None
-                and leaf.name.endswith((".action_mask", ".action_masks"))
-                and leaf.size == player.mask_width
-            ):
-                given = array
-        if given is None:
-            warnings.warn(
-                "this policy was trained with masks, and got no `action_masks`: all count as legal", stacklevel=4
-            )
+        if given is None and (given := player.masks_in(arrays)) is None:
             return None
         if isinstance(given, (dict, tuple)):
             from ._host.masks import pieces

@@ -18,6 +18,12 @@ from ._errors import Refused
 
 # Their IDs are found by importing them.
 FAMILIES = ("ale_py", "minigrid")
+# Stable-Baselines3 takes a function or a class for these.
+NO_FUNCTION = {
+    "train.lr": 'pass the first learning rate, and set `train.lr_schedule` to "linear" or "constant"',
+    "train.clip": 'pass the first clip range, and set `train.clip_schedule` to "linear" or "constant"',
+    "network.activation": 'pass its name, such as "relu"',
+}
 
 
 def argument(value: Any, code: Code) -> Any:
@@ -128,6 +134,8 @@ def config_text(keywords: dict[str, Any]) -> str:
             lines[key] = arguments(value, key, env if key == "env_args" else encoder)
         elif key == "wrappers":
             lines[key] = [wrapper(own, env) for own in (value if isinstance(value, (list, tuple)) else [value])]
+        elif callable(value) and key in NO_FUNCTION:
+            raise Refused(f"`{key}` cannot be a function or a class\n  fix: {NO_FUNCTION[key]}")
         else:
             lines[key] = setting(value)
     lines |= {key: text for key, code in [("code.env", env), ("code.encoder", encoder)] if (text := code.pack())}

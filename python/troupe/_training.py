@@ -30,6 +30,8 @@ def flags(**given: object) -> list[str]:
 
 def path_of(given: Path) -> str:
     """No path may be taken for a flag."""
+    if not isinstance(given, (str, os.PathLike)):
+        raise Refused(f"{given!r:.100} is no path\n  fix: pass a Run, or the path of its folder or of a file")
     path = os.fspath(given)
     return f"./{path}" if path.startswith("-") else path
 
@@ -40,6 +42,17 @@ def check_keywords(function: Callable[..., Any], settings: dict[str, Any]) -> No
     for key in settings:
         for close in difflib.get_close_matches(key, own, n=1, cutoff=0.8):
             raise Refused(f"there is no setting `{key}`\n  fix: did you mean `{close}`?")
+
+
+def check_callback(callback: Callback) -> None:
+    try:
+        inspect.signature(callback).bind("run", "metrics")
+    except TypeError as error:
+        raise Refused(
+            f"`callback` does not fit ({error})\n  fix: pass one function, which takes (run, metrics)"
+        ) from None
+    except ValueError:
+        pass  # Some built-in functions tell no signature.
 
 
 class Training(Command):
@@ -100,8 +113,8 @@ def train(
     ending = training.ending
     try:
         check_keywords(train, settings)
-        if callback is not None and not callable(callback):
-            raise Refused(f"`callback` is {callback!r:.100}\n  fix: pass one function, which takes (run, metrics)")
+        if callback is not None:
+            check_callback(callback)
         relay = [world.link.fileno()] if world.size > 1 else []
         greeting = {
             "settings": config_text({"env": env, **settings}) if world.rank == 0 else "",

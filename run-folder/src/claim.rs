@@ -208,7 +208,8 @@ fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> R
     let trained_by = policy.network.head.algorithm();
     if trained_by != Head::of(config).algorithm() {
         refuse!(
-            "--init-from names a policy whose last layer {} cannot train\n  fix: use --algo {trained_by}",
+            "--init-from names a policy for {}, which {} cannot train\n  fix: use --algo {trained_by}",
+            trained_by.to_uppercase(),
             config.algo
         );
     }

@@ -60,8 +60,8 @@ ok "solved under srun --mpi=pmix, with three actors and the weights of a local r
 refused plain 'srun --mpi=pmix' srun -n 4 "$TROUPE"
 ok "a plain srun is refused, with one message"
 
-# `script` gives srun the terminal that --pty needs.
-run pty 300 script -qec "srun -n 4 --pty bash -c '$TROUPE ${cartpole[*]} --out pty; \
+# `script` gives srun the terminal that --pty needs. As with a typed command, only the first task's shell runs it.
+run pty 300 script -qec "srun -n 4 --pty bash -c '((SLURM_PROCID == 0)) || exit 0; $TROUPE ${cartpole[*]} --out pty; \
     srun --overlap --mpi=pmix -n 4 $TROUPE ${cartpole[*]} --out nested'" /dev/null
 holds pty/placement.json '.launcher == "none"'
 same_weights pty local

@@ -38,7 +38,7 @@ fn a2c_learns_cartpole() -> Result<()> {
         let scaling = &a2c.policy().scaling();
         acting.load(a2c.policy().parameters.get()?, scaling.clone())?;
         let [first, end] = [updates, updates + 1].map(|rollout| rollout * config.rollout.length as u64);
-        rollout::collect(&mut [&mut held], &mut environments, &mut acting, config.seed, first..end, &false.into())?;
+        rollout::collect(&mut [&mut held], &mut environments, &mut acting, &config, first..end, &false.into())?;
         let trajectory = &held.finish(&environments).unwrap();
         scores.extend(trajectory.episodes.iter().map(|episode| episode.score));
         let packed = &a2c.packer().pack(trajectory)?;

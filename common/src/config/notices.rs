@@ -1,5 +1,7 @@
 //! Settings that are valid, but may not do what their user meant.
 
+use std::collections::BTreeSet;
+
 use toml::Value;
 
 use super::{Algorithm, Config, Lag, Memory, Settings, Span, values};
@@ -51,6 +53,28 @@ impl Settings {
 }
 
 impl Config {
+    /// Where the replay buffer's settings leave nothing to learn from.
+    pub fn replay_warnings(&self) -> Vec<&'static str> {
+        let replay = &self.replay;
+        let learning_steps = (self.updates() * self.batch_steps() as u64).saturating_sub(replay.start);
+        let cases = [
+            (learning_steps == 0, "replay.start is as large as the run's steps, so nothing will be learned"),
+            (
+                learning_steps > 0 && learning_steps as f64 * replay.ratio < 1.0,
+                "replay.ratio is so low that the run takes no gradient step, so nothing will be learned",
+            ),
+            (
+                replay.size < replay.batch as u64,
+                "replay.size is less than replay.batch, so each minibatch repeats its rows",
+            ),
+            (
+                replay.size < replay.start,
+                "replay.size is less than replay.start, so the first steps are never learned from",
+            ),
+        ];
+        cases.into_iter().filter(|(applies, _)| *applies && self.algo.replays()).map(|(_, text)| text).collect()
+    }
+
     /// A notice for each setting that differs from the preset's, and has no effect on this run.
     pub fn unused(&self, run: &Circumstances) -> Vec<String> {
         let (settings, mut bare) = (self.settings(), Settings::default());
@@ -61,7 +85,7 @@ impl Config {
         let usual = bare.resolve().map(|usual| usual.settings()).unwrap_or_default();
         let custom = self.network.custom.is_some();
         let replays = self.algo.replays();
-        let cases: [(&[&str], bool, &str); 17] = [
+        let cases: [(&[&str], bool, &str); 18] = [
             (
                 &["network.channels", "network.convolutions"],
                 !run.has_images
@@ -96,6 +120,7 @@ impl Config {
                 "only DQN is ε-greedy",
             ),
             (&["explore.noise"], self.algo != Algorithm::Td3, "only TD3 adds action noise"),
+            (&["train.entropy"], self.algo == Algorithm::Sac, "SAC always learns its temperature"),
             (&ON_POLICY, replays, "it is for PPO, APPO and IMPALA"),
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
             (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
@@ -105,7 +130,8 @@ impl Config {
         ];
         let applying = cases.into_iter().filter(|(_, applies, _)| *applies);
         let keys = applying.flat_map(|(keys, _, why)| keys.iter().map(move |key| (key, why)));
-        keys.filter(|(key, _)| settings.get(key) != usual.get(key))
+        let mut told = BTreeSet::new();
+        keys.filter(|(key, _)| settings.get(key) != usual.get(key) && told.insert(*key))
             .map(|(key, why)| format!("`{key}` = {} has no effect, because {why}", settings.show(key)))
             .collect()
     }

@@ -374,7 +374,8 @@ mod tests {
             ("ent_coef = 0.1", "`train.entropy`"),
             ("train.learning_rate = 0.1", "`train.lr`"),
             ("n_steps = 5", "`rollout.length`"),
-            ("verbose = 1", "fix: docs/reference.md"),
+            ("verbose = 1", "fix: leave it out"),
+            ("favourite_colour = 1", "fix: docs/reference.md"),
         ] {
             let message = resolve(text).unwrap_err().0;
             assert!(message.contains(expected), "{text}: {message}");

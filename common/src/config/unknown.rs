@@ -3,15 +3,19 @@
 use crate::error::{Refusal, nearest};
 
 /// Stable-Baselines3's and CleanRL's names, as `docs/migrating.md` maps them, and what to set in their place.
-const OTHERS: [(&str, &str); 41] = [
+const OTHERS: [(&str, &str); 44] = [
     ("total_timesteps n_timesteps", "`steps`"),
     ("n_envs num_envs", "`envs`"),
     ("env_id", "`env`"),
+    ("algorithm", "`algo`"),
+    ("features_extractor_class", "`network.encoder`"),
+    ("features_extractor_kwargs", "`network.encoder_args`"),
     ("env_kwargs", "`env_args`"),
     ("n_steps num_steps", "`rollout.length`, or `replay.n_step` for the target's horizon"),
     (
         "batch_size minibatch_size",
-        "`train.minibatches`, which is envs × rollout.length ÷ the size of a minibatch, or `replay.batch`",
+        "`train.minibatches` with PPO, which is envs × rollout.length ÷ the size of a minibatch, or `replay.batch` with \
+         SAC, TD3 and DQN",
     ),
     ("num_minibatches n_minibatches", "`train.minibatches`"),
     ("buffer_size", "`replay.size`"),
@@ -32,7 +36,7 @@ const OTHERS: [(&str, &str); 41] = [
     ("gae_lambda", "`train.lambda`"),
     ("clip_range clip_coef", "`train.clip`"),
     ("clip_range_vf clip_vloss", "`train.value_clip`"),
-    ("ent_coef entropy_coef", "`train.entropy`"),
+    ("ent_coef entropy_coef", "`train.entropy` with PPO, and nothing with SAC, which always learns its temperature"),
     ("vf_coef", "`train.value_coef`"),
     ("normalize_advantage norm_adv", "`normalize.advantages`"),
     ("norm_obs", "`normalize.observations`"),
@@ -50,14 +54,29 @@ const OTHERS: [(&str, &str); 41] = [
     ("frame_stack", "`wrappers`, with gymnasium.wrappers:FrameStackObservation"),
 ];
 
+/// Their names that have no counterpart, and why.
+const ABSENT: [(&str, &str); 5] = [
+    ("target_entropy", "SAC's target entropy is always minus the number of action dimensions"),
+    (
+        "target_policy_noise target_noise_clip policy_noise noise_clip",
+        "TD3's target noise is always 0.2, clipped at 0.5",
+    ),
+    ("use_sde sde_sample_freq", "troupe has no gSDE"),
+    ("policy", "the network follows from the spaces and from `network`"),
+    ("verbose progress_bar", "progress always goes to stderr"),
+];
+
 pub(super) fn refusal<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> Refusal {
     if let Some(inner) = known.clone().find(|known| known.split_once('.').is_some_and(|(table, _)| table == key)) {
         return Refusal(format!("`{key}` is a table, not a value\n  fix: set one of its keys, such as `{inner}`"));
     }
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase().replace('-', "_");
-    let theirs = |name: &str| OTHERS.iter().find(|(names, _)| names.split(' ').any(|known| known == name));
+    let is_named = |(names, _): &&(&str, &str)| names.split(' ').any(|known| known == last(key));
+    if let Some((_, why)) = ABSENT.iter().find(is_named) {
+        return Refusal(format!("there is no setting `{key}`: {why}\n  fix: leave it out"));
+    }
     let misplaced = known.clone().find(|known| last(known) == last(key));
-    let fix = match (theirs(&last(key)), misplaced.or_else(|| nearest(key, known))) {
+    let fix = match (OTHERS.iter().find(is_named), misplaced.or_else(|| nearest(key, known))) {
         (Some((_, ours)), _) => {
             format!("use {ours}; docs/migrating.md maps Stable-Baselines3's and CleanRL's settings")
         }

@@ -296,7 +296,7 @@ impl Kernels for Cpu {
             #[inline(always)]
             || {
                 for chunk in whole {
-                    sums = std::array::from_fn(|i| sums[i] + f64::from(chunk[i]).powi(2));
+                    sums.iter_mut().zip(chunk).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
                 }
             },
         );

@@ -16,7 +16,7 @@ use troupe_common::roles::{Member, Rank, Role};
 use troupe_common::say;
 use troupe_proto::v1::from_actor::Message;
 use troupe_proto::v1::learner_server::{Learner, LearnerServer};
-use troupe_proto::{DESCRIPTORS, PROTOCOL, WINDOW_BYTES, v1};
+use troupe_proto::{DESCRIPTORS, FRAME_BYTES, PROTOCOL, WINDOW_BYTES, v1};
 
 use super::gate::{self, Gate};
 use super::leases::ActorId;
@@ -53,6 +53,7 @@ pub(super) fn spawn(
         tokio::spawn(axum::serve(arrivals, axum::Router::new().route("/metrics", page)).into_future());
     }
     let mut server = Server::builder()
+        .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         // Frees the connection of an actor that was dropped for its silence.

@@ -79,9 +79,7 @@ impl Beginning {
         if config.eval.every > config.updates() * config.batch_steps() as u64 {
             say::warning("eval.every is more than the run's steps, so there will be no evaluation");
         }
-        if config.algo.replays() && config.replay.start >= config.steps {
-            say::warning("replay.start is as large as the run's steps, so nothing will be learned");
-        }
+        config.replay_warnings().iter().for_each(say::warning);
         Ok(())
     }
 

@@ -21,7 +21,7 @@ TRIED = 3
 
 
 def find(name: str, directory: str, objects: dict[str, Any]) -> Any:
-    if name.startswith("<"):
+    if scripts.stands_for_code(name):
         return scripts.find(objects, name)
     source, _, attribute = name.rpartition(":")
     if not source:
@@ -66,8 +66,17 @@ class Encoder(torch.nn.Module):
         objects = scripts.unpack(request["code"]).objects if request["code"] else {}
         make = find(self.name, request["directory"] or os.getcwd(), objects)
         with torch.random.fork_rng(devices=[]):
-            torch.random.default_generator.manual_seed(seed)
-            self.module = make(self.space, **arguments.fitted(make, json.loads(request["arguments"]), list, objects))
+            torch.default_generator.manual_seed(seed)
+            keywords = arguments.fitted(make, json.loads(request["arguments"]), list, objects)
+            try:
+                self.module = make(self.space, **keywords)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+                raise Unusable(
+                    f"the arguments of the encoder {self.name} do not fit (TypeError: {error})\n"
+                    "  fix: it is made as Class(observation_space, **encoder_args)"
+                ) from None
             if not isinstance(self.module, torch.nn.Module):
                 kind = type(self.module).__name__
                 raise Unusable(f"the encoder {self.name} gives a {kind}\n  fix: make it a torch.nn.Module")

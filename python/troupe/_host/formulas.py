@@ -65,7 +65,7 @@ class Formulas:
     def convolve(self, images: Array, filters: Array, bias: Array, stride: int) -> Array:
         """All have their channels last."""
         window = np.lib.stride_tricks.sliding_window_view
-        patches = window(images, filters.shape[1:3], (1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+        patches = window(images, filters.shape[1:3], (1, 2))[:, ::stride, ::stride]
         return np.tensordot(patches, filters, ([4, 5, 3], [1, 2, 3])) + bias
 
     def layer(self, node: Node) -> tuple[Array, Array]:

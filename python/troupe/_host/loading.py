@@ -127,7 +127,7 @@ class Named:
 
     def __init__(self, text: str, untrusted: str | None, is_wrapper: bool, rules: int, objects: dict[str, Any]) -> None:
         self.text, self.untrusted, self.is_wrapper, self.objects = text, untrusted, is_wrapper, objects
-        if text.startswith("<"):
+        if scripts.stands_for_code(text):
             self.make: Callable[..., Any] = scripts.find(objects, text)
             self.is_registered = False
             return

@@ -26,6 +26,10 @@ class Contents(NamedTuple):
 packed_here: dict[str, Contents] = {}
 
 
+def stands_for_code(name: str) -> bool:
+    return name.startswith("<") and name.endswith(">")
+
+
 def label(code: str) -> dict[str, Any]:
     found: dict[str, Any] = json.loads(code.partition(":")[2])
     return found

@@ -38,7 +38,7 @@ class TorchFormulas(Formulas):
 def fill(tensors: list[torch.Tensor], flat: Array) -> None:
     """From the start of a flat array."""
     sizes = [tensor.numel() for tensor in tensors]
-    for tensor, values in zip(tensors, torch.tensor(flat[: sum(sizes)]).split(sizes) if sizes else []):
+    for tensor, values in zip(tensors, torch.split(torch.tensor(flat[: sum(sizes)]), sizes) if sizes else []):
         tensor.copy_(values.view(tensor.shape))
 
 

@@ -147,7 +147,7 @@ class Trainer:
             if weights.encoder and weights.encoder.training != (position == trains):
                 weights.encoder.train(position == trains)
         if seed is not None:
-            (torch.cuda if self.device.type == "cuda" else torch.random.default_generator).manual_seed(seed)
+            (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
         self.formulas.length = length
         with torch.set_grad_enabled(trains is not None):
             outputs = program(given)
