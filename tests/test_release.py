@@ -40,7 +40,8 @@ def test_a_run_that_it_stopped_half_way_evaluates_exports_and_resumes():
     assert re.findall(r"changed (\S+):", run.process.err) == ["stop_after"]
     after = next(line for line in run.metrics if line["update"] == stopped["updates"] + 1)
     assert after["lag_mean"] == 2 and after["explained_variance"] > 0.95
-    assert run.summary["return_mean"] > stopped["return_mean"]
+    # It had levelled off near -190, from an untrained policy's -1,200.
+    assert min(line["return_mean"] for line in run.metrics if line["update"] > stopped["updates"]) > -260
 
 
 def test_its_python_actor_and_its_proto_train_under_this_learner():
