@@ -65,8 +65,7 @@ def large_model() -> str:
 def large_rollout() -> str:
     small = settings(network__convolutions=[[4, 8, 8]], network__hidden=[8], train__epochs=1)
     run = troupe(["--env", "troupe/Frames", "--envs", "144", "--steps", str(4 * 144 * 128), *small])
-    size, transfer = 144 * 129 * 4 * 84 * 84, median(line["time"]["waiting"] for line in run.metrics)
-    return f"4 rollouts of {size / 1e6:.0f} MB: {run.seconds:.1f} s; collected at {size / transfer / 1e6:,.0f} MB/s"
+    return f"4 rollouts of {144 * 129 * 4 * 84 * 84 / 1e6:.0f} MB of stacked frames: {run.seconds:.1f} s"
 
 
 def actors() -> str:
