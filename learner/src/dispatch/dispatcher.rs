@@ -138,6 +138,8 @@ impl Dispatcher {
 
     fn plan(&mut self) -> Result<()> {
         if let Some(delivered) = self.leases.take_batch() {
+            // No step is counted before the actor that took it is listed.
+            self.write_placement();
             self.messenger.tell(News::Batch(Batch {
                 delivered,
                 actors: self.leases.actors(),
