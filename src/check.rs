@@ -1,14 +1,17 @@
-//! `troupe check`: does an environment keep to the Gymnasium API, and does this install learn?
+//! `troupe check`: does an environment keep to its API, and does this install learn?
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use troupe_common::actions::ActionLayout;
 use troupe_common::config::{Config, Settings};
 use troupe_common::error::{Refusal, no_temporary_file};
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::Rules;
 use troupe_common::seed::{Purpose, Rng};
+use troupe_common::space::Spaces;
 use troupe_common::{refusal, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup, Supplies};
 use troupe_launch::supervisor::own_command;
@@ -35,25 +38,55 @@ pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
         "checking {}, allowing {} to create it (timeout.start) and {} for each step (timeout.env_step)",
         config.env, config.timeout.start, config.timeout.env_step
     ));
-    let setup = Setup { rules: Rules::NEWEST, ..Setup::default() };
-    let mut environments = Environments::load(&config, &supplies, setup, Default::default()).map_err(error)?;
+    let mut environments = load(&config, &supplies)?;
     let torch = Torch::new(supplies.python, Processor::ONE_CORE, false);
     let checked = environment(program, &torch, &config, &mut environments);
     environments.take_notices().iter().for_each(say::warning);
     checked.map(|()| 0)
 }
 
+fn load(config: &Config, supplies: &Supplies) -> Result<Environments> {
+    let setup = Setup { rules: Rules::NEWEST, ..Setup::default() };
+    Environments::load(config, supplies, setup, Default::default()).map_err(error)
+}
+
+/// Those that training would make.
+pub fn networks(program: &Troupe, torch: &Torch, config: &Config, lineup: &Lineup) -> Result<Vec<Arc<Network>>> {
+    let make = |config: &Config, spaces: &Spaces, rules, _: Option<&std::path::Path>| {
+        let encode = |_| torch.encoder(config, encoder_request(config, spaces, rules, None), None);
+        let encoder = config.network.encoder.as_ref().map(encode).transpose()?;
+        Network::of(config, encoder, spaces, rules, &program.networks)
+    };
+    troupe_policy::networks(&make, config, lineup, Rules::NEWEST, None)
+}
+
+/// Makes one instance, to find its agents and their spaces.
+pub fn lineup(config: &Config, supplies: &Supplies) -> Result<Lineup> {
+    let mut environments = load(config, supplies)?;
+    let mut group = Player::new(&mut environments, config, 0)?.group;
+    environments.catch_up(&mut group, config.curriculum.call(0, 0).as_slice());
+    environments.close(&group);
+    group.fault.map_or(Ok(()), |fault| Err(error(fault)))?;
+    Ok(environments.lineup().expect("an instance was made").clone())
+}
+
 fn environment(program: &Troupe, torch: &Torch, config: &Config, environments: &mut Environments) -> Result<()> {
     let first = Player::new(environments, config, 0)?;
-    let spaces = environments.spaces().expect("an instance was made").clone();
-    let request = || encoder_request(config, &spaces, Rules::NEWEST, None);
-    let encoder = config.network.encoder.as_ref().map(|_| torch.encoder(config, request(), None)).transpose()?;
-    let network = Network::of(config, encoder, &spaces, Rules::NEWEST, &program.networks)?;
+    let lineup = environments.lineup().expect("an instance was made").clone();
+    let networks = networks(program, torch, config, &lineup)?;
     let first = first.play(environments, None, None)?;
-    say::result(format_args!("{} (preset {})\nspaces: {spaces}", config.env, config.preset))?;
-    network.notes().iter().try_for_each(say::result)?;
+    say::result(format_args!("{} (preset {})", config.env, config.preset))?;
+    for (policy, network) in networks.iter().enumerate() {
+        say::result(format_args!("spaces: {}{}", lineup.label(policy), network.spaces))?;
+        network.notes().iter().try_for_each(say::result)?;
+    }
+    let api = match (lineup.is_multi_agent(), environments.is_vector()) {
+        (true, _) => "PettingZoo",
+        (_, true) => "vector",
+        _ => "Gymnasium",
+    };
     let (steps, episodes) = (first.hashes.len(), first.scores.len());
-    say::result(format_args!("API: passed the Gymnasium API check, over {steps} random steps"))?;
+    say::result(format_args!("API: passed the {api} API check, over {steps} random steps"))?;
     say::result(match episodes {
         0 => "episodes: none ended, so training may have no returns to report; the TimeLimit wrapper ends them".into(),
         _ => format!(
@@ -95,7 +128,8 @@ pub fn error(fault: Fault) -> anyhow::Error {
 /// An instance that takes random legal actions.
 struct Player {
     group: Group,
-    actions: ActionLayout,
+    /// One for each policy.
+    actions: Vec<ActionLayout>,
     rng: Rng,
     /// Of all that each step saw and gave.
     hashes: Vec<u64>,
@@ -105,12 +139,16 @@ struct Player {
 
 impl Player {
     fn new(environments: &mut Environments, config: &Config, index: usize) -> Result<Self> {
-        let mut group = Group::new(index, vec![troupe_common::seed::environment(config.seed, index, 0, 0)], Vec::new());
+        // A vector environment's mistakes show only with more than one.
+        let indices = if environments.is_vector() { 2 * index..2 * index + 2 } else { index..index + 1 };
+        let seeds = indices.clone().map(|index| troupe_common::seed::environment(config.seed, index, 0, 0)).collect();
+        let mut group = Group::new(indices.start, seeds, Vec::new());
         environments.open(&mut [&mut group]);
         group.fault.take().map_or(Ok(()), |fault| Err(error(fault)))?;
+        let policies = &environments.lineup().expect("an instance was made").policies;
         Ok(Self {
             group,
-            actions: ActionLayout::new(environments.spaces().expect("an instance was made")),
+            actions: policies.iter().map(|(_, spaces)| ActionLayout::new(spaces)).collect(),
             rng: Rng::at(config.seed, Purpose::Check, &[index as u64]),
             hashes: Vec::new(),
             scores: Vec::new(),
@@ -120,15 +158,21 @@ impl Player {
 
     fn step(&mut self, environments: &mut Environments) -> Result<()> {
         let (group, mut hasher) = (&mut self.group, DefaultHasher::new());
-        (&group.observations, &group.masks).hash(&mut hasher);
-        self.actions.random(&group.masks, &mut self.rng, &mut group.samples);
+        for (slots, actions) in group.policies.iter_mut().zip(&self.actions) {
+            (&slots.acting, &slots.observations, &slots.masks).hash(&mut hasher);
+            for (i, sample) in slots.samples.chunks_exact_mut(actions.width()).enumerate() {
+                actions.random(&slots.masks[i * actions.mask_width..], &mut self.rng, sample);
+            }
+        }
         let began = Instant::now();
         environments.step(&mut [group]);
         self.time += began.elapsed();
         group.fault.take().map_or(Ok(()), |fault| Err(error(fault)))?;
-        (group.rewards[0].to_bits(), &group.terminated, &group.truncated).hash(&mut hasher);
+        for slots in &group.policies {
+            (bytemuck::cast_slice::<_, u64>(&slots.rewards), &slots.terminated, &slots.truncated).hash(&mut hasher);
+        }
         self.hashes.push(hasher.finish());
-        self.scores.extend(group.episodes.iter().map(|episode| episode.score));
+        self.scores.extend(group.ended.iter().map(|ended| ended.episode.score));
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use troupe_common::config::{Settings, Span, literal};
+use troupe_common::config::{self, Settings, Span, literal};
 use troupe_common::error::Refusal;
 use troupe_common::roles::DeviceSpec;
 use troupe_common::{limits, refuse, say};
@@ -49,13 +49,21 @@ pub enum Command {
     /// Play a trained policy, on the CPU
     #[command(after_help = "Example:\n  troupe eval runs/lander --episodes 100 --video lander.gif")]
     Eval(Eval),
+    /// Play a trained policy, and write its episodes as demonstrations
+    #[command(after_help = "Example:\n  troupe record runs/lander --episodes 25 --out lander.npz")]
+    Record(Record),
     /// Write a policy with its preprocessing, for any ONNX runtime
     #[command(after_help = "Example:\n  troupe export runs/lander --onnx lander.onnx")]
     Export(Export),
     #[command(name = "__describe", hide = true)]
-    Describe(PolicyFile),
-    /// Compare runs, on one page that needs no network
-    #[command(after_help = "Example:\n  troupe report runs/* --html report.html")]
+    Describe(OnePolicy),
+    /// Train every combination of some settings and seeds; the same command resumes
+    #[command(
+        after_help = "Example:\n  troupe sweep --env Acrobot-v1 --seeds 0-2 --grid train.lr=1e-3,3e-4 --jobs 2 --out runs/rates"
+    )]
+    Sweep(Sweep),
+    /// Compare runs: a table with 95% confidence intervals, a page and a figure
+    #[command(after_help = "Example:\n  troupe report runs --html report.html --csv table.csv --svg curves.svg")]
     Report(Report),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Example:\n  source <(troupe completions bash)")]
@@ -84,13 +92,19 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("expected KEY=VALUE")
 }
 
+fn steps(text: &str) -> Result<u64, &'static str> {
+    config::count(&text.into())
+        .and_then(|count| count.try_into().ok())
+        .ok_or("expected a number of steps, such as 50000 or 50k")
+}
+
 fn span(text: &str) -> Result<Span, &'static str> {
     Span::try_from(toml::Value::from(text))
 }
 
 #[derive(Args)]
 pub struct Environment {
-    /// A built-in or Gymnasium ID, module:ID, or path/file.py:NAME (a new run's default is CartPole-v1)
+    /// A built-in, Gymnasium or PettingZoo ID, module:ID, or path/file.py:NAME (a new run's default is CartPole-v1)
     #[arg(long, value_name = "ID")]
     pub env: Option<String>,
     /// A keyword argument for the environment, as a Python value or text; {index} becomes each instance's number
@@ -152,9 +166,12 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub environment: Environment,
-    /// ppo, appo, impala, sac, td3 or dqn [default: ppo]
+    /// ppo, appo, impala, sac, td3, dqn or bc [default: ppo]
     #[arg(long, value_name = "A")]
     algo: Option<String>,
+    /// Demonstrations for --algo bc: .npz files, or a Minari ID or folder
+    #[arg(long, value_name = "DATA", num_args = 1..)]
+    data: Vec<String>,
     /// Environment steps over all actors, as in 1M or 1e6
     #[arg(long, value_name = "N")]
     steps: Option<String>,
@@ -176,9 +193,12 @@ pub struct Run {
     /// Save and end as `stopped` after this long, as in 90s or 3h50m
     #[arg(long, value_name = "DURATION")]
     stop_after: Option<String>,
-    /// Start from this run's policy, with a fresh optimiser and step count
+    /// Start from this run's policy, with a fresh optimiser and step count; {seed} becomes the seed
     #[arg(long, value_name = "RUN")]
     init_from: Option<String>,
+    /// With --init-from, the policy that save.every kept at this step
+    #[arg(long, value_name = "STEP", value_parser = steps)]
+    at: Option<u64>,
     /// The run's folder; one that holds a run is resumed [default: a new one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<String>,
@@ -189,6 +209,31 @@ pub struct Run {
 
 impl Run {
     pub fn settings(&self, place: &[String]) -> Result<Settings, Refusal> {
+        self.complete(self.typed(place)?)
+    }
+
+    /// Fills in what follows from the seed and from `--at`.
+    pub fn complete(&self, mut settings: Settings) -> Result<Settings, Refusal> {
+        let seed = settings.get("seed").and_then(config::count).unwrap_or(0).to_string();
+        let fill =
+            |value: &toml::Value| value.as_str().map_or(value.clone(), |text| text.replace("{seed}", &seed).into());
+        for key in ["init_from", "data"] {
+            let filled = |value: &toml::Value| {
+                value.as_array().map_or_else(|| fill(value), |all| all.iter().map(fill).collect::<Vec<_>>().into())
+            };
+            settings.get(key).map(filled).into_iter().for_each(|value| settings.set(key, value));
+        }
+        if let Some(step) = self.at {
+            let Some(run) = settings.text("init_from") else {
+                refuse!("--at picks the policy of --init-from, and there is none\n  fix: add --init-from RUN")
+            };
+            let file = troupe_runs::Folder(run.into()).saved_at(step)?;
+            settings.set("init_from", file.to_string_lossy().as_ref().into());
+        }
+        Ok(settings)
+    }
+
+    pub fn typed(&self, place: &[String]) -> Result<Settings, Refusal> {
         let mut settings = match &self.config {
             Some(path) => read_config(path)?,
             None => Settings::default(),
@@ -212,8 +257,8 @@ impl Run {
         ] {
             text.iter().for_each(|text| settings.set(key, text.as_str().into()));
         }
-        if !place.is_empty() {
-            settings.set("place", place.to_vec().into());
+        for (key, list) in [("place", place), ("data", &self.data)].into_iter().filter(|(_, list)| !list.is_empty()) {
+            settings.set(key, list.to_vec().into());
         }
         Ok(settings)
     }
@@ -314,6 +359,28 @@ pub struct Train {
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
+pub struct Sweep {
+    /// A run for each of these seeds, as in 0-4 or 1,5,9
+    #[arg(long, value_name = "LIST", conflicts_with = "seed")]
+    pub seeds: Option<String>,
+    /// A run for each of a key's values, as in train.lr=1e-3,3e-4 or network.hidden=[64],[64,64]
+    #[arg(long, value_name = "KEY=A,B", value_parser = pair, num_args = 1..)]
+    pub grid: Vec<(String, String)>,
+    /// Runs at a time, which share out this machine's cores and GPUs
+    #[arg(long, value_name = "N", default_value = "1", value_parser = actor_count(), conflicts_with = "only")]
+    pub jobs: usize,
+    /// Train only the run with this number, from 0, as one task of a Slurm array does
+    #[arg(long, value_name = "I")]
+    pub only: Option<usize>,
+    /// Check every run, print each one's number and folder, and train none
+    #[arg(long, conflicts_with = "only")]
+    pub list: bool,
+    #[command(flatten)]
+    pub train: Train,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Learner {
     #[command(flatten)]
     pub run: Run,
@@ -392,13 +459,25 @@ pub struct Status {
 pub struct PolicyFile {
     /// A run's folder, a policy file or a checkpoint
     pub run: PathBuf,
+    /// The policy that save.every kept at this step
+    #[arg(long, value_name = "STEP", value_parser = steps)]
+    pub at: Option<u64>,
     /// Let a policy file from outside its run's folder run whatever code it names
     #[arg(long)]
     pub trust: bool,
 }
 
 #[derive(Args)]
-pub struct Eval {
+pub struct OnePolicy {
+    #[command(flatten)]
+    pub file: PolicyFile,
+    /// Which of several policies, by its name or an agent's
+    #[arg(long, value_name = "NAME")]
+    pub policy: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Play {
     #[command(flatten)]
     pub policy: PolicyFile,
     /// Episodes to play [default: the run's eval.episodes, 10]
@@ -410,20 +489,38 @@ pub struct Eval {
     /// Sample actions as in training, instead of taking the most likely one
     #[arg(long)]
     pub sample: bool,
+    #[command(flatten)]
+    pub environment: Environment,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub play: Play,
+    /// In a game of several agents, take each seat in turn against `random` play, or another run's policy
+    #[arg(long, value_name = "random|RUN")]
+    pub opponent: Option<PathBuf>,
     /// Record the first episode as a .gif or, through ffmpeg, an .mp4
     #[arg(long, value_name = "FILE")]
     pub video: Option<PathBuf>,
     /// Print one JSON document
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Record {
     #[command(flatten)]
-    pub environment: Environment,
+    pub play: Play,
+    /// The file to write
+    #[arg(long, value_name = "FILE.npz")]
+    pub out: PathBuf,
 }
 
 #[derive(Args)]
 pub struct Export {
     #[command(flatten)]
-    pub policy: PolicyFile,
+    pub policy: OnePolicy,
     /// The model to write
     #[arg(long, value_name = "FILE")]
     pub onnx: PathBuf,
@@ -436,9 +533,18 @@ pub struct Export {
 
 #[derive(Args)]
 pub struct Report {
-    /// Runs' folders
-    #[arg(required = true, value_name = "RUN")]
+    /// Runs' folders, or folders that have runs under them
+    #[arg(required = true, value_name = "PATH")]
     pub runs: Vec<PathBuf>,
+    /// Any number in metrics.jsonl, such as eval_return_mean or info.is_success [default: return_mean]
+    #[arg(long, value_name = "NAME")]
+    pub metric: Option<String>,
+    /// The table to write, for a spreadsheet
+    #[arg(long, value_name = "FILE")]
+    pub csv: Option<PathBuf>,
+    /// The figure to write: the metric by step
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
     /// The page to write
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,

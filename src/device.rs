@@ -174,14 +174,14 @@ impl<'a> Device<'a> {
 
     pub fn for_learning(&self, config: &Config, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
         if config.learns_by_torch() {
-            return Ok(Box::new(self.torch.engine(plan)?));
+            return Ok(Box::new(self.torch.engine(plan, network)?));
         }
         self.engine(plan, network, learns_by_candle(config))
     }
 
     pub fn for_acting(&self, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
         if network.encoder.is_some() {
-            return Ok(Box::new(self.torch.engine(plan)?));
+            return Ok(Box::new(self.torch.engine(plan, network)?));
         }
         self.engine(plan, network, network.settings.custom.is_some())
     }

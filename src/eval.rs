@@ -1,46 +1,18 @@
-//! `troupe eval`: playing a trained policy, on the CPU whatever it was trained on.
-
-use std::time::{Duration, Instant};
+//! `troupe eval`: a trained policy's scores, and a video.
 
 use anyhow::Result;
-use troupe_actor::Evaluation;
-use troupe_common::config::{Config, Settings};
+use serde_json::{Map, Value, json};
+use troupe_actor::Watcher;
+use troupe_common::config::Config;
 use troupe_common::metrics::mean_and_deviation;
-use troupe_common::seed::{Purpose, Rng};
-use troupe_common::{origin, refuse, say};
-use troupe_envs::{Environments, Fault, FaultKind, Group, Setup, Supplies};
-use troupe_policy::{Manner, Policy};
+use troupe_common::trajectory::Episode;
+use troupe_common::{refuse, say};
+use troupe_envs::{Environments, Fault, FaultKind, Group};
+use troupe_policy::Policy;
 
-use crate::stored::Stored;
-use crate::torch::{Processor, Torch};
+use crate::play::Game;
 use crate::video::Video;
-use crate::{Troupe, check, cli, device};
-
-/// Keys and tables that playing a policy reads.
-const READ: [&str; 8] = ["env", "env_args", "wrappers", "code", "preset", "seed", "eval", "timeout"];
-
-/// The run's own settings under the user's. Another environment brings its own arguments and wrappers.
-fn settle(stored: &Stored, trained: &Config, options: &cli::Eval) -> Result<(Config, Setup)> {
-    let mut asked = Settings::default();
-    options.environment.apply(&mut asked)?;
-    let is_same = asked.text("env").is_none_or(|env| env == trained.env);
-    let mut config = if is_same { trained.settings().overlay(&asked) } else { asked.clone() }.resolve()?;
-    config.envs = trained.envs;
-    let is_read = |key: &&str| READ.contains(&key.split('.').next().unwrap_or(key)) || *key == "rollout.isolate";
-    for key in asked.keys().filter(|key| !is_read(key)) {
-        say::warning(format_args!("`{key}` has no effect on playing a policy"));
-    }
-
-    let is_trusted = stored.is_trusted();
-    let setup = Setup {
-        rules: stored.policy.origin.details.read_by,
-        directory: stored.directory(asked.has("env")).filter(|_| is_same),
-        distrusts_env: !is_trusted && !asked.has("env"),
-        distrusts_wrappers: !is_trusted && is_same && !asked.has("wrappers"),
-        most_row_bytes: None,
-    };
-    Ok((config, setup))
-}
+use crate::{Troupe, cli};
 
 /// A file of the first release does not say, but its normaliser has counted each step of a run that began from nothing.
 fn step(policy: &Policy, config: &Config) -> Option<u64> {
@@ -48,81 +20,81 @@ fn step(policy: &Policy, config: &Config) -> Option<u64> {
     policy.step.or(Some(counted).filter(|&count| count > 0 && config.init_from.is_none()))
 }
 
-pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
-    let stored = Stored::open(program, &options.policy)?;
-    let Stored { policy, file, .. } = &stored;
-    let trained = stored.config()?;
-    let (mut config, setup) = settle(&stored, &trained, options)?;
-    let mut video = options.video.as_deref().map(Video::new).transpose()?;
-    let supplies = Supplies { python: options.environment.python.resolve(), registered: program.envs.clone() };
-    if video.is_some() && supplies.is_python(&config.env) {
-        config.env_args.insert("render_mode".into(), "rgb_array".into());
-    }
-    let torch = Torch::new(supplies.python.clone(), Processor::ONE_CORE, false);
-    torch.revive(policy, &Config { timeout: config.timeout, ..trained }, stored.directory(false).as_deref())?;
-    let mut acting = policy.acting(&|plan, network| match network.encoder {
-        Some(_) => Ok(Box::new(torch.engine(plan)?)),
-        None => device::on_cpu(plan, network),
-    })?;
-    if let Some(directory) = &setup.directory {
-        origin::announce_workplace(directory);
-    }
-    let mut environments = Environments::load(&config, &supplies, setup, Default::default()).map_err(check::error)?;
-    let episodes = options.episodes.map_or(config.eval.episodes, |episodes| episodes as usize);
-    let evaluation = Evaluation {
-        index: config.envs,
-        seed: options.seed.unwrap_or(Rng::at(config.seed, Purpose::FreshEpisodes, &[]).next_u64()),
-        episodes,
-        max_steps: config.eval.max_steps,
-        manner: if options.sample { Manner::Sampled } else { Manner::Greedy },
-        abandon: &Default::default(),
-    };
-    let mut shown = Instant::now();
-    let mut watch = |environments: &mut Environments, group: &Group, done: usize| {
-        if shown.elapsed() > Duration::from_secs(5) {
-            shown = Instant::now();
-            say::note(format_args!("playing episode {} of {episodes}", done + 1));
-        }
-        let Some(video) = video.as_mut().filter(|_| done == 0) else { return Ok(()) };
+/// It films the first episode.
+struct Camera(Option<Video>);
+
+impl Watcher for Camera {
+    fn before_step(&mut self, environments: &mut Environments, group: &Group, done: usize) -> Result<(), Fault> {
+        let Some(video) = self.0.as_mut().filter(|_| done == 0) else { return Ok(()) };
         video
             .add(&environments.render(group)?)
             .map_err(|error| Fault::new(FaultKind::Failed, error.context("cannot write the video")))
-    };
-    let played = evaluation.play(&mut environments, &mut acting, &mut watch);
-    environments.take_notices().iter().for_each(say::warning);
-    if let Some(files) = environments.details().and_then(|details| details.changed_code(&policy.origin.details)) {
-        say::warning(format_args!("the environment's code has changed since this policy was trained: {files}"));
     }
-    let returns = match played {
-        Err(fault) if video.is_some() && fault.what.contains("argument 'render_mode'") => {
+}
+
+fn by_name(numbers: &[(String, f64)]) -> Value {
+    numbers.iter().map(|(name, value)| (name.clone(), json!(value))).collect::<Map<_, _>>().into()
+}
+
+pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
+    let mut game = Game::new(program, &options.play)?;
+    let mut camera = Camera(options.video.as_deref().map(Video::new).transpose()?);
+    if camera.0.is_some() && game.supplies.is_python(&game.config.env) {
+        game.config.env_args.insert("render_mode".into(), "rgb_array".into());
+    }
+    let Game { config, stored, .. } = &game;
+    if options.opponent.is_none() && stored.config()?.self_play.pool > 0 {
+        say::note("the policy has every seat; `--opponent random` says more of how well it plays");
+    }
+    let episodes = match game.play(options.opponent.as_deref(), &mut camera) {
+        Err(error) if camera.0.is_some() && error.to_string().contains("argument 'render_mode'") => {
             refuse!(
                 "{} cannot render: it takes no `render_mode`\n  fix: accept render_mode=\"rgb_array\" and return frames from render(), or leave out --video",
                 config.env
             )
         }
-        played => played.map_err(check::error)?,
+        played => played?,
     };
-    video.map(Video::finish).transpose()?;
+    camera.0.map(Video::finish).transpose()?;
+    let returns: Vec<f64> = episodes.iter().map(|episode| episode.score).collect();
     let (mean, deviation) = mean_and_deviation(&returns);
-    let (file, step) = (file.to_string_lossy(), step(policy, &config));
+    let means = Episode::mean(&episodes);
+    let [wins, draws, losses] =
+        [1.0, 0.5, 0.0].map(|one| episodes.iter().filter(|own| own.outcome == Some(one)).count());
+    let (file, step) = (stored.file.to_string_lossy(), step(stored.policies.first(), config));
     if options.json {
-        say::result(serde_json::json!({
-            "episodes": episodes,
+        let mut result = json!({
+            "episodes": episodes.len(),
             "return_mean": mean,
             "return_std": deviation,
             "returns": returns,
+            "lengths": episodes.iter().map(|episode| episode.length).collect::<Vec<_>>(),
+            "info": by_name(&means.info),
             "policy": file,
             "step": step,
-        }))?;
-    } else {
-        say::result(format_args!(
-            "{}: mean return {} ± {} over {}, played by {file}{}",
-            config.env,
-            say::number(mean),
-            say::number(deviation),
-            say::count(episodes, "episode"),
-            step.map_or(String::new(), |step| format!(" (step {step})"))
-        ))?;
+        });
+        if !means.returns.is_empty() {
+            result["policy_returns"] = by_name(&means.returns);
+        }
+        for (key, count) in
+            [("wins", wins), ("draws", draws), ("losses", losses)].into_iter().filter(|_| means.outcome.is_some())
+        {
+            result[key] = count.into();
+        }
+        return say::result(result).map(|()| 0);
     }
-    Ok(0)
+    let mut lines = vec![format!(
+        "{}: mean return {} ± {} (standard deviation) over {}, played by {file}{}",
+        config.env,
+        say::number(mean),
+        say::number(deviation),
+        say::count(episodes.len(), "episode"),
+        step.map_or(String::new(), |step| format!(" (step {step})"))
+    )];
+    let against = options.opponent.as_ref().map(|opponent| opponent.display());
+    lines.extend(against.map(|opponent| format!("against {opponent}: won {wins}, drew {draws}, lost {losses}")));
+    lines.extend(means.info(Episode::SUCCESS).map(|share| format!("success rate {:.1}%", 100.0 * share)));
+    let of_policies = means.returns.iter().filter(|_| means.returns.len() > 1);
+    lines.extend(of_policies.map(|(name, mean)| format!("policy {name}: mean return {}", say::number(*mean))));
+    say::result(lines.join("\n")).map(|()| 0)
 }

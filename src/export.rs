@@ -11,8 +11,8 @@ use crate::torch::{Processor, Torch, encoder_request};
 use crate::{Troupe, cli};
 
 pub fn main(program: &Troupe, options: &cli::Export) -> Result<u8> {
-    let stored = Stored::open(program, &options.policy)?;
-    let policy = &stored.policy;
+    let stored = Stored::open(program, &options.policy.file)?;
+    let policy = stored.policies.pick(options.policy.policy.as_deref())?;
     if is_policy_name(&options.onnx) {
         refuse!(
             "{} has the name of a policy file, and could overwrite one\n  fix: end it in .onnx",
@@ -23,16 +23,16 @@ pub fn main(program: &Troupe, options: &cli::Export) -> Result<u8> {
     if policy.network.encoder.is_some() {
         let torch = Torch::new(options.python.resolve(), Processor::ONE_CORE, false);
         torch.revive(policy, &stored.config()?, stored.directory(false).as_deref())?;
-        model = torch.splice(&model, policy.parameters.get()?)?;
+        model = torch.splice(&model, policy)?;
     }
     crate::output::write(&options.onnx, &model)?;
-    say::result(format_args!("wrote {}: {}", options.onnx.display(), policy.network.spaces)).map(|()| 0)
+    say::result(format_args!("wrote {}: {}", options.onnx.display(), policy.network.spaces.without_state())).map(|()| 0)
 }
 
 /// Prints a line of JSON, and then the flat parameters.
-pub fn describe(program: &Troupe, options: &cli::PolicyFile) -> Result<u8> {
-    let stored = Stored::open(program, options)?;
-    let (policy, config) = (&stored.policy, stored.config()?);
+pub fn describe(program: &Troupe, options: &cli::OnePolicy) -> Result<u8> {
+    let stored = Stored::open(program, &options.file)?;
+    let (policy, config) = (stored.policies.pick(options.policy.as_deref())?, stored.config()?);
     let network = &policy.network;
     if let Some(name) = &network.settings.custom {
         refuse!("the network `{name}` is a Rust program's own, which Python cannot run\n  fix: use troupe.evaluate");

@@ -10,20 +10,24 @@
 
 mod check;
 mod cli;
+mod demonstrations;
 mod device;
 mod doctor;
 mod eval;
 mod export;
 mod meeting;
 mod output;
+mod play;
 mod probe;
 mod probe_tasks;
+mod record;
 mod report;
 mod role;
 mod script;
 mod services;
 mod status;
 mod stored;
+mod sweep;
 mod torch;
 mod train;
 mod video;
@@ -88,7 +92,7 @@ impl Troupe {
     /// again with arguments of its own, so whatever comes before the call is done once for each.
     pub fn main(self) -> ExitCode {
         let first = std::env::args_os().nth(1).and_then(|first| first.into_string().ok());
-        if matches!(first.as_deref(), Some("train" | "learner" | "actor")) {
+        if matches!(first.as_deref(), Some("train" | "sweep" | "learner" | "actor")) {
             troupe_launch::supervisor::hold_warning();
         }
         if let Err(error) = script::attach() {
@@ -130,6 +134,8 @@ impl Troupe {
             Command::Check(options) => check::main(self, &options),
             Command::Status(options) => status::main(&options),
             Command::Eval(options) => eval::main(self, &options),
+            Command::Record(options) => record::main(self, &options),
+            Command::Sweep(options) => sweep::main(self, &options, launcher),
             Command::Export(options) => export::main(self, &options),
             Command::Describe(options) => export::describe(self, &options),
             Command::Report(options) => report::main(&options),

@@ -110,14 +110,16 @@ pub fn supervise_learner(
     spares: &[Member],
 ) -> Result<u8> {
     let (config, member) = (&claim.config, job.placement.learner().expect("a placement has a learner").clone());
+    let (envs, length) = (say::count(config.envs, "environment"), config.rollout.length);
+    let batch = match config.clones() {
+        true => format!("{} steps of demonstrations per update", config.batch_steps()),
+        false => format!("{envs} × {length} steps per update, lag {}", config.lag),
+    };
     say::note(format_args!(
-        "{} with {} (preset {}), {} × {} steps per update, lag {}, seed {}; listening on {}; writing to {}",
-        config.env,
+        "{} with {} (preset {}), {batch}, seed {}; listening on {}; writing to {}",
+        if config.has_env() { &config.env } else { &config.data[0] },
         config.algo,
         config.preset,
-        say::count(config.envs, "environment"),
-        config.rollout.length,
-        config.lag,
         config.seed,
         job.placement.address,
         claim.folder
@@ -201,7 +203,7 @@ pub fn main(program: &Troupe) -> Result<u8> {
             if let Some(has_callback) = script {
                 script::inherit(process::handed(3 + usize::from(has_metrics))?, has_callback)?;
             }
-            learn(program, &job, has_metrics, &device, &control)
+            learn(program, &job, has_metrics, &python, &device, &control)
         }
         Job::Actor { job } => act(program, job, python, &device, &control).map(|()| true),
     };
@@ -219,6 +221,7 @@ fn learn(
     program: &Troupe,
     job: &troupe_learner::Job,
     has_metrics: bool,
+    python: &Path,
     device: &Device,
     control: &Control,
 ) -> Result<bool> {
@@ -228,6 +231,11 @@ fn learn(
         blueprints: &program.networks,
         network: &|config, spaces, rules, directory| device.network(program, config, spaces, rules, directory),
         engine: &|plan, network| device.for_learning(&job.config, plan, network),
+        acting_engine: &|plan, network| match network.encoder {
+            Some(_) => device.for_acting(plan, network),
+            None => device::on_cpu(plan, network),
+        },
+        demonstrations: &|spaces| crate::demonstrations::read(job, python, spaces, &control.stop),
         callback: script::get().filter(|script| script.greeting.has_callback).map(|script| script as _),
         check_device: &|| device.prepare(&job.config),
         stop: control.stop.clone(),

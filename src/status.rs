@@ -16,6 +16,8 @@ pub fn result_line(summary: &Summary, folder: &Folder) -> String {
     let mean = summary
         .return_mean
         .map_or("no return yet (no episode has ended)".into(), |mean| format!("mean return {}", say::number(mean)));
+    let mean = Some(mean).filter(|_| !summary.scores.replace_return());
+    let mean = mean.into_iter().chain(summary.scores.phrases()).collect::<Vec<_>>().join(", ");
     let Summary { status, steps, seconds, steps_per_s, .. } = summary;
     format!("{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s); see {folder}")
 }

@@ -1,6 +1,6 @@
 //! The Python process that runs PyTorch for a role or a command. `python/troupe/_host/trainer.py` has the other end.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -14,8 +14,8 @@ use troupe_common::space::Spaces;
 use troupe_common::{refuse, say};
 use troupe_envs::{Fault, FaultKind};
 use troupe_graph::{Plan, Remote};
-use troupe_policy::{Encoder, InputLayout, Policy};
-use troupe_process::python::{Launch, Lost, Phase, Worker};
+use troupe_policy::{Encoder, InputLayout, Network, Policy};
+use troupe_process::python::{Launch, Lost, Phase, Worker, split_reply};
 
 /// What PyTorch computes on.
 #[derive(Clone, Copy)]
@@ -40,6 +40,21 @@ struct Notes {
 struct Connection {
     worker: RefCell<Worker>,
     is_role: bool,
+    /// The number of engines so far, and those of them that Python is yet to be told are gone.
+    engines: Cell<u64>,
+    gone: RefCell<Vec<u64>>,
+}
+
+/// One plan's place in the process.
+struct Seat {
+    connection: Rc<Connection>,
+    number: u64,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.connection.gone.borrow_mut().push(self.number);
+    }
 }
 
 impl Connection {
@@ -50,11 +65,7 @@ impl Connection {
         let padded = [header.as_bytes()].into_iter().chain(arrays.iter().copied());
         worker.send(&padded.flat_map(|part| [part, &[0; 3][..part.len().wrapping_neg() % 4]]).collect::<Vec<_>>());
         let frame = worker.receive().map_err(|lost| self.mourn(lost))?;
-        let split = frame
-            .split_first_chunk()
-            .and_then(|(length, rest)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
-        let (notes, bytes) = split.context("PyTorch's reply cannot be read")?;
-        let notes = if notes.is_empty() { Notes::default() } else { serde_json::from_slice(notes)? };
+        let (notes, bytes): (Notes, _) = split_reply(frame).context("PyTorch's reply cannot be read")?;
         notes.notices.iter().for_each(say::warning);
         match &notes.failure {
             None => Ok((notes, bytes.into())),
@@ -130,7 +141,8 @@ impl Torch {
             ],
             interrupt: Default::default(),
         };
-        let connection = Connection { worker: Worker::start(launch).map_err(Refusal)?.into(), is_role: self.is_role };
+        let worker = Worker::start(launch).map_err(Refusal)?.into();
+        let connection = Connection { worker, is_role: self.is_role, engines: Cell::new(0), gone: RefCell::default() };
         let memory = config.train.gpu_memory.map(|cap| match cap {
             GpuMemory::Bytes(bytes) => bytes as f64,
             GpuMemory::Fraction(fraction) => fraction,
@@ -148,7 +160,7 @@ impl Torch {
         self.connection.borrow().clone().context("PyTorch has not been started")
     }
 
-    /// Makes the config's encoder, for the engines that follow. With a seed, it also draws initial weights.
+    /// Makes the config's encoder, for the engines of networks with its observation space. With a seed, it also draws initial weights.
     pub fn encoder(&self, config: &Config, request: Value, seed: Option<u64>) -> Result<Encoder> {
         self.start(config)?;
         let (notes, initial) = self.started()?.ask(&json!({ "do": "make", "request": request, "seed": seed }), &[])?;
@@ -165,18 +177,25 @@ impl Torch {
         Ok(())
     }
 
-    /// It replaces any earlier one.
-    pub fn engine(&self, plan: &Plan) -> Result<Remote> {
+    pub fn engine(&self, plan: &Plan, network: &Network) -> Result<Remote> {
         let connection = self.started()?;
-        Remote::new(
-            plan,
-            Box::new(move |request, arrays| Ok(bytemuck::pod_collect_to_vec(&connection.ask(request, arrays)?.1))),
-        )
+        let seat = Seat { number: connection.engines.replace(connection.engines.get() + 1), connection };
+        let space = &network.spaces.observation;
+        let request =
+            json!({ "do": "seat", "number": seat.number, "space": space, "gone": seat.connection.gone.take() });
+        seat.connection.ask(&request, &[])?;
+        let ask = move |request: &Value, arrays: &[&[u8]]| {
+            let Seat { connection, number } = &seat;
+            let mut request = request.clone();
+            request["engine"] = (*number).into();
+            Ok(bytemuck::pod_collect_to_vec(&connection.ask(&request, arrays)?.1))
+        };
+        Remote::new(plan, Box::new(ask))
     }
 
-    /// Puts the encoder, with these weights, into the model that was printed around it.
-    pub fn splice(&self, model: &[u8], parameters: &[f32]) -> Result<Vec<u8>> {
-        let request = json!({ "do": "splice", "size": model.len() });
-        Ok(self.started()?.ask(&request, &[model, bytemuck::cast_slice(parameters)])?.1)
+    /// Puts the encoder, with this policy's weights, into the model that was printed around it.
+    pub fn splice(&self, model: &[u8], policy: &Policy) -> Result<Vec<u8>> {
+        let request = json!({ "do": "splice", "size": model.len(), "space": policy.network.spaces.observation });
+        Ok(self.started()?.ask(&request, &[model, bytemuck::cast_slice(policy.parameters.get()?)])?.1)
     }
 }

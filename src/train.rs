@@ -74,6 +74,7 @@ impl Stage {
         let job = troupe_learner::Job {
             run_id: random_hex(8),
             config: claim.config.clone(),
+            has_own_groups: settings.get("rollout.group").is_some_and(|own| own.as_str() != Some("auto")),
             folder: claim.folder.clone(),
             actors: placement.ranks.len() - 1,
             placement,
@@ -96,10 +97,20 @@ pub fn local_address(listeners: &Listeners) -> SocketAddr {
 }
 
 pub fn main(program: &Troupe, options: &cli::Train, launcher: Option<&Launcher>) -> Result<u8> {
+    run(program, options, || options.run.settings(&options.ranks.place), launcher)
+}
+
+/// Only the first rank asks for the settings.
+pub fn run(
+    program: &Troupe,
+    options: &cli::Train,
+    settings: impl FnOnce() -> Result<Settings, Refusal>,
+    launcher: Option<&Launcher>,
+) -> Result<u8> {
     let (started, is_first) = (SystemTime::now(), launcher.is_none_or(|launcher| launcher.rank == 0));
     // Any rank's failure ends the job, so one rank speaks for all.
     let refused = |speaks: bool, refusal: Refusal| if speaks { Err(refusal.into()) } else { Ok(0) };
-    let settings = is_first.then(|| options.run.settings(&options.ranks.place));
+    let settings = is_first.then(settings);
     let patience = settings
         .as_ref()
         .and_then(|settings| settings.as_ref().ok()?.resolve().ok())

@@ -25,6 +25,9 @@ DEADLINE = 180
 # For tasks that a few thousand steps can teach.
 QUICK = "--actors 1 --set rollout.length=16 --set train.epochs=4 --set train.minibatches=2 --set train.lr=0.005"
 
+# For tasks whose values are known.
+EXACT = f"{QUICK} --steps 25k --set train.gamma=0.5 --set train.lr=0.02 --set network.hidden=16"
+
 
 class Process:
     def __init__(self, arguments, np=None, env=None, before=(), program=TROUPE, cwd=None):

@@ -2,10 +2,159 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use troupe_common::actions::ActionLayout;
+use troupe_common::calls::Call;
+use troupe_common::lineup::Lineup;
+use troupe_common::metrics::mean;
 use troupe_common::say;
 use troupe_common::seed::{Purpose, Rng};
-use troupe_envs::{Environments, Fault, FaultKind, Group};
+use troupe_common::trajectory::Episode;
+use troupe_envs::{Ended, Environments, Fault, FaultKind, Group};
 use troupe_policy::{Acting, Manner};
+
+/// A run's policies, ready to act.
+pub struct Player<'a> {
+    pub lineup: &'a Lineup,
+    pub acting: &'a mut [Acting],
+    pub manner: Manner,
+}
+
+/// Who has every seat but the policy's.
+pub enum Rival<'a> {
+    Random,
+    Player(Player<'a>),
+}
+
+/// Sees each step of an evaluation. `done` is the number of episodes so far.
+pub trait Watcher {
+    /// The samples have been filled in.
+    fn before_step(&mut self, _environments: &mut Environments, _group: &Group, _done: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn after_step(&mut self, _group: &Group) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl Watcher for () {}
+
+fn unusable(what: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::Unusable, what)
+}
+
+/// The policy of `trained` for each agent of an environment: that of its name, or else the only one that fits it.
+pub(crate) fn assign(trained: &Lineup, found: &Lineup, whose: &str) -> Result<Vec<usize>, Fault> {
+    let assign = |agent: usize| {
+        let spaces = found.spaces(found.policy_of(agent)).without_state();
+        let name = found.agents.get(agent).map(|own| &own.name);
+        let named = trained.agents.iter().find(|own| Some(&own.name) == name).map(|own| own.policy);
+        let all = (0..trained.policies.len()).filter(|&policy| named.is_none_or(|named| named == policy));
+        match all.filter(|&policy| trained.spaces(policy).without_state() == spaces).collect::<Vec<_>>()[..] {
+            [only] => Ok(only),
+            [] => Err(unusable(format_args!(
+                "the environment has {spaces}{}, and {whose} has {}\n  \
+                 fix: use the environment, arguments and wrappers that it was trained with",
+                name.map_or(String::new(), |name| format!(" for `{name}`")),
+                trained.spaces(named.unwrap_or(0)).without_state().against(&spaces)
+            ))),
+            _ => Err(unusable(format_args!(
+                "{whose} was not trained with the agent `{}`, and several of its policies would fit that\n  \
+                 fix: use the agents that it was trained with",
+                name.map_or("", String::as_str)
+            ))),
+        }
+    };
+    (0..found.agent_count()).map(assign).collect()
+}
+
+/// The players in one instance of the environment.
+struct Table<'t, 'a> {
+    found: Lineup,
+    /// The agents of each of its policies.
+    members: Vec<Vec<usize>>,
+    player: &'t mut Player<'a>,
+    rival: Option<&'t mut Rival<'a>>,
+    /// The environment's agents under the player's own policies, and the rival's policy for each.
+    own: Lineup,
+    rivals: Vec<usize>,
+    /// Each agent's memory, once it has any.
+    states: Vec<Vec<f32>>,
+}
+
+impl<'t, 'a> Table<'t, 'a> {
+    fn new(found: Lineup, player: &'t mut Player<'a>, rival: Option<&'t mut Rival<'a>>) -> Result<Self, Fault> {
+        let mut own = Lineup { agents: found.agents.clone(), policies: player.lineup.policies.clone() };
+        let policies = assign(player.lineup, &found, "the policy")?;
+        own.agents.iter_mut().zip(policies).for_each(|(agent, policy)| agent.policy = policy);
+        let rivals = match &rival {
+            Some(_) if found.agents.len() < 2 => {
+                return Err(unusable(
+                    "an opponent needs a PettingZoo game of several agents\n  fix: leave out --opponent",
+                ));
+            }
+            Some(Rival::Player(other)) => assign(other.lineup, &found, "the opponent")?,
+            _ => Vec::new(),
+        };
+        let members = (0..found.policies.len()).map(|policy| found.members(policy)).collect();
+        Ok(Self { states: vec![Vec::new(); found.agent_count()], found, members, player, rival, own, rivals })
+    }
+
+    /// The player's, in the episode with this number.
+    fn seat(&self, episode: usize) -> Option<usize> {
+        self.rival.as_ref().map(|_| episode % self.own.seats())
+    }
+
+    fn act(&mut self, group: &mut Group, episode: usize, rng: &mut Rng) -> Result<(), Fault> {
+        let seat = self.seat(episode);
+        for (kind, slots) in group.policies.iter_mut().enumerate() {
+            let count = slots.acting.len().max(1);
+            let [row, mask, width] =
+                [slots.observations.len(), slots.masks.len(), slots.samples.len()].map(|all| all / count);
+            for (i, agent) in slots.acting.iter().map(|&slot| self.members[kind][slot as usize]).enumerate() {
+                let (mask, sample) = (&slots.masks[i * mask..][..mask], &mut slots.samples[i * width..][..width]);
+                let (player, policy) = match self.rival.as_deref_mut().filter(|_| seat != Some(self.own.seat_of(agent)))
+                {
+                    None => (&mut *self.player, self.own.policy_of(agent)),
+                    Some(Rival::Player(other)) => (other, self.rivals[agent]),
+                    Some(Rival::Random) => {
+                        ActionLayout::new(self.found.spaces(kind)).uniform(mask, rng, sample);
+                        continue;
+                    }
+                };
+                let (acting, state) = (&mut player.acting[policy], &mut self.states[agent]);
+                state.resize(acting.network.state_width(), 0.0);
+                let observation = &slots.observations[i * row..][..row.min(acting.network.inputs.row_bytes)];
+                acting.add(observation, mask, state, |_| Rng(rng.next_u64()));
+                for decision in acting.decide(player.manner).map_err(unusable)? {
+                    if !decision.is_finite() {
+                        return Err(unusable("the policy's output is not finite"));
+                    }
+                    sample.copy_from_slice(decision.action);
+                    state.copy_from_slice(decision.state);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_the_dead(&mut self, group: &Group) {
+        for (slots, members) in group.policies.iter().zip(&self.members) {
+            for (i, &slot) in slots.answered.iter().enumerate() {
+                if slots.terminated[i] | slots.truncated[i] != 0 {
+                    self.states[members[slot as usize]].clear();
+                }
+            }
+        }
+    }
+
+    /// Against a rival, its score is the player's own.
+    fn judge(&self, ended: Ended, number: usize) -> Episode {
+        let episode = ended.judged(&self.own, self.seat(number));
+        let own = || mean(episode.returns.iter().map(|(_, own)| *own)).unwrap_or(0.0);
+        Episode { score: if self.rival.is_some() { own() } else { episode.score }, ..episode }
+    }
+}
 
 pub struct Evaluation<'a> {
     /// The instance's.
@@ -14,77 +163,73 @@ pub struct Evaluation<'a> {
     pub episodes: usize,
     /// An episode is cut off here, since a greedy policy can go round in circles for ever.
     pub max_steps: u64,
-    pub manner: Manner,
+    /// Made on the instance before it plays.
+    pub call: Option<Call>,
     pub abandon: &'a AtomicBool,
 }
 
-/// Called before each step, with the number of episodes done so far.
-pub type Watcher<'a> = &'a mut dyn FnMut(&mut Environments, &Group, usize) -> Result<(), Fault>;
-
 impl Evaluation<'_> {
-    /// Each episode's raw return. They depend on the seed and the policy alone.
-    pub fn play(
+    /// The episodes depend on the seed and the players alone.
+    pub fn play<'a>(
         &self,
         environments: &mut Environments,
-        acting: &mut Acting,
-        watch: Watcher,
-    ) -> Result<Vec<f64>, Fault> {
-        let mut scores = Vec::new();
-        while scores.len() < self.episodes {
-            let mut rng = Rng::at(self.seed, Purpose::Evaluation, &[scores.len() as u64]);
+        mut player: Player<'a>,
+        mut rival: Option<Rival<'a>>,
+        watcher: &mut dyn Watcher,
+    ) -> Result<Vec<Episode>, Fault> {
+        let mut episodes = Vec::new();
+        while episodes.len() < self.episodes {
+            let mut rng = Rng::at(self.seed, Purpose::Evaluation, &[episodes.len() as u64]);
             let mut group = Group::new(self.index, vec![(rng.next_u64() >> 33) as u32], Vec::new());
-            environments.open(&mut [&mut group]);
-            let played = self.play_on(&mut group, environments, acting, (&mut rng, &mut scores), watch);
+            let played = self.open(&mut group, environments).and_then(|found| {
+                let mut table = Table::new(found, &mut player, rival.as_mut())?;
+                self.play_on(&mut group, environments, &mut table, (&mut rng, &mut episodes), watcher)
+            });
             environments.close(&group);
             played?;
         }
-        Ok(scores)
+        Ok(episodes)
     }
 
-    /// Plays until there are enough scores, or until an episode is cut off: only a new instance ends that one.
+    pub(crate) fn open(&self, group: &mut Group, environments: &mut Environments) -> Result<Lineup, Fault> {
+        environments.open(&mut [group]);
+        if group.fault.is_none() {
+            environments.catch_up(group, self.call.as_slice());
+        }
+        // The call is none of the run's.
+        group.fault.take().map_or(Ok(()), |fault| Err(fault.with_no_call()))?;
+        Ok(environments.lineup().expect("an instance was made").clone())
+    }
+
+    /// Plays until there are enough episodes, or until one is cut off: only a new instance ends that one.
     fn play_on(
         &self,
         group: &mut Group,
         environments: &mut Environments,
-        acting: &mut Acting,
-        (rng, scores): (&mut Rng, &mut Vec<f64>),
-        watch: Watcher,
+        table: &mut Table,
+        (rng, episodes): (&mut Rng, &mut Vec<Episode>),
+        watcher: &mut dyn Watcher,
     ) -> Result<(), Fault> {
-        group.fault.take().map_or(Ok(()), Err)?;
-        let (network, unusable) = (acting.network.clone(), |what| Fault::new(FaultKind::Unusable, what));
-        if let Some(spaces) = environments.spaces().filter(|spaces| **spaces != network.spaces) {
-            let fix = "use the environment, arguments and wrappers that it was trained with";
-            return Err(unusable(format!(
-                "the environment has {spaces}, and the policy has {}\n  fix: {fix}",
-                network.spaces.against(spaces)
-            )));
-        }
-        let (mut state, mut score, mut steps) = (vec![0.0; network.state_width()], 0.0, 0);
-        while scores.len() < self.episodes {
+        let mut steps = 0;
+        while episodes.len() < self.episodes {
             if self.abandon.load(Ordering::Relaxed) {
                 return Err(Fault::new(FaultKind::Bystander, "the actor is leaving"));
             }
-            watch(environments, group, scores.len())?;
-            acting.add(&group.observations, &group.masks, &state, |_| Rng(rng.next_u64()));
-            for decision in acting.decide(self.manner).map_err(|error| unusable(format!("{error:#}")))? {
-                if !decision.is_finite() {
-                    return Err(unusable("the policy's output is not finite".into()));
-                }
-                group.samples.copy_from_slice(decision.action);
-                state.copy_from_slice(decision.state);
-            }
+            table.act(group, episodes.len(), rng)?;
+            watcher.before_step(environments, group, episodes.len())?;
             environments.step(&mut [group]);
             group.fault.take().map_or(Ok(()), Err)?;
-            (score, steps) = (score + group.rewards[0], steps + 1);
-            if !group.episodes.is_empty() {
-                scores.push(score);
-                (score, steps) = (0.0, 0);
-                state.fill(0.0);
+            watcher.after_step(group)?;
+            table.forget_the_dead(group);
+            steps += group.steps;
+            if let Some(ended) = group.ended.pop() {
+                episodes.push(table.judge(ended, episodes.len()));
+                steps = 0;
             } else if steps == self.max_steps {
                 say::warning(format_args!(
                     "an evaluation episode was cut off after {steps} steps (eval.max_steps), and counts with its return so far"
                 ));
-                scores.push(score);
+                episodes.push(table.judge(group.so_far(0), episodes.len()));
                 break;
             }
         }

@@ -3,9 +3,12 @@
 //! This crate knows nothing of losses, launchers or devices.
 
 mod evaluate;
+mod held;
 mod link;
 mod orders;
+mod players;
 pub mod rollout;
+mod sheet;
 
 use std::time::{Duration, Instant};
 
@@ -18,9 +21,11 @@ use troupe_envs::Supplies;
 use troupe_policy::{MakeEngine, MakeNetwork};
 use troupe_proto::{Address, Credentials};
 
-pub use self::evaluate::Evaluation;
+pub use self::evaluate::{Evaluation, Player, Rival, Watcher};
+pub use self::held::Held;
 use self::link::{Ending, Link};
 use self::orders::Actor;
+pub use self::players::Players;
 
 /// Where an actor's learner is, and who the actor is.
 #[derive(Clone, Serialize, Deserialize)]

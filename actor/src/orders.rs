@@ -1,24 +1,24 @@
 //! What an actor does with each of the learner's messages, for as long as one stream lasts.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::{self, Details, Origin, Rules};
-use troupe_common::trajectory::WeightsVersion;
+use troupe_common::trajectory::Episode;
 use troupe_common::{limits, refuse, say};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup};
-use troupe_policy::{Acting, Manner, Network, Scaling};
+use troupe_policy::{Manner, Network, networks};
 use troupe_proto::v1::from_actor::Message as Sent;
 use troupe_proto::v1::to_actor::Message as Received;
 use troupe_proto::v1::{self, fault::Kind};
 use troupe_proto::{Assembly, Weights};
 
 use crate::link::{Ending, Link, Welcome};
-use crate::rollout::{self, Held};
-use crate::{Evaluation, Job, Resources};
+use crate::players::Opponent;
+use crate::{Evaluation, Held, Job, Player, Players, Resources, Rival, evaluate, rollout};
 
 pub(crate) struct Actor<'a> {
     link: &'a Link,
@@ -27,17 +27,20 @@ pub(crate) struct Actor<'a> {
     origin: Option<&'a Origin>,
     resources: &'a Resources<'a>,
     takes_frames: bool,
-    /// Where the run's code is, if not here.
-    directory: Option<PathBuf>,
-    /// Known once an environment has been made.
-    network: Option<Arc<Network>>,
+    setup: Setup,
+    /// One for each policy, once an environment has been made.
+    networks: Vec<Arc<Network>>,
     calls: Vec<Call>,
     environments: Environments,
+    /// Evaluation's own, once they are needed.
+    for_evaluation: Option<Environments>,
     held: Vec<Held>,
     /// The start of a lease that came in parts.
     partial: Option<(Vec<u32>, Vec<u8>)>,
     assembly: Assembly,
-    policy: Option<(Acting, WeightsVersion)>,
+    players: Option<Players<'a>>,
+    /// Those that have come since the last rollout.
+    new_opponents: BTreeMap<u64, Opponent>,
     /// Why this process cannot go on taking leases.
     unusable: Option<Fault>,
 }
@@ -64,15 +67,23 @@ impl<'a> Actor<'a> {
         if job.member.rank.is_none() {
             refuse!("{}", format!("{}: {what}\n{detail}", job.member.name()).trim_end());
         }
+        Ok(Self::stand_by(link))
+    }
+
+    fn stand_by(link: &Link) -> Ending {
         loop {
             if let Err(ending) = link.receive() {
-                return Ok(ending);
+                return ending;
             }
         }
     }
 
     fn serve(link: &'a Link, welcome: &'a Welcome, job: &Job, resources: &'a Resources) -> Result<Ending, Fault> {
         let config = &welcome.config;
+        if !config.has_env() {
+            link.send(Sent::Ready(v1::Ready::default()));
+            return Ok(Self::stand_by(link));
+        }
         let origin = welcome.origin.as_ref();
         let is_service = job.member.rank.is_none();
         let setup = Setup {
@@ -85,8 +96,8 @@ impl<'a> Actor<'a> {
         if let Some(directory) = setup.directory.as_deref().filter(|_| is_service) {
             origin::announce_workplace(directory);
         }
-        let directory = setup.directory.clone();
-        let environments = Environments::load(config, &resources.supplies, setup, link.is_over.clone())?;
+        let mut environments = Environments::load(config, &resources.supplies, setup.clone(), link.is_over.clone())?;
+        let is_vector = environments.is_vector() && !config.rollout.vector;
         let mut actor = Self {
             link,
             config,
@@ -94,16 +105,18 @@ impl<'a> Actor<'a> {
             resources,
             environments,
             takes_frames: welcome.takes_frames,
-            directory,
-            network: None,
+            setup,
+            networks: Vec::new(),
+            for_evaluation: None,
             calls: Vec::new(),
             held: Vec::new(),
             partial: None,
             assembly: Assembly::default(),
-            policy: None,
+            players: None,
+            new_opponents: BTreeMap::new(),
             unusable: None,
         };
-        link.send(Sent::Ready(v1::Ready { evaluates: true }));
+        link.send(Sent::Ready(v1::Ready { evaluates: true, is_vector }));
         loop {
             match link.receive() {
                 Ok(message) => actor.obey(message).map_err(|error| Fault::new(FaultKind::Unusable, error))?,
@@ -117,8 +130,17 @@ impl<'a> Actor<'a> {
         match message {
             Received::Grant(grant) => self.open(grant.leases)?,
             Received::Weights(chunk) => {
-                if let Some(whole) = self.assembly.add(chunk, 4 * limits::PARAMETERS + 8 * limits::SPACE_SIZE + 64)? {
-                    self.load(Weights::decode(whole)?)?;
+                if let Some(weights) = self.assemble(chunk)? {
+                    self.players()?.load(weights)?;
+                }
+            }
+            Received::Opponent(chunk) => {
+                let weights = self.assemble(chunk)?;
+                self.new_opponents.extend(weights.map(|own| (own.version.0, own.into())));
+            }
+            Received::Opponents(v1::Opponents { versions }) => {
+                for kept in self.players.iter_mut().map(|own| &mut own.opponents).chain([&mut self.new_opponents]) {
+                    kept.retain(|version, _| versions.contains(version));
                 }
             }
             Received::Call(v1::Call { version, method, arguments }) => {
@@ -137,6 +159,11 @@ impl<'a> Actor<'a> {
         Ok(())
     }
 
+    fn assemble(&mut self, chunk: v1::Chunk) -> Result<Option<Weights>> {
+        let most = 4 * limits::PARAMETERS + 8 * limits::SPACE_SIZE + (1 << 20);
+        self.assembly.add(chunk, most)?.map(Weights::decode).transpose()
+    }
+
     fn open(&mut self, leases: Vec<v1::Lease>) -> Result<()> {
         let known = self.held.len();
         for lease in leases {
@@ -146,12 +173,14 @@ impl<'a> Actor<'a> {
             if lease.continued {
                 self.partial = Some((seeds, snapshot));
             } else {
-                let states = rollout::take_states(&mut snapshot)?;
-                self.held.push(Held::new(lease.id, Group::new(lease.first_env as usize, seeds, snapshot), states));
+                self.held.push(Held::new(lease.id, lease.first_env as usize, seeds, snapshot)?);
             }
         }
         self.make(known)?;
-        let spaces = serde_json::to_string(&self.environments.spaces())?;
+        if self.held[known..].iter().any(|held| held.group.indices.start == 0 && held.group.fault.is_none()) {
+            self.try_evaluation()?;
+        }
+        let spaces = self.environments.lineup().map(|lineup| lineup.to_json()).unwrap_or_default();
         if spaces.len() > 3 * troupe_proto::CHUNK_BYTES {
             bail!(
                 "the spaces take {} bytes to describe, and the limit is 3 MiB\n  fix: use a Box for a large array",
@@ -168,20 +197,29 @@ impl<'a> Actor<'a> {
         }
         self.report_faults();
         // PyTorch starts while the learner's does.
-        self.environments.spaces().is_some().then(|| self.network()).transpose().map(drop)
+        if self.environments.lineup().is_some() { self.make_networks() } else { Ok(()) }
     }
 
     fn rules(&self) -> Rules {
         self.origin.map_or(Rules::FIRST, |origin| origin.rules)
     }
 
-    fn network(&mut self) -> Result<Arc<Network>> {
-        if let Some(network) = &self.network {
-            return Ok(network.clone());
+    fn make_networks(&mut self) -> Result<()> {
+        if self.networks.is_empty() {
+            let lineup = self.environments.lineup().context("weights came before any lease")?;
+            self.networks =
+                networks(self.resources.network, self.config, lineup, self.rules(), self.setup.directory.as_deref())?;
         }
-        let spaces = self.environments.spaces().context("weights came before any lease")?;
-        let network = (self.resources.network)(self.config, spaces, self.rules(), self.directory.as_deref())?;
-        Ok(self.network.insert(Arc::new(network)).clone())
+        Ok(())
+    }
+
+    fn players(&mut self) -> Result<&mut Players<'a>> {
+        if self.players.is_none() {
+            self.make_networks()?;
+            let lineup = self.environments.lineup().expect("the networks were made from it").clone();
+            self.players = Some(Players::new(lineup, &self.networks, self.resources.engine)?);
+        }
+        Ok(self.players.as_mut().expect("they were just made"))
     }
 
     /// Makes the environments of the groups from position `first` on. The very first group goes alone, unless
@@ -189,13 +227,13 @@ impl<'a> Actor<'a> {
     fn make(&mut self, first: usize) -> Result<()> {
         let rules = self.rules();
         let mut groups: Vec<&mut Group> = self.held[first..].iter_mut().map(|held| &mut held.group).collect();
-        let goes_alone = self.environments.spaces().is_none() && !self.config.rollout.isolate && groups.len() > 1;
+        let goes_alone = self.environments.lineup().is_none() && !self.config.rollout.isolate && groups.len() > 1;
         let (alone, rest) = groups.split_at_mut(goes_alone.into());
         if goes_alone {
             self.environments.open(alone);
-            match (self.environments.spaces(), &alone[0].fault) {
+            match (self.environments.lineup(), &alone[0].fault) {
                 (Some(_), _) if self.config.network.encoder.is_some() => {}
-                (Some(spaces), _) => drop((self.resources.network)(self.config, spaces, rules, None)?),
+                (Some(lineup), _) => drop(networks(self.resources.network, self.config, lineup, rules, None)?),
                 (None, fault) => {
                     let lost = Fault::new(FaultKind::Bystander, "an earlier group could not be made");
                     let shared = fault.clone().filter(|fault| fault.kind == FaultKind::Unusable).unwrap_or(lost);
@@ -209,7 +247,9 @@ impl<'a> Actor<'a> {
     }
 
     fn pass_on_notices(&mut self) {
-        for text in self.environments.take_notices() {
+        let notices =
+            self.for_evaluation.iter_mut().chain([&mut self.environments]).flat_map(Environments::take_notices);
+        for text in notices {
             match self.origin {
                 Some(_) => self.link.send(Sent::Notice(v1::Notice { text })),
                 None => say::warning(text),
@@ -217,53 +257,91 @@ impl<'a> Actor<'a> {
         }
     }
 
-    fn load(&mut self, weights: Weights) -> Result<()> {
-        let network = self.network()?;
-        let (acting, version) = match &mut self.policy {
-            Some(policy) => policy,
-            None => {
-                let acting = Acting::new(network, self.resources.engine)?;
-                self.policy.insert((acting, weights.version))
-            }
-        };
-        *version = weights.version;
-        acting.load(&weights.parameters, Scaling { mean: weights.mean, scale: weights.scale })
-    }
-
     fn collect(&mut self, collect: &v1::Collect) -> Result<()> {
-        let (acting, version) = self.policy.as_mut().context("a rollout was asked for before any weights came")?;
-        let version = *version;
-        let shape = acting.network.trajectory_shape(self.config.rollout.length);
+        let players = self.players.as_mut().context("a rollout was asked for before any weights came")?;
+        players.opponents.append(&mut self.new_opponents);
+        let version = players.version;
+        let shapes = troupe_policy::trajectory_shapes(self.config, &players.lineup, &self.networks);
         let wanted: std::collections::HashSet<&u64> = collect.leases.iter().collect();
         let mut held: Vec<&mut Held> = self.held.iter_mut().filter(|held| wanted.contains(&held.lease)).collect();
         let due = &self.calls[..self.calls.partition_point(|call| call.version <= version.0)];
         held.iter_mut().for_each(|held| self.environments.catch_up(&mut held.group, due));
-        let first_step = collect.rollout * self.config.rollout.length as u64;
-        let steps = first_step..first_step + self.config.rollout.length as u64;
-        rollout::collect(&mut held, &mut self.environments, acting, self.config, steps, &self.link.is_over)?;
+        rollout::collect(&mut held, &mut self.environments, players, self.config, collect.rollout, &self.link.is_over)?;
         self.pass_on_notices();
-        for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease)) {
-            if let (Some(mut trajectory), Ok(())) = (held.finish(&self.environments), self.link.check()) {
-                if self.takes_frames {
-                    shape.split(&mut trajectory, held.group.indices.len())?;
-                }
-                let encoded = troupe_proto::encode_trajectory(trajectory, version);
-                troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
-                (self.resources.progress)();
+        for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease) && self.link.check().is_ok()) {
+            let Some(mut trajectory) = held.finish(&mut self.environments) else { continue };
+            if self.takes_frames {
+                let envs = held.group.indices.len();
+                shapes[0].split(&mut trajectory, envs)?;
+                shapes[1..].iter().zip(&mut trajectory.others).try_for_each(|(shape, own)| shape.split(own, envs))?;
             }
+            let encoded = troupe_proto::encode_trajectory(trajectory, version);
+            troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
+            (self.resources.progress)();
         }
         self.report_faults();
         Ok(())
     }
 
+    fn evaluation(&self) -> Evaluation<'a> {
+        let config = self.config;
+        Evaluation {
+            index: config.envs,
+            seed: config.seed,
+            episodes: config.eval.episodes,
+            max_steps: config.eval.max_steps,
+            call: config.evaluation_call(),
+            abandon: &self.link.is_over,
+        }
+    }
+
+    fn load_for_evaluation(&mut self) -> Result<(), Fault> {
+        if let Some(own) = self.config.for_evaluation().filter(|_| self.for_evaluation.is_none()) {
+            let interrupt = self.link.is_over.clone();
+            self.for_evaluation =
+                Some(Environments::load(&own, &self.resources.supplies, self.setup.clone(), interrupt)?);
+        }
+        Ok(())
+    }
+
+    /// A mistake in evaluation's own arguments or wrappers must not wait for the first evaluation.
+    fn try_evaluation(&mut self) -> Result<()> {
+        if self.config.eval.every == 0 || self.for_evaluation.is_some() {
+            return Ok(());
+        }
+        let evaluation = self.evaluation();
+        let tried = self.load_for_evaluation().and_then(|()| {
+            let Some((own, trained)) = self.for_evaluation.as_mut().zip(self.environments.lineup()) else {
+                return Ok(());
+            };
+            let mut group = Group::new(evaluation.index, vec![0], Vec::new());
+            let found = evaluation.open(&mut group, own);
+            own.close(&group);
+            evaluate::assign(trained, &found?, "the policy").map(drop)
+        });
+        tried.or_else(|fault| {
+            bail!(
+                "{}",
+                format!("with `eval.env_args` and `eval.wrappers`, {}\n{}", fault.what, fault.detail).trim_end()
+            )
+        })
+    }
+
     fn evaluate(&mut self, lease: u64) -> Result<()> {
-        let ((acting, _), config) =
-            (self.policy.as_mut().context("an evaluation was asked for before any weights came")?, self.config);
-        let (episodes, max_steps, abandon) = (config.eval.episodes, config.eval.max_steps, &*self.link.is_over);
-        let evaluation =
-            Evaluation { index: config.envs, seed: config.seed, episodes, max_steps, manner: Manner::Greedy, abandon };
-        match evaluation.play(&mut self.environments, acting, &mut |_, _, _| Ok(())) {
-            Ok(scores) => self.link.send(Sent::Evaluated(v1::Evaluated { lease, scores })),
+        let evaluation = self.evaluation();
+        let loaded = self.load_for_evaluation();
+        let players = self.players.as_mut().context("an evaluation was asked for before any weights came")?;
+        let player = Player { lineup: &players.lineup, acting: &mut players.newest, manner: Manner::Greedy };
+        let rival = (self.config.self_play.pool > 0).then_some(Rival::Random);
+        let environments = self.for_evaluation.as_mut().unwrap_or(&mut self.environments);
+        let played = loaded.and_then(|()| evaluation.play(environments, player, rival, &mut ()));
+        self.pass_on_notices();
+        match played {
+            Ok(all) => {
+                let scores = all.iter().map(|episode| episode.score).collect();
+                let means = Some(Episode::mean(&all).into());
+                self.link.send(Sent::Evaluated(v1::Evaluated { lease, scores, means }));
+            }
             Err(fault) => self.report(lease, fault),
         }
         Ok(())

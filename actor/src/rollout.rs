@@ -1,147 +1,135 @@
-//! Running the policy in groups of environments, and writing down what happens.
+//! Running the policies in groups of environments.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use troupe_common::actions::ActionLayout;
+use anyhow::{Result, ensure};
 use troupe_common::config::{Algorithm, Config};
 use troupe_common::seed::{Purpose, Rng};
-use troupe_common::trajectory::{ActorTime, Trajectory};
-use troupe_envs::{Environments, Group};
-use troupe_policy::{Acting, Decision, Manner};
+use troupe_common::trajectory::ActorTime;
+use troupe_envs::Environments;
+use troupe_policy::Manner;
 
-/// A leased group, with the policy's memory of it.
-pub struct Held {
-    pub lease: u64,
-    pub group: Group,
+use crate::{Held, Players};
+
+/// Acting slots that lie side by side in one group, and that one version plays.
+struct Run {
+    opponent: Option<u64>,
+    /// The group's position.
+    held: usize,
+    /// Among its acting slots.
+    positions: Range<usize>,
+}
+
+/// One policy's part in each step of a rollout.
+struct Turn<'a> {
+    config: &'a Config,
+    policy: usize,
+    agents: Vec<usize>,
+    /// Room that is kept from step to step.
+    runs: Vec<Run>,
     states: Vec<f32>,
-    trajectory: Trajectory,
-    observations: Vec<u8>,
-    cut_observations: Vec<u8>,
-    cut_masks: Vec<u8>,
+    log_probs: Vec<f32>,
 }
 
-/// A snapshot is the environments' own, then the memory, then the number of bytes in that as a u64.
-pub(crate) fn take_states(snapshot: &mut Vec<u8>) -> Result<Vec<f32>> {
-    let Some((rest, length)) = snapshot.split_last_chunk() else { return Ok(Vec::new()) };
-    let start =
-        rest.len().checked_sub(u64::from_le_bytes(*length) as usize).context("a lease's snapshot is damaged")?;
-    let states = bytemuck::pod_collect_to_vec(&rest[start..]);
-    snapshot.truncate(start);
-    Ok(states)
-}
-
-impl Held {
-    pub fn new(lease: u64, group: Group, states: Vec<f32>) -> Self {
-        Self {
-            lease,
-            group,
-            states,
-            trajectory: Trajectory::default(),
-            observations: Vec::new(),
-            cut_observations: Vec::new(),
-            cut_masks: Vec::new(),
+impl Turn<'_> {
+    /// A slot's environment, counted in its group, and its agent.
+    #[inline]
+    fn locate(&self, slot: u32) -> (usize, usize) {
+        match self.agents[..] {
+            [only] => (slot as usize, only),
+            _ => (slot as usize / self.agents.len(), self.agents[slot as usize % self.agents.len()]),
         }
     }
 
-    fn begin(&mut self, state_width: usize, length: usize) {
-        let steps = length * self.group.indices.len();
-        self.states.resize(self.group.indices.len() * state_width, 0.0);
-        self.observations.reserve_exact((length + 1) * self.group.observations.len());
-        self.trajectory = Trajectory {
-            actions: Vec::with_capacity(length * self.group.samples.len()),
-            log_probs: Vec::with_capacity(steps),
-            rewards: Vec::with_capacity(steps),
-            terminated: Vec::with_capacity(steps),
-            truncated: Vec::with_capacity(steps),
-            first_states: self.states.clone(),
-            ..Trajectory::default()
-        };
+    /// An environment's first agent has the numbers that it would have alone.
+    #[inline]
+    fn rng(&self, purpose: Purpose, first: usize, slot: u32, step: u64) -> Rng {
+        let (env, agent) = self.locate(slot);
+        Rng::at(self.config.seed, purpose, &[(first + env) as u64, step, agent as u64][..2 + usize::from(agent > 0)])
     }
 
-    /// Takes the next of `decisions` for each environment.
-    fn accept<'a>(&mut self, decisions: &mut impl Iterator<Item = Decision<'a>>) -> Result<()> {
-        let Self { group, trajectory: t, states, .. } = self;
-        group.samples.clear();
-        states.clear();
-        for (index, decision) in group.indices.clone().zip(decisions) {
-            ensure!(
-                decision.is_finite(),
-                "the policy's output is not finite for environment {index}\n  fix: lower train.lr, or set normalize.observations = true"
-            );
-            group.samples.extend(decision.action.iter().copied());
-            states.extend(decision.state.iter().copied());
-            t.log_probs.push(decision.log_prob);
+    fn find_runs(&self, all: &[&mut Held], players: &Players, runs: &mut Vec<Run>) {
+        runs.clear();
+        for (position, held) in all.iter().enumerate() {
+            let acting = &held.group.policies[self.policy].acting;
+            let opponent = |slot: u32| {
+                let (env, agent) = self.locate(slot);
+                let game = (*held.matches.get(env)?)?;
+                (players.lineup.seat_of(agent) != game.seat).then_some(game.opponent)
+            };
+            let mut start = 0;
+            for own in acting.chunk_by(|&a, &b| held.matches.is_empty() || opponent(a) == opponent(b)) {
+                runs.push(Run { opponent: opponent(own[0]), held: position, positions: start..start + own.len() });
+                start += own.len();
+            }
         }
-        self.observations.extend_from_slice(&group.observations);
-        t.masks.extend_from_slice(&group.masks);
+        runs.sort_by_key(|run| run.opponent);
+    }
+
+    /// Fills in the samples of all of the policy's acting slots.
+    fn play(&mut self, all: &mut [&mut Held], players: &mut Players, step: u64) -> Result<()> {
+        let mut runs = std::mem::take(&mut self.runs);
+        self.find_runs(all, players, &mut runs);
+        // A group's results must not depend on its neighbours.
+        let may_mix = players.newest[self.policy].keeps_rows_apart();
+        for together in runs.chunk_by(|a, b| a.opponent == b.opponent && (may_mix || a.held == b.held)) {
+            self.decide(together, all, players, step)?;
+        }
+        self.runs = runs;
         Ok(())
     }
 
-    /// Replaces each action by a random one, with this chance.
-    fn explore(&mut self, actions: &ActionLayout, chance: f64, seed: u64, step: u64) {
-        let Group { indices, samples, masks, .. } = &mut self.group;
-        for (i, sample) in samples.chunks_exact_mut(actions.width()).enumerate() {
-            let mut rng = Rng::at(seed, Purpose::Exploration, &[(indices.start + i) as u64, step]);
-            if f64::from(rng.unit()) < chance {
-                actions.uniform(&masks[i * actions.mask_width..][..actions.mask_width], &mut rng, sample);
+    /// Runs one version's network once for all these slots. An opponent's moves are not written down.
+    fn decide(&mut self, runs: &[Run], all: &mut [&mut Held], players: &mut Players, step: u64) -> Result<()> {
+        let acting = players.acting(runs[0].opponent, self.policy)?;
+        let network = acting.network.clone();
+        let (row_bytes, actions) = (network.inputs.row_bytes, &network.actions);
+        for Run { held, positions, .. } in runs {
+            let Held { group, sheets, .. } = &*all[*held];
+            let slots = &group.policies[self.policy];
+            let own = &slots.acting[positions.clone()];
+            let span = |width: usize| positions.start * width..positions.end * width;
+            sheets[self.policy].states(own, &mut self.states);
+            let noise = |i: usize| self.rng(Purpose::Action, group.indices.start, own[i], step);
+            acting.add(
+                &slots.observations[span(row_bytes)],
+                &slots.masks[span(actions.mask_width)],
+                &self.states,
+                noise,
+            );
+        }
+        let chance = chance_to_explore(self.config, step * self.config.envs as u64);
+        let mut decisions = acting.decide(Manner::Sampled)?;
+        for Run { held, positions, opponent } in runs {
+            let Held { group, sheets, .. } = &mut *all[*held];
+            let (slots, sheet) = (&mut group.policies[self.policy], &mut sheets[self.policy]);
+            self.log_probs.clear();
+            for (i, decision) in positions.clone().zip(&mut decisions) {
+                let slot = slots.acting[i];
+                ensure!(
+                    decision.is_finite(),
+                    "the policy's output is not finite for environment {}\n  fix: lower train.lr, or set normalize.observations = true",
+                    group.indices.start + self.locate(slot).0
+                );
+                let sample = &mut slots.samples[i * actions.width()..][..actions.width()];
+                sample.iter_mut().zip(decision.action).for_each(|(to, from)| *to = *from);
+                sheet.remember(slot, decision.state);
+                self.log_probs.push(decision.log_prob);
+                if chance > 0.0 && opponent.is_none() {
+                    let mut rng = self.rng(Purpose::Exploration, group.indices.start, slot, step);
+                    if f64::from(rng.unit()) < chance {
+                        actions.uniform(&slots.masks[i * actions.mask_width..][..actions.mask_width], &mut rng, sample);
+                    }
+                }
+            }
+            if opponent.is_none() {
+                sheet.note_moves(slots, positions.start, &self.log_probs)?;
             }
         }
+        Ok(())
     }
-
-    fn record(&mut self, state_width: usize) {
-        let (group, t) = (&mut self.group, &mut self.trajectory);
-        t.actions.extend_from_slice(&group.samples);
-        t.rewards.extend(group.rewards.iter().map(|&reward| reward as f32));
-        t.terminated.extend_from_slice(&group.terminated);
-        t.truncated.extend_from_slice(&group.truncated);
-        t.episodes.append(&mut group.episodes);
-        self.cut_observations.extend_from_slice(&group.cut_observations);
-        self.cut_masks.extend_from_slice(&group.cut_masks);
-        for (state, (&terminated, &truncated)) in
-            self.states.chunks_exact_mut(state_width.max(1)).zip(group.terminated.iter().zip(&group.truncated))
-        {
-            if truncated > terminated {
-                t.cut_states.extend_from_slice(state);
-            }
-            if terminated | truncated != 0 {
-                state.fill(0.0);
-            }
-        }
-    }
-
-    /// The rollout just collected, unless a fault ended it.
-    pub fn finish(&mut self, environments: &Environments) -> Option<Trajectory> {
-        if self.group.fault.is_some() {
-            return None;
-        }
-        let states: &[u8] = bytemuck::cast_slice(&self.states);
-        let snapshot =
-            environments.save(&self.group).map(|own| [&own, states, &(states.len() as u64).to_le_bytes()].concat());
-        self.observations.extend_from_slice(&self.group.observations);
-        let end_masks = environments.gives_cut_masks().then(|| [&self.group.masks[..], &self.cut_masks].concat());
-        self.cut_masks.clear();
-        Some(Trajectory {
-            end_masks: end_masks.unwrap_or_default(),
-            observations: std::mem::take(&mut self.observations).into(),
-            cut_observations: std::mem::take(&mut self.cut_observations).into(),
-            last_states: self.states.clone(),
-            snapshot: snapshot.unwrap_or_default().into(),
-            ..std::mem::take(&mut self.trajectory)
-        })
-    }
-}
-
-/// Runs the policy once for all these groups.
-fn act(held: &mut [&mut Held], acting: &mut Acting, seed: u64, step: u64) -> Result<()> {
-    for Held { group, states, .. } in held.iter().map(|held| &**held) {
-        let noise = |position| Rng::at(seed, Purpose::Action, &[(group.indices.start + position) as u64, step]);
-        acting.add(&group.observations, &group.masks, states, noise);
-    }
-    let mut decisions = acting.decide(Manner::Sampled)?;
-    held.iter_mut().try_for_each(|held| held.accept(&mut decisions))
 }
 
 /// The chance of a random action at this step of the run, beyond the policy's own sampling.
@@ -154,40 +142,45 @@ fn chance_to_explore(config: &Config, step: u64) -> f64 {
     }
 }
 
-/// Takes each group through `steps`, counted from the run's start. A group with a fault drops out.
+/// Takes each group through the rollout with this number. A group with a fault drops out.
 pub fn collect(
     held: &mut [&mut Held],
     environments: &mut Environments,
-    acting: &mut Acting,
+    players: &mut Players,
     config: &Config,
-    steps: Range<u64>,
+    rollout: u64,
     abandon: &AtomicBool,
 ) -> Result<()> {
-    let (state_width, mut time, mut clock) = (acting.network.state_width(), ActorTime::default(), Instant::now());
+    let steps = rollout * config.rollout.length as u64..(rollout + 1) * config.rollout.length as u64;
+    let mut time = ActorTime::default();
+    let mut clock = Instant::now();
     let mut lap = || -> f32 {
         let before = std::mem::replace(&mut clock, Instant::now());
         (clock - before).as_secs_f32()
     };
-    held.iter_mut().for_each(|held| held.begin(state_width, (steps.end - steps.start) as usize));
-    // A group's results must not depend on its neighbours.
-    let together = if acting.keeps_rows_apart() { usize::MAX } else { 1 };
+    let turn = |policy| Turn {
+        config,
+        policy,
+        agents: players.lineup.members(policy),
+        runs: Vec::new(),
+        states: Vec::new(),
+        log_probs: Vec::new(),
+    };
+    let mut turns: Vec<Turn> = (0..players.newest.len()).map(turn).collect();
     let mut well: Vec<&mut Held> = held.iter_mut().map(|held| &mut **held).collect();
     well.retain(|held| held.group.fault.is_none());
+    well.iter_mut().try_for_each(|held| held.begin(config, players, steps.start))?;
     for step in steps.take_while(|_| !abandon.load(Ordering::Relaxed)) {
-        well.chunks_mut(together).try_for_each(|held| act(held, acting, config.seed, step))?;
-        let chance = chance_to_explore(config, step * config.envs as u64);
-        if chance > 0.0 {
-            well.iter_mut().for_each(|held| held.explore(&acting.network.actions, chance, config.seed, step));
-        }
+        turns.iter_mut().try_for_each(|turn| turn.play(&mut well, players, step))?;
         time.inference += lap();
         environments.step(&mut well.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
         well.retain(|held| held.group.fault.is_none());
-        well.iter_mut().for_each(|held| held.record(state_width));
+        well.iter_mut().for_each(|held| held.record(config, players, step));
         time.environment += lap();
     }
     let share = (held.len() as f32).recip();
     for held in held {
-        held.trajectory.time = ActorTime { environment: time.environment * share, inference: time.inference * share };
+        held.time = ActorTime { environment: time.environment * share, inference: time.inference * share };
     }
     Ok(())
 }

@@ -9,8 +9,8 @@ use crate::ppo::Ppo;
 pub struct Appo<'a>(pub &'a Train);
 
 impl Objective for Appo<'_> {
-    fn estimate(&self, step: &Step) -> Estimate {
-        vtrace(step, self.0.gamma, self.0.lambda)
+    fn estimate(&self, step: &Step) -> Option<Estimate> {
+        Some(vtrace(step, self.0.gamma, self.0.lambda))
     }
 
     fn loss(&self, sample: &Sample) -> Loss {

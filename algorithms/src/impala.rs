@@ -8,8 +8,8 @@ use crate::ppo::actor_critic;
 pub struct Impala<'a>(pub &'a Train);
 
 impl Objective for Impala<'_> {
-    fn estimate(&self, step: &Step) -> Estimate {
-        vtrace(step, self.0.gamma, self.0.lambda)
+    fn estimate(&self, step: &Step) -> Option<Estimate> {
+        Some(vtrace(step, self.0.gamma, self.0.lambda))
     }
 
     fn loss(&self, sample: &Sample) -> Loss {

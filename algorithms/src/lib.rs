@@ -3,6 +3,7 @@
 //! This crate knows nothing of devices, the wire or files.
 
 mod appo;
+mod bc;
 mod dqn;
 mod impala;
 mod off_policy;
@@ -31,8 +32,8 @@ pub use self::store::{Packed, Packer};
 
 /// One group's rollout, as an update gets it.
 pub struct Rollout<'a> {
-    /// The run's indices of its environments.
-    pub envs: Range<usize>,
+    /// Its slots, among all of the policy's.
+    pub slots: Range<usize>,
     /// Whether their episodes were started again since their last rollout.
     pub is_restarted: bool,
     /// The normaliser that its actor had.
@@ -42,11 +43,28 @@ pub struct Rollout<'a> {
     pub packed: &'a Packed,
 }
 
+/// The agents that a policy plays, over all environments.
+#[derive(Clone, Copy, Debug)]
+pub struct Slots {
+    pub count: usize,
+    /// Whether one may have fewer steps than a rollout's length.
+    pub has_gaps: bool,
+}
+
+impl Slots {
+    /// One for each environment, with a step at every step.
+    pub fn plain(config: &Config) -> Self {
+        Self { count: config.envs, has_gaps: false }
+    }
+}
+
 /// How far a run is, before an update.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Clock {
     pub updates: u64,
     pub steps: u64,
+    /// With those of the update's batch.
+    pub steps_after: u64,
 }
 
 /// All that the learner's loop knows of learning.
@@ -73,14 +91,15 @@ pub trait Algorithm {
 }
 
 /// The config's algorithm, starting from this policy.
-pub fn make(config: &Config, policy: Policy, engine: MakeEngine) -> Result<Box<dyn Algorithm>> {
+pub fn make(config: &Config, policy: Policy, slots: Slots, engine: MakeEngine) -> Result<Box<dyn Algorithm>> {
     let train = &config.train;
     Ok(match config.algo {
-        config::Algorithm::Ppo => Box::new(OnPolicy::new(&ppo::Ppo(train), config, policy, engine)?),
-        config::Algorithm::Appo => Box::new(OnPolicy::new(&appo::Appo(train), config, policy, engine)?),
-        config::Algorithm::Impala => Box::new(OnPolicy::new(&impala::Impala(train), config, policy, engine)?),
-        config::Algorithm::Sac => Box::new(OffPolicy::new(sac::sac, config, policy, engine)?),
-        config::Algorithm::Td3 => Box::new(OffPolicy::new(td3::td3, config, policy, engine)?),
-        config::Algorithm::Dqn => Box::new(OffPolicy::new(dqn::dqn, config, policy, engine)?),
+        config::Algorithm::Ppo => Box::new(OnPolicy::new(&ppo::Ppo(train), config, policy, slots, engine)?),
+        config::Algorithm::Appo => Box::new(OnPolicy::new(&appo::Appo(train), config, policy, slots, engine)?),
+        config::Algorithm::Impala => Box::new(OnPolicy::new(&impala::Impala(train), config, policy, slots, engine)?),
+        config::Algorithm::Sac => Box::new(OffPolicy::new(sac::sac, config, policy, slots, engine)?),
+        config::Algorithm::Td3 => Box::new(OffPolicy::new(td3::td3, config, policy, slots, engine)?),
+        config::Algorithm::Dqn => Box::new(OffPolicy::new(dqn::dqn, config, policy, slots, engine)?),
+        config::Algorithm::Bc => Box::new(OnPolicy::new(&bc::Cloning, config, policy, slots, engine)?),
     })
 }

@@ -11,8 +11,8 @@ use crate::on_policy::{Estimate, Loss, Objective, Sample, Step, Stop};
 pub struct Ppo<'a>(pub &'a Train);
 
 impl Objective for Ppo<'_> {
-    fn estimate(&self, step: &Step) -> Estimate {
-        gae(step, self.0.gamma, self.0.lambda)
+    fn estimate(&self, step: &Step) -> Option<Estimate> {
+        Some(gae(step, self.0.gamma, self.0.lambda))
     }
 
     fn loss(&self, sample: &Sample) -> Loss {

@@ -10,7 +10,7 @@ pub(crate) const REWARD_CLIP: f64 = 10.0;
 /// Its name in a checkpoint.
 pub(crate) const RUNNING_RETURNS: &str = "running_returns";
 
-/// Each environment's, over its episode so far.
+/// Each slot's, over its episode so far.
 pub(crate) struct RunningReturns(pub Vec<f32>);
 
 impl RunningReturns {
@@ -19,19 +19,18 @@ impl RunningReturns {
         let clip = train.reward_clip.map_or(f32::MAX, |clip| clip as f32);
         let gamma = train.gamma as f32;
         let mut all = Vec::with_capacity(batch.iter().map(|rollout| rollout.trajectory.rewards.len()).sum());
-        for Rollout { envs, is_restarted, trajectory: t, .. } in batch {
-            let running = &mut self.0[envs.clone()];
+        for Rollout { slots, is_restarted, trajectory: t, .. } in batch {
+            let running = &mut self.0[slots.clone()];
             if *is_restarted {
                 running.fill(0.0);
             }
-            let endings = t.terminated.chunks_exact(envs.len()).zip(t.truncated.chunks_exact(envs.len()));
-            for (rewards, (terminated, truncated)) in t.rewards.chunks_exact(envs.len()).zip(endings) {
-                for (sum, reward) in running.iter_mut().zip(rewards) {
-                    *sum = (*sum * gamma + reward.clamp(-clip, clip)).clamp(f32::MIN, f32::MAX);
-                }
-                all.extend_from_slice(running);
-                for (sum, (terminated, truncated)) in running.iter_mut().zip(terminated.iter().zip(truncated)) {
-                    *sum = if terminated | truncated == 0 { *sum } else { 0.0 };
+            for (step, rewards) in t.rewards.chunks_exact(slots.len()).enumerate() {
+                for (slot, (sum, reward)) in running.iter_mut().zip(rewards).enumerate() {
+                    if t.counts.get(slot).is_none_or(|&count| step < count as usize) {
+                        let after = (*sum * gamma + reward.clamp(-clip, clip)).clamp(f32::MIN, f32::MAX);
+                        all.push(after);
+                        *sum = if t.ends(step * slots.len() + slot) { 0.0 } else { after };
+                    }
                 }
             }
         }

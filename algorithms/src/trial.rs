@@ -12,7 +12,7 @@ use troupe_common::trajectory::{Episode, GroupId, Trajectory};
 use troupe_graph::Later;
 use troupe_policy::{Acting, MakeEngine, Manner, Network, Policy};
 
-use crate::{Algorithm, Clock, Rollout};
+use crate::{Algorithm, Clock, Rollout, Slots};
 
 /// A policy, and a batch that it might have collected.
 pub struct Trial {
@@ -44,7 +44,7 @@ fn observation(leaves: &[Leaf], rng: &mut Rng, row: &mut Vec<u8>) {
 /// Its actions are the policy's, and its log-probabilities a little off, as an actor's with older weights would be.
 fn trajectory(acting: &mut Acting, envs: usize, length: usize, rng: &mut Rng) -> Result<Trajectory> {
     let network = acting.network.clone();
-    let leaves = network.spaces.observation.leaves();
+    let leaves = network.spaces.leaves();
     let mut states: Vec<f32> = (0..envs * network.state_width()).map(|_| rng.unit() - 0.5).collect();
     let mut t = Trajectory { first_states: states.clone(), ..Trajectory::default() };
     let mut rows = Vec::new();
@@ -101,20 +101,37 @@ impl Trial {
         Ok(Self { config, policy, trajectories })
     }
 
+    /// Gives some slots fewer steps than others.
+    pub fn open_gaps(&mut self) {
+        let mut rng = Rng::at(self.config.seed, Purpose::Check, &[1]);
+        let length = self.config.rollout.length;
+        for t in &mut self.trajectories {
+            let slots = t.rewards.len() / length;
+            let last_end =
+                |slot: usize| (0..length).rfind(|step| t.ends(step * slots + slot)).map_or(0, |step| step + 1);
+            t.counts = (0..slots).map(|slot| last_end(slot).max(rng.below(length + 1)) as u32).collect();
+        }
+    }
+
+    pub fn slots(&self) -> Slots {
+        Slots { has_gaps: !self.trajectories[0].counts.is_empty(), ..Slots::plain(&self.config) }
+    }
+
     /// Runs one update of an algorithm that was made from this trial's config and policy.
     pub fn update(&self, algorithm: &mut dyn Algorithm) -> Result<Findings> {
         let packer = algorithm.packer();
         let packed = self.trajectories.iter().map(|own| packer.pack(own)).collect::<Result<Vec<_>>>()?;
         let scaling = &self.policy.scaling();
         let rollout = |(group, (trajectory, packed))| Rollout {
-            envs: self.config.groups().members(GroupId(group)),
+            slots: self.config.groups().members(GroupId(group)),
             is_restarted: false,
             scaling,
             trajectory,
             packed,
         };
         let batch: Vec<Rollout> = self.trajectories.iter().zip(&packed).enumerate().map(rollout).collect();
-        let metrics = algorithm.update(&batch, Clock::default())?;
+        let metrics =
+            algorithm.update(&batch, Clock { steps_after: self.config.batch_steps() as u64, ..Clock::default() })?;
         let mut parts = Parts::default();
         algorithm.save(&mut parts)?;
         let [before, after] = [self.policy.clone(), algorithm.policy()].map(|policy| policy.parameters);
@@ -131,7 +148,7 @@ impl Trial {
     }
 
     pub fn run(&self, engine: MakeEngine) -> Result<Findings> {
-        self.update(&mut *crate::make(&self.config, self.policy.clone(), engine)?)
+        self.update(&mut *crate::make(&self.config, self.policy.clone(), self.slots(), engine)?)
     }
 
     /// A few gradient steps with critics, target networks and layer normalisation.

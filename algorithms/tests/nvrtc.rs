@@ -46,7 +46,7 @@ fn printed_kernels_compile_with_no_spill() {
     };
     for trial in usual.into_iter().chain([3, 4].map(random)).chain([1, 5].map(cases::replaying)) {
         trial.policy.acting(&note).unwrap();
-        troupe_algorithms::make(&trial.config, trial.policy, &note).unwrap();
+        troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &note).unwrap();
     }
     for source in sources.take() {
         [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&source, architecture));

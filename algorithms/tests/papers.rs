@@ -202,7 +202,8 @@ fn several_steps_of_each_algorithm_end_where_the_plain_version_does() -> Result<
             &format!("algo = '{algo}'\ntrain.epochs = 4\ntrain.value_clip = {clip}\ntrain.max_grad_norm = {norm}"),
         );
         let (expected, means) = plain_update(&trial)?;
-        let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), &on_cpu).unwrap();
+        let mut algorithm =
+            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
         let found = trial.update(&mut *algorithm).unwrap();
         assert!(found.0[0].1[1..].iter().zip(means).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "seed {seed}");
         let policy = algorithm.policy();
@@ -218,7 +219,8 @@ fn several_steps_of_each_algorithm_end_where_the_plain_version_does() -> Result<
 fn the_kl_stop_takes_the_first_step_and_no_other() {
     let [stopped, single] = ["train.epochs = 9\ntrain.target_kl = 1e-9", "train.epochs = 1"].map(|more| {
         let trial = trial(0, more);
-        let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), &on_cpu).unwrap();
+        let mut algorithm =
+            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
         (trial.update(&mut *algorithm).unwrap().0.split_off(1), algorithm.gradient_steps())
     });
     assert_eq!(stopped, single);
@@ -229,7 +231,7 @@ fn the_kl_stop_takes_the_first_step_and_no_other() {
 fn a_loss_that_is_not_finite_is_named_and_leaves_the_policy_as_it_was() {
     let mut trial = trial(0, "normalize.rewards = false");
     trial.trajectories[1].rewards[3] = 1e30;
-    let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), &on_cpu).unwrap();
+    let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
     assert!(
         trial.update(&mut *algorithm).err().unwrap().to_string().contains("not finite in update 1 (value_loss is inf)")
     );
@@ -241,7 +243,8 @@ fn a_loss_that_is_not_finite_is_named_and_leaves_the_policy_as_it_was() {
 fn each_rollout_is_normalised_as_its_own_actor_normalised_it() {
     let trial = trial(0, "lag = 'free'");
     let update = |shifts: [f32; 3]| {
-        let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), &on_cpu).unwrap();
+        let mut algorithm =
+            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
         let shifted = |(t, shift): (&Trajectory, f32)| {
             let moved = |rows: &[u8]| {
                 bytemuck::pod_collect_to_vec::<_, f32>(rows).iter().flat_map(|x| (x + shift).to_le_bytes()).collect()
@@ -259,7 +262,7 @@ fn each_rollout_is_normalised_as_its_own_actor_normalised_it() {
         let mut batch = Vec::new();
         for (group, (packed, trajectory, scaling)) in all.iter().enumerate() {
             batch.push(Rollout {
-                envs: trial.config.groups().members(GroupId(group)),
+                slots: trial.config.groups().members(GroupId(group)),
                 is_restarted: false,
                 scaling,
                 trajectory,

@@ -133,6 +133,15 @@ impl ActionLayout {
         }
     }
 
+    /// The sample that [`ActionLayout::fit`] turns into this action.
+    pub fn unfit(&self, action: &mut [f32]) {
+        for (component, number) in self.components.iter().zip(action) {
+            if let Component::Real { centre, scale, .. } = *component {
+                *number = if scale == 0.0 { 0.0 } else { (*number - centre) / scale };
+            }
+        }
+    }
+
     /// An error if `mask` leaves some choice with no legal value.
     #[inline]
     pub fn check_mask(&self, mut mask: &[u8]) -> Result<()> {

@@ -8,6 +8,7 @@ pub mod config;
 pub mod error;
 pub mod frames;
 pub mod limits;
+pub mod lineup;
 pub mod metrics;
 pub mod origin;
 pub mod parts;

@@ -18,3 +18,7 @@ pub const SPACE_SIZE: usize = 1 << 24;
 pub const LAG: u64 = 1024;
 /// Episodes in one evaluation.
 pub const EPISODES: usize = 100_000;
+/// Agents of one environment.
+pub const AGENTS: usize = 10_000;
+/// Earlier versions that self-play keeps.
+pub const POOL: usize = 1000;

@@ -1,5 +1,7 @@
 //! Numbers by name, as an update reports them.
 
+use std::collections::BTreeMap;
+
 use serde::{Serialize, Serializer};
 
 /// In the order that they were added. One that is not finite is written as null.
@@ -11,6 +13,18 @@ impl Metrics {
         self.0.push((name, value));
     }
 
+    /// Each name's mean over those that have a number for it.
+    pub fn mean(all: &[Self]) -> Self {
+        let mut means = Self::default();
+        for (name, _) in all.iter().flat_map(|own| &own.0) {
+            let values: Vec<f64> = all.iter().filter_map(|own| own.get(name)).filter(|x| !x.is_nan()).collect();
+            if means.get(name).is_none() {
+                means.add(name, values.iter().sum::<f64>() / values.len() as f64);
+            }
+        }
+        means
+    }
+
     pub fn get(&self, name: &str) -> Option<f64> {
         self.0.iter().find(|(own, _)| *own == name).map(|(_, value)| *value)
     }
@@ -20,6 +34,23 @@ impl Serialize for Metrics {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().copied())
     }
+}
+
+/// `None` if there are none.
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then(|| sum / count)
+}
+
+/// Each name's mean and count.
+pub fn means_by_name<'a>(numbers: impl Iterator<Item = &'a (String, f64)>) -> BTreeMap<String, (f64, usize)> {
+    let mut sums = BTreeMap::<&String, (f64, usize)>::new();
+    for (name, value) in numbers {
+        let (sum, count) = sums.entry(name).or_default();
+        *sum += value;
+        *count += 1;
+    }
+    sums.into_iter().map(|(name, (sum, count))| (name.clone(), (sum / count as f64, count))).collect()
 }
 
 /// The standard deviation is that of the values themselves, not an estimate of a larger population's.

@@ -38,6 +38,20 @@ impl Parts {
         self.put(name, Bytes::copy_from_slice(bytemuck::cast_slice(floats)));
     }
 
+    /// Takes in another's, with this before each name.
+    pub fn nest(&mut self, prefix: &str, inner: Self) {
+        self.named.extend(inner.named.into_iter().map(|(name, bytes)| (format!("{prefix}{name}"), bytes)));
+        self.blocks.extend(inner.blocks.into_iter().map(|(name, blocks)| (format!("{prefix}{name}"), blocks)));
+    }
+
+    /// What [`Parts::nest`] took in.
+    pub fn nested(&self, prefix: &str) -> Self {
+        fn own<T: Clone>(all: &BTreeMap<String, T>, prefix: &str) -> BTreeMap<String, T> {
+            all.iter().filter_map(|(name, part)| Some((name.strip_prefix(prefix)?.into(), part.clone()))).collect()
+        }
+        Self { named: own(&self.named, prefix), blocks: own(&self.blocks, prefix) }
+    }
+
     pub fn take(&mut self, name: &str) -> Result<Bytes> {
         self.named.remove(name).with_context(|| format!("it has no `{name}`"))
     }

@@ -15,6 +15,12 @@ pub enum Purpose {
     /// The transitions of a gradient step, and then its noise.
     Replay = 9,
     Critics = 10,
+    /// The seed of each policy after the first.
+    Policy = 11,
+    /// A game's opponent and seat.
+    Opponent = 12,
+    Demonstrations = 13,
+    Bootstrap = 14,
 }
 
 /// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.
@@ -88,6 +94,11 @@ impl Rng {
 /// result fits 31 bits, which is all that many simulators take.
 pub fn environment(seed: u64, index: usize, rollout: u64, attempt: u64) -> u32 {
     (Rng::at(seed, Purpose::Environment, &[index as u64, rollout, attempt]).next_u64() >> 33) as u32
+}
+
+/// The seed of the policy at this position. The first has the run's own.
+pub fn policy(seed: u64, position: usize) -> u64 {
+    if position == 0 { seed } else { Rng::at(seed, Purpose::Policy, &[position as u64]).next_u64() >> 1 }
 }
 
 #[cfg(test)]

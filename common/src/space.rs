@@ -229,17 +229,58 @@ pub struct Spaces {
     pub action: Space,
     /// Whether each observation comes with a mask of the legal choices.
     pub masked: bool,
+    /// Of the whole environment, where a critic sees it. Its bytes follow the observation's in a row.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<Space>,
 }
 
 impl Spaces {
     /// Spaces with every action always legal.
     pub fn new(observation: Space, action: Space) -> Self {
-        Self { observation, action, masked: false }
+        Self { observation, action, masked: false, state: None }
     }
 
     /// The same spaces, for an environment that says which choices are legal.
     pub fn with_masks(self) -> Self {
         Self { masked: true, ..self }
+    }
+
+    /// Those that acting needs.
+    #[doc(hidden)]
+    pub fn without_state(&self) -> Self {
+        Self { state: None, ..self.clone() }
+    }
+
+    /// The state's leaves, as they lie in a row.
+    #[doc(hidden)]
+    pub fn state_leaves(&self) -> Vec<Leaf> {
+        let mut leaves = self.observation.leaves();
+        let own = leaves.len();
+        self.state.iter().for_each(|state| state.collect_leaves("state()", &mut leaves));
+        leaves.split_off(own)
+    }
+
+    /// All of a row's.
+    #[doc(hidden)]
+    pub fn leaves(&self) -> Vec<Leaf> {
+        [self.observation.leaves(), self.state_leaves()].concat()
+    }
+
+    #[doc(hidden)]
+    pub fn row_bytes(&self) -> usize {
+        self.observation.row_bytes() + self.state.as_ref().map_or(0, Space::row_bytes)
+    }
+
+    /// A row that is in its space, to stand where there is none.
+    #[doc(hidden)]
+    pub fn blank_row(&self) -> Vec<u8> {
+        let mut row = vec![0; self.row_bytes()];
+        for leaf in self.leaves() {
+            let starts: &[u8] = bytemuck::cast_slice(leaf.choices().0);
+            row[leaf.bytes.start..][..starts.len()].copy_from_slice(starts);
+        }
+        row
     }
 
     /// These spaces in words, for a message that has already shown `others`, which differ.
@@ -251,7 +292,8 @@ impl Spaces {
     /// Must pass before anything is sized from spaces that came from outside.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
-        for (name, space) in [("observation", &self.observation), ("action", &self.action)] {
+        let state = self.state.iter().map(|state| ("state", state));
+        for (name, space) in [("observation", &self.observation), ("action", &self.action)].into_iter().chain(state) {
             match space.checked_size(0) {
                 Err(cause) => bail!("the {name} space is unusable: {cause}"),
                 Ok(size) if size > limits::SPACE_SIZE => {
@@ -267,7 +309,8 @@ impl Spaces {
 impl fmt::Display for Spaces {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let masked = if self.masked { ", masked" } else { "" };
-        write!(f, "observation {}, action {}{masked}", self.observation, self.action)
+        write!(f, "observation {}, action {}{masked}", self.observation, self.action)?;
+        self.state.iter().try_for_each(|state| write!(f, ", state {state}"))
     }
 }
 

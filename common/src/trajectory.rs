@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::actions::ActionLayout;
 use crate::frames::{self, Frames, Stack};
+use crate::metrics::{mean, means_by_name};
 use crate::space::{ObservationCheck, Spaces};
 
 /// The number of updates behind a set of weights.
@@ -39,11 +40,46 @@ impl Groups {
 /// A finished episode.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Episode {
-    /// The sum of its raw rewards.
+    /// The sum of its raw rewards. With several agents, the mean of theirs.
     pub score: f64,
     pub length: u64,
     /// The numbers in its last `info`.
     pub info: Vec<(String, f64)>,
+    /// With several agents, the mean over those of each policy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub returns: Vec<(String, f64)>,
+    /// Against an opponent: 1 for a win, ½ for a draw and 0 for a loss.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<f64>,
+}
+
+impl Episode {
+    /// The key of `info` that a success rate is the mean of, as in Gymnasium-Robotics and Stable-Baselines3.
+    pub const SUCCESS: &str = "is_success";
+
+    pub fn info(&self, key: &str) -> Option<f64> {
+        self.info.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
+    }
+
+    /// Each number's mean over those that have it, but for the length.
+    pub fn mean<'a>(all: impl IntoIterator<Item = &'a Self, IntoIter: Clone>) -> Self {
+        let all = all.into_iter();
+        let named = |of: fn(&Self) -> &Vec<(String, f64)>| {
+            means_by_name(all.clone().flat_map(of)).into_iter().map(|(name, (mean, _))| (name, mean)).collect()
+        };
+        Self {
+            score: mean(all.clone().map(|own| own.score)).unwrap_or(0.0),
+            length: 0,
+            info: named(|own| &own.info),
+            returns: named(|own| &own.returns),
+            outcome: mean(all.filter_map(|own| own.outcome)),
+        }
+    }
+
+    pub fn is_finite(&self) -> bool {
+        let named = self.info.iter().chain(&self.returns).map(|(_, value)| value);
+        named.chain(&self.outcome).chain([&self.score]).all(|value| value.is_finite())
+    }
 }
 
 /// Where an actor's time went, in seconds.
@@ -53,7 +89,9 @@ pub struct ActorTime {
     pub inference: f32,
 }
 
-/// Arrays are time-major: `[step][environment][…]`.
+/// Arrays are time-major: `[step][slot][…]`. A slot is one agent of one environment.
+///
+/// A slot that had fewer steps than the others has its own in the first rows, and blanks after them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trajectory {
     /// Raw rows, for each step and then the observation after the last.
@@ -82,9 +120,46 @@ pub struct Trajectory {
     /// All that another actor needs to carry the group on. Empty if its environments cannot be saved.
     pub snapshot: Bytes,
     pub time: ActorTime,
+    /// Each slot's steps. Empty where none can have fewer than the rollout's length.
+    pub counts: Vec<u32>,
+    /// With `counts`: the environment steps that it took, and the step of the rollout that ended each episode.
+    pub steps: u64,
+    pub episode_steps: Vec<u32>,
+    /// The rows of each policy after the first. They have no episodes, snapshot or time.
+    pub others: Vec<Trajectory>,
+    /// The earlier versions that its unfinished games are against.
+    pub opponents: Vec<u64>,
 }
 
 impl Trajectory {
+    /// The rows of the policy at this position.
+    pub fn of_policy(&self, policy: usize) -> &Self {
+        policy.checked_sub(1).map_or(self, |other| &self.others[other])
+    }
+
+    /// Whether the row at flat position `at` is a step, and no blank.
+    #[inline]
+    pub fn has_step(&self, at: usize) -> bool {
+        self.counts.is_empty() || at / self.counts.len() < self.counts[at % self.counts.len()] as usize
+    }
+
+    /// The rows that a slot has filled, of so many slots.
+    #[inline]
+    pub fn count(&self, slot: usize, slots: usize) -> usize {
+        self.counts.get(slot).map_or(self.rewards.len() / slots, |&count| count as usize)
+    }
+
+    pub fn environment_steps(&self) -> u64 {
+        if self.counts.is_empty() { self.rewards.len() as u64 } else { self.steps }
+    }
+
+    /// Each episode, with the step of the rollout that ended it.
+    pub fn timed_episodes(&self, envs: usize) -> impl Iterator<Item = (usize, &Episode)> {
+        let rows = if self.counts.is_empty() { self.rewards.len() } else { 0 };
+        let steps = (0..rows).filter(|&at| self.ends(at)).map(move |at| at / envs);
+        steps.chain(self.episode_steps.iter().map(|&step| step as usize)).zip(&self.episodes)
+    }
+
     /// Whether the step at flat position `at` was its episode's last.
     #[inline]
     pub fn ends(&self, at: usize) -> bool {
@@ -112,9 +187,13 @@ fn expect(field: &str, found: usize, wanted: usize) -> Result<()> {
     Ok(())
 }
 
-/// What every trajectory of a run must look like.
+/// What one policy's rows must look like in every trajectory of a run.
 pub struct TrajectoryShape {
     pub length: usize,
+    /// Slots for each environment.
+    pub agents: usize,
+    /// Whether a trajectory has `counts`.
+    pub has_gaps: bool,
     /// Of a whole observation.
     pub row_bytes: usize,
     pub stacks: Vec<Stack>,
@@ -131,10 +210,12 @@ impl TrajectoryShape {
     pub const SNAPSHOT_BYTES: usize = 1 << 20;
 
     pub fn new(spaces: &Spaces, stacks: Vec<Stack>, length: usize, state_width: usize) -> Self {
-        let leaves = spaces.observation.leaves();
+        let leaves = spaces.leaves();
         Self {
             length,
-            row_bytes: spaces.observation.row_bytes(),
+            agents: 1,
+            has_gaps: false,
+            row_bytes: spaces.row_bytes(),
             state_width,
             actions: ActionLayout::new(spaces),
             observations: ObservationCheck::new(leaves.iter().filter_map(|leaf| frames::outside(&stacks, leaf))),
@@ -145,14 +226,14 @@ impl TrajectoryShape {
     /// The size of a trajectory of `envs` environments in which no episode ends.
     pub fn usual_bytes(&self, envs: usize) -> usize {
         let step = self.row_bytes + 4 * self.actions.width() + self.actions.mask_width + 10;
-        envs * ((self.length + 1) * step + 8 * self.state_width)
+        envs * self.agents * ((self.length + 1) * step + 8 * self.state_width)
     }
 
     /// A size that no honest trajectory of `envs` environments exceeds.
     pub fn most_bytes(&self, envs: usize) -> usize {
         let ending = self.row_bytes + self.actions.mask_width + 4 * self.state_width + Self::EPISODE_BYTES;
         let positions: usize = self.stacks.iter().map(|stack| 8 * stack.planes).sum();
-        self.usual_bytes(envs) + envs * ((self.length + 1) * (ending + positions) + Self::SNAPSHOT_BYTES)
+        self.usual_bytes(envs) + envs * (self.agents * (self.length + 1) * (ending + positions) + Self::SNAPSHOT_BYTES)
     }
 
     /// Takes the stacks out of a trajectory's rows, unless that has been done, and keeps each of their frames once.
@@ -160,11 +241,12 @@ impl TrajectoryShape {
         if self.stacks.is_empty() || !t.frames.is_empty() {
             return Ok(());
         }
-        self.check_rows(t, envs, self.row_bytes)?;
+        let slots = envs * self.agents;
+        self.check_rows(t, slots, self.row_bytes)?;
         let rows = || {
             let steps =
-                t.observations.chunks_exact(self.row_bytes).enumerate().map(|(at, row)| (row, at.checked_sub(envs)));
-            let cut_after = (0..self.length * envs).filter(|&at| t.is_cut(at)).map(Some);
+                t.observations.chunks_exact(self.row_bytes).enumerate().map(|(at, row)| (row, at.checked_sub(slots)));
+            let cut_after = (0..self.length * slots).filter(|&at| t.is_cut(at)).map(Some);
             steps.chain(t.cut_observations.chunks_exact(self.row_bytes).zip(cut_after))
         };
         t.frames = self.stacks.iter().map(|stack| Frames::of(stack, rows())).collect();
@@ -175,23 +257,38 @@ impl TrajectoryShape {
     }
 
     /// Gives the number of cut observations.
-    fn check_rows(&self, t: &Trajectory, envs: usize, row_bytes: usize) -> Result<usize> {
-        let steps = self.length * envs;
+    fn check_rows(&self, t: &Trajectory, slots: usize, row_bytes: usize) -> Result<usize> {
+        let steps = self.length * slots;
         expect("terminated", t.terminated.len(), steps)?;
         expect("truncated", t.truncated.len(), steps)?;
         let cuts = t.cuts();
-        expect("observations", t.observations.len(), (steps + envs) * row_bytes)?;
+        expect("observations", t.observations.len(), (steps + slots) * row_bytes)?;
         expect("cut_observations", t.cut_observations.len(), cuts * row_bytes).map(|()| cuts)
+    }
+
+    fn check_counts(&self, t: &Trajectory, slots: usize) -> Result<()> {
+        expect("counts", t.counts.len(), if self.has_gaps { slots } else { 0 })?;
+        if !self.has_gaps {
+            let endings = t.terminated.iter().zip(&t.truncated).filter(|(first, second)| **first | **second != 0);
+            return expect("episodes", t.episodes.len(), endings.count());
+        }
+        expect("episode_steps", t.episode_steps.len(), t.episodes.len())?;
+        let fits = t.counts.iter().all(|&count| count as usize <= self.length)
+            && t.steps <= (self.length * slots / self.agents) as u64;
+        ensure!(fits, "`counts` or `steps` is more than the rollout has room for");
+        ensure!((0..t.terminated.len()).all(|at| !t.ends(at) || t.has_step(at)), "a blank row ends an episode");
+        Ok(())
     }
 
     /// An error unless the learner can train on a split trajectory with no further check.
     pub fn check(&self, t: &Trajectory, envs: usize) -> Result<()> {
-        let steps = self.length * envs;
+        let slots = envs * self.agents;
+        let steps = self.length * slots;
         let row_bytes = self.row_bytes - self.stacks.iter().map(|stack| stack.bytes.len()).sum::<usize>();
-        let cuts = self.check_rows(t, envs, row_bytes)?;
+        let cuts = self.check_rows(t, slots, row_bytes)?;
         expect("frames", t.frames.len(), self.stacks.len())?;
         for (frames, stack) in t.frames.iter().zip(&self.stacks) {
-            expect("stacks", frames.stacks.len(), (steps + envs + cuts) * stack.planes)?;
+            expect("stacks", frames.stacks.len(), (steps + slots + cuts) * stack.planes)?;
             let count = frames.pixels.len() / stack.frame_len();
             expect("pixels", frames.pixels.len(), count * stack.frame_len())?;
             ensure!(
@@ -199,20 +296,18 @@ impl TrajectoryShape {
                 "`stacks` names a frame that is not there"
             );
         }
-        let endings =
-            t.terminated.iter().zip(&t.truncated).filter(|(terminated, truncated)| **terminated | **truncated != 0);
-        expect("episodes", t.episodes.len(), endings.count())?;
+        self.check_counts(t, slots)?;
         expect("masks", t.masks.len(), steps * self.actions.mask_width)?;
         if !t.end_masks.is_empty() {
-            expect("end_masks", t.end_masks.len(), (envs + cuts) * self.actions.mask_width)?;
+            expect("end_masks", t.end_masks.len(), (slots + cuts) * self.actions.mask_width)?;
         }
         for (field, values, wanted) in [
             ("actions", &t.actions, steps * self.actions.width()),
             ("log_probs", &t.log_probs, steps),
             ("rewards", &t.rewards, steps),
-            ("first_states", &t.first_states, envs * self.state_width),
+            ("first_states", &t.first_states, slots * self.state_width),
             ("cut_states", &t.cut_states, cuts * self.state_width),
-            ("last_states", &t.last_states, envs * self.state_width),
+            ("last_states", &t.last_states, slots * self.state_width),
         ] {
             expect(field, values.len(), wanted)?;
             ensure!(
@@ -220,12 +315,11 @@ impl TrajectoryShape {
                 "`{field}` holds a number that is not finite"
             );
         }
-        let finite = |episode: &Episode| episode.score.is_finite() && episode.info.iter().all(|(_, x)| x.is_finite());
-        ensure!(t.episodes.iter().all(finite), "`episodes` holds a number that is not finite");
+        ensure!(t.episodes.iter().all(Episode::is_finite), "`episodes` holds a number that is not finite");
         let mask_width = self.actions.mask_width;
         for (at, action) in t.actions.chunks_exact(self.actions.width()).enumerate() {
             let legal = self.actions.allows(action, &t.masks[at * mask_width..][..mask_width]);
-            ensure!(legal, "the action at step {} is outside its space or masked", at / envs);
+            ensure!(legal, "the action at step {} is outside its space or masked", at / slots);
         }
         let mut all = [&t.observations, &t.cut_observations].into_iter();
         all.try_for_each(|rows| self.observations.check_all(rows, row_bytes)).context("an observation is unusable")

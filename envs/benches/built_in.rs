@@ -18,7 +18,7 @@ fn steps(criterion: &mut Criterion) {
         environments.open(&mut [&mut group]);
         benchmarks.bench_function(env, |run| {
             run.iter(|| {
-                group.samples.fill_with(|| rng.below(2) as f32);
+                group.policies[0].samples.fill_with(|| rng.below(2) as f32);
                 environments.step(&mut [&mut group]);
                 assert_eq!(group.fault, None);
             })

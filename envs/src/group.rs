@@ -1,88 +1,112 @@
-//! A group of instances between two steps, and the contract that they are held to.
+//! A group of environments between two steps.
+//!
+//! A slot is one agent of one environment. A policy's slots are numbered by environment, and then by agent.
 
 use std::ops::Range;
 
-use serde::Deserialize;
-use troupe_common::actions::ActionLayout;
-use troupe_common::space::{ObservationCheck, Spaces};
+use troupe_common::lineup::Lineup;
+use troupe_common::metrics::mean;
 use troupe_common::trajectory::Episode;
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FaultKind {
-    /// It raised, hung or crashed. A new instance may do better.
-    Failed,
-    /// It was lost with its process, through no fault of its own.
-    Bystander,
-    /// It returned what no environment may.
-    Breach,
-    /// It cannot be made in this process at all.
-    Unusable,
-}
+use crate::contract::{Contract, Terms};
+use crate::{Fault, FaultKind};
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub what: String,
-    /// A traceback, or the last output.
-    pub detail: String,
-    /// The position, among all of the run's, of the call that failed.
-    #[serde(default)]
-    pub call: Option<usize>,
-    /// The index of the instance, until `what` names it.
-    #[serde(skip)]
-    pub(crate) instance: Option<usize>,
-}
-
-impl Fault {
-    pub fn new(kind: FaultKind, what: impl std::fmt::Display) -> Self {
-        Self { kind, what: format!("{what:#}"), detail: String::new(), call: None, instance: None }
-    }
-
-    pub(crate) fn of(self, index: usize) -> Self {
-        Self { instance: Some(index), ..self }
-    }
-}
-
-pub(crate) struct Contract {
-    pub spaces: Spaces,
-    pub row_bytes: usize,
-    pub actions: ActionLayout,
-    /// Bytes of mask that come with a cut observation.
-    pub cut_mask_width: usize,
-    observations: ObservationCheck,
-}
-
-impl Contract {
-    pub fn new(spaces: &Spaces) -> Result<Self, Fault> {
-        spaces.check().map_err(|cause| Fault::new(FaultKind::Unusable, cause))?;
-        Ok(Self {
-            spaces: spaces.clone(),
-            row_bytes: spaces.observation.row_bytes(),
-            actions: ActionLayout::new(spaces),
-            cut_mask_width: 0,
-            observations: ObservationCheck::new(spaces.observation.leaves()),
-        })
-    }
-}
-
-/// Each array has an entry or a row for each instance, unless it says otherwise.
+/// What the last step did for one policy's slots.
 #[derive(Default)]
-pub struct Group {
-    pub indices: Range<usize>,
+pub struct Slots {
+    /// Those that are to act, by environment. The next three have a row for each.
+    pub acting: Vec<u32>,
     pub observations: Vec<u8>,
     pub masks: Vec<u8>,
-    /// The policy's samples for the next step. The caller fills them.
+    /// The policy's samples. The caller fills them.
     pub samples: Vec<f32>,
+    /// Those that have learnt what their last move led to, if they had made one. The next three have an entry for each.
+    pub answered: Vec<u32>,
     pub rewards: Vec<f64>,
     pub terminated: Vec<u8>,
     pub truncated: Vec<u8>,
-    /// The last observation of each episode that the last step truncated and did not terminate.
+    /// The last observation of each of those that was truncated and not terminated.
     pub cut_observations: Vec<u8>,
     /// Their masks, where those are wanted.
     pub cut_masks: Vec<u8>,
-    /// The episodes that the last step ended.
-    pub episodes: Vec<Episode>,
+    /// Those that acted in the last step, and their samples, scaled and clipped into the action space.
+    pub(crate) acted: Vec<u32>,
+    pub actions: Vec<f32>,
+}
+
+impl Slots {
+    #[inline]
+    pub(crate) fn answer(&mut self, slot: usize, reward: f64, terminated: bool, truncated: bool) {
+        self.answered.push(slot as u32);
+        self.rewards.push(reward);
+        self.terminated.push(terminated.into());
+        self.truncated.push(truncated.into());
+    }
+
+    pub(crate) fn clear_views(&mut self) {
+        self.acting.clear();
+        self.observations.clear();
+        self.masks.clear();
+    }
+
+    fn begin_step(&mut self, terms: &Terms) {
+        let width = terms.actions.width();
+        self.actions.resize(self.samples.len(), 0.0);
+        for (sample, action) in self.samples.chunks_exact(width).zip(self.actions.chunks_exact_mut(width)) {
+            terms.actions.fit(sample, action);
+        }
+        std::mem::swap(&mut self.acted, &mut self.acting);
+        self.clear_views();
+        self.answered.clear();
+        self.rewards.clear();
+        for bytes in [&mut self.terminated, &mut self.truncated, &mut self.cut_observations, &mut self.cut_masks] {
+            bytes.clear();
+        }
+    }
+
+    /// An error comes with its slot.
+    fn check_views(&self, terms: &Terms) -> Result<(), (u32, anyhow::Error)> {
+        let (row, mask) = (terms.row_bytes, terms.actions.mask_width);
+        if mask == 0 && terms.observations.check_all(&self.observations, row).is_ok() {
+            return Ok(());
+        }
+        self.acting.iter().enumerate().try_for_each(|(i, &slot)| {
+            let checked = terms.observations.check(&self.observations[i * row..][..row]);
+            checked.and_then(|()| terms.actions.check_mask(&self.masks[i * mask..][..mask])).map_err(|why| (slot, why))
+        })
+    }
+
+    fn check_answers(&self, terms: &Terms) -> Result<(), (u32, anyhow::Error)> {
+        let mut cuts = self.cut_observations.chunks_exact(terms.row_bytes);
+        for (i, (&slot, &reward)) in self.answered.iter().zip(&self.rewards).enumerate() {
+            if !(reward as f32).is_finite() {
+                return Err((slot, anyhow::anyhow!("the reward is {reward:?}, which is not a finite float32")));
+            }
+            if self.truncated[i] > self.terminated[i] {
+                let last = cuts.next().expect("a host keeps each cut observation");
+                terms.observations.check(last).map_err(|why| (slot, why))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An episode that the last step ended.
+pub struct Ended {
+    /// Counted in its group.
+    pub env: usize,
+    pub episode: Episode,
+    /// With several agents, the return of each that took part.
+    pub returns: Vec<Option<f64>>,
+}
+
+#[derive(Default)]
+pub struct Group {
+    pub indices: Range<usize>,
+    pub policies: Vec<Slots>,
+    pub ended: Vec<Ended>,
+    /// The environments in which the last step moved somebody.
+    pub steps: u64,
     /// Once set, the group can only be closed.
     pub fault: Option<Fault>,
     pub(crate) has_stepped: bool,
@@ -90,19 +114,21 @@ pub struct Group {
     pub(crate) calls: usize,
     pub(crate) seeds: Vec<u32>,
     pub(crate) snapshot: Vec<u8>,
-    pub(crate) spaces: Vec<Spaces>,
-    /// The samples, scaled and clipped into the action space.
-    pub(crate) actions: Vec<f32>,
+    /// Each instance's, until the group is admitted.
+    pub(crate) lineups: Vec<Lineup>,
+    /// Of the episodes so far: with one agent, each environment's, and with several, each of their agents'.
     scores: Vec<f64>,
+    pub(crate) agent_scores: Vec<Option<f64>>,
     lengths: Vec<u64>,
 }
 
 impl Group {
-    /// Instances from index `first` on, one for each seed. A `snapshot` that is not empty replaces their reset.
+    /// Environments from index `first` on, one for each seed. A `snapshot` that is not empty replaces their reset.
     pub fn new(first: usize, seeds: Vec<u32>, snapshot: Vec<u8>) -> Self {
         let count = seeds.len();
         let (scores, lengths) = (vec![0.0; count], vec![0; count]);
-        Self { indices: first..first + count, seeds, snapshot, scores, lengths, ..Self::default() }
+        let policies = vec![Slots::default()];
+        Self { indices: first..first + count, policies, seeds, snapshot, scores, lengths, ..Self::default() }
     }
 
     pub(crate) fn snapshot_header(&self) -> Vec<u8> {
@@ -126,95 +152,96 @@ impl Group {
         }
     }
 
-    /// Checks a group that has just been opened. The first one sets the contract.
-    pub(crate) fn admit(&mut self, contract: &mut Option<Contract>) -> Result<(), Fault> {
-        let contract = match contract {
-            Some(contract) => contract,
-            None => contract.insert(Contract::new(&self.spaces[0]).map_err(|fault| fault.of(self.indices.start))?),
-        };
-        for (index, spaces) in self.indices.clone().zip(std::mem::take(&mut self.spaces)) {
-            if spaces != contract.spaces {
+    /// Checks a group that has just been opened.
+    pub(crate) fn admit(&mut self, contract: &Contract) -> Result<(), Fault> {
+        for (index, lineup) in self.indices.clone().zip(std::mem::take(&mut self.lineups)) {
+            if lineup != contract.lineup {
                 let what = format!(
-                    "its spaces or their bounds ({spaces}) differ from another instance's ({})",
-                    contract.spaces
+                    "its spaces or their bounds ({lineup}) differ from another instance's ({})",
+                    contract.lineup
                 );
                 return Err(Fault::new(FaultKind::Breach, what).of(index));
             }
         }
-        self.samples.resize(self.indices.len() * contract.actions.width(), 0.0);
-        self.actions.clone_from(&self.samples);
+        self.agent_scores.resize(self.indices.len() * contract.lineup.agents.len(), None);
         self.check_views(contract)
     }
 
-    pub(crate) fn check_views(&self, contract: &Contract) -> Result<(), Fault> {
-        (0..self.indices.len()).try_for_each(|i| self.check_view(i, contract).map_err(|cause| self.breach(i, cause)))
+    pub(crate) fn check_views(&mut self, contract: &Contract) -> Result<(), Fault> {
+        for (policy, terms) in contract.policies.iter().enumerate() {
+            self.policies[policy].check_views(terms).map_err(|(slot, why)| {
+                let has_ended = self.ended.iter().any(|ended| ended.env == terms.locate(slot).0);
+                let after = if has_ended { "after the reset that followed, " } else { "" };
+                self.breach(contract, terms.locate(slot), format_args!("{after}{why}"))
+            })?;
+            let slots = &mut self.policies[policy];
+            slots.samples.resize(slots.acting.len() * terms.actions.width(), 0.0);
+        }
+        Ok(())
     }
 
-    fn breach(&self, i: usize, cause: impl std::fmt::Display) -> Fault {
-        Fault::new(FaultKind::Breach, cause).of(self.indices.start + i)
-    }
-
-    #[inline]
-    fn check_view(&self, i: usize, contract: &Contract) -> anyhow::Result<()> {
-        let (row, mask) = (contract.row_bytes, contract.actions.mask_width);
-        contract.observations.check(&self.observations[i * row..][..row])?;
-        contract.actions.check_mask(&self.masks[i * mask..][..mask])
+    fn breach(&self, contract: &Contract, (env, agent): (usize, usize), cause: impl std::fmt::Display) -> Fault {
+        let whose = contract.lineup.agents.get(agent).map_or(String::new(), |own| format!("for `{}`, ", own.name));
+        Fault::new(FaultKind::Breach, format_args!("{whose}{cause}")).of(self.indices.start + env)
     }
 
     pub(crate) fn begin_step(&mut self, contract: &Contract) {
         self.has_stepped = true;
-        let width = contract.actions.width();
-        for (sample, action) in self.samples.chunks_exact(width).zip(self.actions.chunks_exact_mut(width)) {
-            contract.actions.fit(sample, action);
-        }
-        for bytes in [
-            &mut self.observations,
-            &mut self.masks,
-            &mut self.terminated,
-            &mut self.truncated,
-            &mut self.cut_observations,
-            &mut self.cut_masks,
-        ] {
-            bytes.clear();
-        }
-        self.rewards.clear();
-        self.episodes.clear();
+        self.policies.iter_mut().zip(&contract.policies).for_each(|(slots, terms)| slots.begin_step(terms));
+        self.ended.clear();
     }
 
-    /// Notes the next instance's step. `info` counts only where the episode ended.
     #[inline]
-    pub(crate) fn record(&mut self, reward: f64, terminated: bool, truncated: bool, info: Vec<(String, f64)>) {
-        self.rewards.push(reward);
-        self.terminated.push(terminated.into());
-        self.truncated.push(truncated.into());
-        if terminated || truncated {
-            self.episodes.push(Episode { info, ..Episode::default() });
-        }
+    pub(crate) fn end_episode(&mut self, env: usize, info: Vec<(String, f64)>) {
+        self.ended.push(Ended { env, episode: Episode { info, ..Episode::default() }, returns: Vec::new() });
     }
 
     pub(crate) fn end_step(&mut self, contract: &Contract) -> Result<(), Fault> {
-        let (mut cuts, mut ended) = (self.cut_observations.chunks_exact(contract.row_bytes), 0);
-        for (i, &reward) in self.rewards.iter().enumerate() {
-            if !(reward as f32).is_finite() {
-                return Err(self.breach(i, format_args!("the reward is {reward:?}, which is not a finite float32")));
-            }
-            if self.truncated[i] > self.terminated[i] {
-                let last = cuts.next().expect("a host keeps each cut observation");
-                contract.observations.check(last).map_err(|cause| self.breach(i, cause))?;
-            }
-            let ends = self.terminated[i] | self.truncated[i] != 0;
-            let after = if ends { "after the reset that followed, " } else { "" };
-            self.check_view(i, contract).map_err(|cause| self.breach(i, format_args!("{after}{cause}")))?;
-            self.scores[i] += reward;
-            self.lengths[i] += 1;
-            if ends {
-                let episode = &mut self.episodes[ended];
-                (episode.score, episode.length) =
-                    (std::mem::take(&mut self.scores[i]), std::mem::take(&mut self.lengths[i]));
-                ended += 1;
-            }
+        for (slots, terms) in self.policies.iter().zip(&contract.policies) {
+            slots.check_answers(terms).map_err(|(slot, why)| self.breach(contract, terms.locate(slot), why))?;
+        }
+        self.check_views(contract)?;
+        self.count_step(contract);
+        let agents = contract.lineup.agents.len();
+        for position in 0..self.ended.len() {
+            let env = self.ended[position].env;
+            let so_far = self.so_far(env);
+            let Ended { episode, returns, .. } = &mut self.ended[position];
+            episode.score = so_far.episode.score;
+            episode.length = std::mem::take(&mut self.lengths[env]);
+            *returns = so_far.returns;
+            self.scores[env] = 0.0;
+            self.agent_scores[env * agents..][..agents].fill(None);
         }
         Ok(())
+    }
+
+    fn count_step(&mut self, contract: &Contract) {
+        let agents = contract.lineup.agents.len();
+        if agents == 0 {
+            let Slots { answered, rewards, .. } = &self.policies[0];
+            for (&env, reward) in answered.iter().zip(rewards) {
+                self.scores[env as usize] += reward;
+                self.lengths[env as usize] += 1;
+            }
+            self.steps = answered.len() as u64;
+            return;
+        }
+        for (Slots { answered, rewards, .. }, terms) in self.policies.iter().zip(&contract.policies) {
+            for ((env, agent), reward) in answered.iter().map(|&slot| terms.locate(slot)).zip(rewards) {
+                *self.agent_scores[env * agents + agent].get_or_insert(0.0) += reward;
+            }
+        }
+        self.lengths.iter_mut().for_each(|length| *length += 1);
+        self.steps = self.indices.len() as u64;
+    }
+
+    /// An environment's episode, as it would be if it ended now.
+    pub fn so_far(&self, env: usize) -> Ended {
+        let agents = self.agent_scores.len() / self.indices.len();
+        let returns = self.agent_scores[env * agents..][..agents].to_vec();
+        let score = mean(returns.iter().flatten().copied()).unwrap_or(self.scores[env]);
+        Ended { env, episode: Episode { score, length: self.lengths[env], ..Episode::default() }, returns }
     }
 
     pub(crate) fn name_fault(&mut self, env: &str, stepping: bool) {
@@ -227,5 +254,24 @@ impl Group {
             };
             fault.what = format!("environment {env}, index {index}, {when}: {}", fault.what);
         }
+    }
+}
+
+impl Ended {
+    /// With each policy's return. Where an opponent played, `seat` is the one that it did not have.
+    pub fn judged(self, lineup: &Lineup, seat: Option<usize>) -> Episode {
+        let is_own = |agent| seat.is_none_or(|seat| lineup.seat_of(agent) == seat);
+        let over = |is_counted: &dyn Fn(usize) -> bool| {
+            mean(self.returns.iter().enumerate().filter_map(|(agent, own)| own.filter(|_| is_counted(agent))))
+        };
+        let of_policy = |(policy, (name, _)): (usize, &(String, _))| {
+            over(&|agent| is_own(agent) && lineup.policy_of(agent) == policy).map(|mean| (name.clone(), mean))
+        };
+        let returns = lineup.policies.iter().enumerate().filter_map(of_policy).collect();
+        let outcome = seat.map(|_| {
+            let [own, others] = [true, false].map(|side| over(&|agent| is_own(agent) == side).unwrap_or(0.0));
+            0.5 + 0.5 * f64::from(i8::from(own > others) - i8::from(own < others))
+        });
+        Episode { returns, outcome, ..self.episode }
     }
 }

@@ -1,9 +1,11 @@
-//! Environments, stepped in groups: the built-in ones, a Rust program's own, and Gymnasium's.
+//! Environments, stepped in groups: the built-in ones, a Rust program's own, and Python's.
 //!
 //! This crate knows nothing of policies or the wire.
 
 mod arguments;
 mod classic;
+mod contract;
+mod fault;
 mod group;
 mod native;
 mod picture;
@@ -15,21 +17,25 @@ use std::sync::atomic::AtomicBool;
 
 use troupe_common::calls::Call;
 use troupe_common::config::{Algorithm, Config};
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Details, Rules};
-use troupe_common::space::Spaces;
 
 pub use self::arguments::Instance;
-use self::group::Contract;
-pub use self::group::{Fault, FaultKind, Group};
+use self::contract::Contract;
+pub use self::fault::{Fault, FaultKind};
+pub use self::group::{Ended, Group, Slots};
 pub use self::native::{Env, Observation, Registered, Step};
 pub use self::picture::Picture;
 
 /// Steps many instances at once. It reports trouble in each group's `fault`, and checks no values.
 trait Host {
-    /// Makes and resets each group's instances, or restores them from `snapshot`.
+    /// Makes and resets each group's instances.
     fn open(&mut self, groups: &mut [&mut Group]);
 
-    /// Gives each instance its action, and resets those whose episode ends.
+    /// Carries an open group on from what `save` gave.
+    fn restore(&mut self, group: &mut Group, snapshot: &[u8], contract: &Contract);
+
+    /// Gives each slot that acted its action, and resets those whose episode ends.
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract);
 
     /// Makes these calls, which start at position `first` of the run's. Instances that have not stepped are then reset.
@@ -47,10 +53,8 @@ trait Host {
         None
     }
 
-    /// Appends all that `open` needs to carry the group on, or returns false.
-    fn save(&self, _group: &Group, _snapshot: &mut Vec<u8>) -> bool {
-        false
-    }
+    /// Appends all that `restore` needs, or returns false.
+    fn save(&mut self, group: &mut Group, snapshot: &mut Vec<u8>) -> bool;
 }
 
 /// What this process has to make environments with.
@@ -88,6 +92,9 @@ pub struct Setup {
 struct Findings {
     notices: Vec<String>,
     details: Details,
+    is_vector: bool,
+    /// Whether it has a `state_dict`.
+    saves: bool,
 }
 
 /// DQN's target takes the best legal action there. No other run asks an environment for the mask of an episode's end.
@@ -97,10 +104,9 @@ fn wants_cut_masks(config: &Config) -> bool {
 
 /// One run's environment, held to its contract at every step.
 pub struct Environments {
-    name: String,
+    config: Config,
     host: Box<dyn Host>,
     contract: Option<Contract>,
-    wants_cut_masks: bool,
 }
 
 impl Environments {
@@ -118,16 +124,20 @@ impl Environments {
             let what = format!("cannot use the environment {}: {what}", config.env.replace(char::is_control, "?"));
             Fault { kind: FaultKind::Unusable, what, ..fault }
         })?;
-        Ok(Self { name: config.env.clone(), host, contract: None, wants_cut_masks: wants_cut_masks(config) })
+        Ok(Self { config: config.clone(), host, contract: None })
     }
 
     /// Known once an instance has been made.
-    pub fn spaces(&self) -> Option<&Spaces> {
-        self.contract.as_ref().map(|contract| &contract.spaces)
+    pub fn lineup(&self) -> Option<&Lineup> {
+        self.contract.as_ref().map(|contract| &contract.lineup)
+    }
+
+    pub fn is_vector(&mut self) -> bool {
+        self.host.findings().is_some_and(|findings| findings.is_vector)
     }
 
     pub fn gives_cut_masks(&self) -> bool {
-        self.wants_cut_masks
+        wants_cut_masks(&self.config)
     }
 
     /// Known once an instance has been made. `None` for an environment in Rust.
@@ -140,14 +150,32 @@ impl Environments {
         self.host.findings().map(|findings| std::mem::take(&mut findings.notices)).unwrap_or_default()
     }
 
+    /// The first group sets the contract.
+    fn admit(&mut self, group: &mut Group) -> Result<(), Fault> {
+        let contract = match &self.contract {
+            Some(contract) => contract,
+            None => {
+                let lineup = &group.lineups[0];
+                lineup.check_settings(&self.config).map_err(|why| {
+                    Fault::new(FaultKind::Unusable, format_args!("cannot use {}: {why}", self.config.env))
+                })?;
+                self.contract.insert(Contract::new(lineup.clone(), wants_cut_masks(&self.config))?)
+            }
+        };
+        group.admit(contract)?;
+        let snapshot = std::mem::take(&mut group.snapshot);
+        if !snapshot.is_empty() {
+            self.host.restore(group, &snapshot, contract);
+            group.fault.take().map_or_else(|| group.check_views(contract), Err)?;
+        }
+        Ok(())
+    }
+
     pub fn open(&mut self, groups: &mut [&mut Group]) {
         groups.iter_mut().for_each(|group| group.take_snapshot_header());
         self.host.open(groups);
         for group in groups.iter_mut().filter(|group| group.fault.is_none()) {
-            group.fault = group.admit(&mut self.contract).err();
-        }
-        if let Some(contract) = self.contract.as_mut().filter(|_| self.wants_cut_masks) {
-            contract.cut_mask_width = contract.actions.mask_width;
+            group.fault = self.admit(group).err();
         }
         for group in groups {
             // What has never worked here will not be cured by trying again.
@@ -156,7 +184,7 @@ impl Environments {
             {
                 fault.kind = FaultKind::Unusable;
             }
-            group.name_fault(&self.name, false);
+            group.name_fault(&self.config.env, false);
         }
     }
 
@@ -169,7 +197,7 @@ impl Environments {
             if group.fault.is_none() {
                 group.fault = group.end_step(contract).err();
             }
-            group.name_fault(&self.name, true);
+            group.name_fault(&self.config.env, true);
         }
     }
 
@@ -178,22 +206,21 @@ impl Environments {
         let contract = self.contract.as_ref().expect("a group was opened");
         let Some(missed) = calls.get(group.calls..).filter(|missed| !missed.is_empty()) else { return };
         if !group.has_stepped {
-            group.observations.clear();
-            group.masks.clear();
+            group.policies.iter_mut().for_each(Slots::clear_views);
         }
         let first = std::mem::replace(&mut group.calls, calls.len());
         self.host.call(group, first, missed, contract);
         if group.fault.is_none() {
             group.fault = group.check_views(contract).err();
         }
-        group.name_fault(&self.name, group.has_stepped);
+        group.name_fault(&self.config.env, group.has_stepped);
     }
 
     /// Of the group's first instance. A Python one must have been made with `render_mode = "rgb_array"`.
     pub fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
         self.host
             .render(group)
-            .map_err(|fault| Fault { what: format!("{} cannot render: {}", self.name, fault.what), ..fault })
+            .map_err(|fault| Fault { what: format!("{} cannot render: {}", self.config.env, fault.what), ..fault })
     }
 
     pub fn close(&mut self, group: &Group) {
@@ -201,8 +228,10 @@ impl Environments {
     }
 
     /// What [`Group::new`] takes to carry the group on elsewhere, if its environments can be saved.
-    pub fn save(&self, group: &Group) -> Option<Vec<u8>> {
+    pub fn save(&mut self, group: &mut Group) -> Option<Vec<u8>> {
         let mut snapshot = group.snapshot_header();
-        self.host.save(group, &mut snapshot).then_some(snapshot)
+        let is_saved = self.host.save(group, &mut snapshot);
+        group.name_fault(&self.config.env, true);
+        is_saved.then_some(snapshot)
     }
 }

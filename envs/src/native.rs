@@ -9,13 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use troupe_common::actions::Component;
 use troupe_common::config::{Config, Timeout};
+use troupe_common::lineup::Lineup;
 use troupe_common::say;
 use troupe_common::seed::Rng;
 use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
 
-use crate::group::Contract;
-use crate::{Fault, FaultKind, Group, Host, Instance, Picture};
+use crate::contract::Contract;
+use crate::{Fault, FaultKind, Group, Host, Instance, Picture, Slots};
 
 /// One instance of an environment.
 pub trait Env: 'static {
@@ -104,6 +105,13 @@ impl Registered {
                 self.name
             ));
         }
+        if config.rollout.vector {
+            let other =
+                if self.takes_arguments { String::new() } else { format!(", or use --env gymnasium:{}", self.name) };
+            return refuse(&format!(
+                "`rollout.vector` is for Python, and it is written in Rust\n  fix: leave that out{other}"
+            ));
+        }
         if !config.wrappers.is_empty() {
             return refuse("`wrappers` are Python's, and it is written in Rust\n  fix: set wrappers = []");
         }
@@ -181,9 +189,10 @@ struct Native<E> {
 fn observe(env: &impl Env, rows: &mut Vec<u8>, contract: &Contract) -> Result<(), Fault> {
     let before = rows.len();
     env.observe(&mut Observation(rows));
-    let (pushed, wanted) = (rows.len() - before, contract.row_bytes);
+    let (pushed, wanted) = (rows.len() - before, contract.policies[0].row_bytes);
     if pushed != wanted {
-        let what = format!("observe() pushed {pushed} bytes, and {} has {wanted}", contract.spaces.observation);
+        let what =
+            format!("observe() pushed {pushed} bytes, and {} has {wanted}", contract.lineup.spaces(0).observation);
         return Err(Fault::new(FaultKind::Breach, what));
     }
     Ok(())
@@ -198,9 +207,11 @@ fn mask(env: &impl Env, masks: &mut Vec<u8>, width: usize) {
     }
 }
 
-fn view(env: &impl Env, group: &mut Group, contract: &Contract) -> Result<(), Fault> {
-    mask(env, &mut group.masks, contract.actions.mask_width);
-    observe(env, &mut group.observations, contract)
+#[inline]
+fn view(env: &impl Env, slot: usize, slots: &mut Slots, contract: &Contract) -> Result<(), Fault> {
+    slots.acting.push(slot as u32);
+    mask(env, &mut slots.masks, contract.policies[0].actions.mask_width);
+    observe(env, &mut slots.observations, contract)
 }
 
 /// Takes one instance's generator and state off the front of a snapshot.
@@ -215,19 +226,15 @@ impl<E: Env> Host for Native<E> {
     fn open(&mut self, groups: &mut [&mut Group]) {
         for group in groups {
             self.cursor.guard(group, |group| {
-                let (snapshot, mut instances) = (std::mem::take(&mut group.snapshot), Vec::new());
-                let mut rest = &snapshot[..];
+                let mut instances = Vec::new();
                 for (index, seed) in group.indices.clone().zip(group.seeds.clone()) {
                     self.cursor.enter(index, false);
-                    let (mut env, mut rng) =
-                        ((self.make)(&Instance::new(index, &self.arguments)).map_err(failed)?, Rng(seed.into()));
+                    let mut env = (self.make)(&Instance::new(index, &self.arguments)).map_err(failed)?;
+                    let mut rng = Rng(seed.into());
                     env.reset(rng.next_u64()).map_err(failed)?;
-                    if !snapshot.is_empty() {
-                        rng = restore(&mut env, &mut rest).map_err(failed)?;
-                    }
-                    let contract = Contract::new(&env.spaces())?;
-                    view(&env, group, &contract)?;
-                    group.spaces.push(contract.spaces);
+                    let contract = Contract::new(Lineup::single(env.spaces()), false)?;
+                    view(&env, instances.len(), &mut group.policies[0], &contract)?;
+                    group.lineups.push(contract.lineup);
                     instances.push((env, rng));
                 }
                 self.groups.insert(group.indices.start, instances);
@@ -236,30 +243,46 @@ impl<E: Env> Host for Native<E> {
         }
     }
 
+    fn restore(&mut self, group: &mut Group, mut snapshot: &[u8], contract: &Contract) {
+        let instances = self.groups.get_mut(&group.indices.start).expect("an open group");
+        self.cursor.guard(group, |group| {
+            group.policies[0].clear_views();
+            for (i, (env, rng)) in instances.iter_mut().enumerate() {
+                self.cursor.enter(group.indices.start + i, false);
+                *rng = restore(env, &mut snapshot).map_err(failed)?;
+                view(env, i, &mut group.policies[0], contract)?;
+            }
+            Ok(())
+        });
+    }
+
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract) {
-        let width = contract.actions.width();
+        let terms = &contract.policies[0];
+        let width = terms.actions.width();
         for group in groups {
             let instances = self.groups.get_mut(&group.indices.start).expect("an open group");
             self.cursor.guard(group, |group| {
                 for (i, (env, rng)) in instances.iter_mut().enumerate() {
-                    let action = &mut group.actions[i * width..][..width];
-                    for (value, component) in action.iter_mut().zip(&contract.actions.components) {
+                    let slots = &mut group.policies[0];
+                    let action = &mut slots.actions[i * width..][..width];
+                    for (value, component) in action.iter_mut().zip(&terms.actions.components) {
                         if let Component::Choice { start, .. } = component {
                             *value += *start as f32;
                         }
                     }
                     self.cursor.enter(group.indices.start + i, true);
                     let step = env.step(action).map_err(failed)?;
-                    group.record(step.reward, step.terminated, step.truncated, Vec::new());
+                    slots.answer(i, step.reward, step.terminated, step.truncated);
                     if step.truncated && !step.terminated {
-                        observe(env, &mut group.cut_observations, contract)?;
-                        mask(env, &mut group.cut_masks, contract.cut_mask_width);
+                        observe(env, &mut slots.cut_observations, contract)?;
+                        mask(env, &mut slots.cut_masks, terms.cut_mask_width);
                     }
                     if step.terminated || step.truncated {
+                        group.end_episode(i, Vec::new());
                         self.cursor.enter(group.indices.start + i, false);
                         env.reset(rng.next_u64()).map_err(failed)?;
                     }
-                    view(env, group, contract)?;
+                    view(env, i, &mut group.policies[0], contract)?;
                 }
                 Ok(())
             });
@@ -277,7 +300,7 @@ impl<E: Env> Host for Native<E> {
         self.groups.remove(&group.indices.start);
     }
 
-    fn save(&self, group: &Group, snapshot: &mut Vec<u8>) -> bool {
+    fn save(&mut self, group: &mut Group, snapshot: &mut Vec<u8>) -> bool {
         self.groups[&group.indices.start].iter().all(|(env, rng)| {
             let Some(saved) = env.save() else { return false };
             assert!(saved.len() + 64 <= TrajectoryShape::SNAPSHOT_BYTES, "`Env::save` gave more than 1 MB");

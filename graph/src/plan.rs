@@ -240,10 +240,6 @@ impl TaskBuilder<'_> {
         (0..summaries.len()).map(|index| Summary { totals, index }).collect()
     }
 
-    pub fn summarise(&mut self, value: Var) -> Summary {
-        self.pass(Vec::new(), &[value], None)[0]
-    }
-
     /// Writes each value to its row of a column that the pass does not read. The rows must be a range.
     pub fn write(&mut self, writes: &[(Column, Var)], summaries: &[Var]) -> Vec<Summary> {
         let write = |&(column, value): &(Column, Var)| {

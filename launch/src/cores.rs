@@ -14,6 +14,29 @@ fn count(set: &CpuSet) -> usize {
     (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).count()
 }
 
+/// This thread's cores, in so many shares. With more shares than cores, they take turns.
+pub fn shares(count: usize) -> Vec<Vec<usize>> {
+    let own = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+    let all: Vec<usize> = (0..CpuSet::count()).filter(|&cpu| own.is_set(cpu) == Ok(true)).collect();
+    let share = |number: usize| {
+        let [start, end] = [number, number + 1].map(|edge| edge * all.len() / count);
+        all.get(start..end.max(start + 1)).unwrap_or_default().to_vec()
+    };
+    (0..count).map(share).collect()
+}
+
+/// A child that `start` makes may use only these cores.
+pub fn within<T>(cores: &[usize], start: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {
+    let me = Pid::from_raw(0);
+    let before = sched_getaffinity(me)?;
+    let mut narrow = CpuSet::new();
+    cores.iter().try_for_each(|&core| narrow.set(core))?;
+    sched_setaffinity(me, &narrow)?;
+    let started = start();
+    sched_setaffinity(me, &before)?;
+    started
+}
+
 /// Undoes a binding that Open MPI made unasked: with two ranks, it pins each to one core.
 ///
 /// Returns the launcher's own number of cores, if the rank is still left with fewer.

@@ -113,6 +113,10 @@ impl Supervisor {
         Ok(Self { stop, owners, is_over: Arc::default() })
     }
 
+    pub fn stop_signal(&self) -> StopSignal {
+        self.stop.clone()
+    }
+
     /// Call it from a thread that outlives the child: the child is told when that thread ends.
     pub fn run(&self, launch: &Launch, job: &impl serde::Serialize) -> Result<End> {
         let (job, name) = (serde_json::to_string(job)? + "\n", &launch.name);

@@ -1,10 +1,11 @@
 //! Refusing a run that cannot fit, before any of it is allocated.
 
 use std::fs;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use troupe_common::config::{Config, Lag};
 use troupe_common::error::Refusal;
+use troupe_common::lineup::Lineup;
 use troupe_common::{limits, refuse, say};
 use troupe_policy::Network;
 
@@ -22,26 +23,36 @@ fn memory() -> u64 {
     limits.into_iter().chain(nix::sys::sysinfo::sysinfo().map(|machine| machine.ram_total())).min().unwrap_or(u64::MAX)
 }
 
-/// With no network yet, only what every run needs is counted. `actors` are those on the learner's host.
-pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Result<(), Refusal> {
-    let shape = network.map(|network| network.trajectory_shape(config.rollout.length));
-    let group = config.groups().size;
-    if let Some(bytes) =
-        shape.as_ref().map(|shape| shape.usual_bytes(group)).filter(|&bytes| bytes > limits::TRAJECTORY_BYTES)
-    {
+/// With no networks yet, only what every run needs is counted. `actors` are those on the learner's host.
+pub fn check(config: &Config, policies: Option<(&Lineup, &[Arc<Network>])>, actors: usize) -> Result<(), Refusal> {
+    let networks = policies.map_or(&[][..], |(_, networks)| networks);
+    let shapes = policies.map_or(Vec::new(), |(lineup, own)| troupe_policy::trajectory_shapes(config, lineup, own));
+    let agents = policies.map_or(1, |(lineup, _)| lineup.agent_count());
+    if agents * config.batch_steps() > limits::BATCH_STEPS {
+        refuse!(
+            "an update would have {} steps of agents, and the limit is {}\n  fix: lower --envs or rollout.length",
+            agents * config.batch_steps(),
+            limits::BATCH_STEPS
+        );
+    }
+    let usual_bytes = |envs: usize| shapes.iter().map(|shape| shape.usual_bytes(envs)).sum::<usize>();
+    let bytes = usual_bytes(config.groups().size);
+    if bytes > limits::TRAJECTORY_BYTES {
         let (bytes, limit) = (say::bytes(bytes as u64), say::bytes(limits::TRAJECTORY_BYTES as u64));
         refuse!(
             "one group's rollout would take {bytes}, and the limit is {limit}\n  fix: lower rollout.group, --envs or rollout.length"
         );
     }
     let (steps, lag) = (config.batch_steps() as f64, if let Lag::Fixed(lag) = config.lag { lag as f64 } else { 1.0 });
-    let rollout = shape.map_or(15.0 * steps, |shape| shape.usual_bytes(1) as f64 * config.envs as f64);
+    let rollout = (usual_bytes(1) as f64 * config.envs as f64).max(15.0 * steps);
     let frames = |network: &Network| network.inputs.stacks().iter().map(|stack| stack.frame_len()).sum::<usize>();
-    let row = network.map_or(0, |network| 4 * (network.inputs.features + network.actions.width()) + frames(network));
+    let row = |network: &Network| 4 * (network.inputs.features + network.actions.width()) + frames(network);
+    let rows: usize = networks.iter().zip(&shapes).map(|(network, shape)| shape.agents * row(network)).sum();
     // Trajectories in flight, and the batch both as it is packed and as the store holds it.
-    let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * row + 48) as f64;
+    let batch = rollout * (lag + 1.0 + actors.min(1) as f64) + steps * (2 * rows + 48 * agents) as f64;
     // Parameters, their packed and encoded copies, Adam's moments, gradients, a checkpoint, and each actor's.
-    let model = 4.0 * network.map_or(0, Network::len) as f64 * (14.0 + lag + 3.0 * actors as f64);
+    let copies = 14.0 + lag + 3.0 * actors as f64 + (config.self_play.pool * (1 + 3 * actors)) as f64;
+    let model = 4.0 * networks.iter().map(|network| network.len()).sum::<usize>() as f64 * copies;
     // Critics and target networks take twice as much again.
     let model = model * if config.algo.replays() { 3.0 } else { 1.0 };
     let limit = *MEMORY;
@@ -52,8 +63,8 @@ pub fn check(config: &Config, network: Option<&Network>, actors: usize) -> Resul
              fix: lower --envs, rollout.length, --lag or network.hidden"
         );
     }
-    let replayed = network.filter(|_| config.algo.replays());
-    replayed.map_or(Ok(()), |network| check_replay(config, troupe_algorithms::transition_bytes(config, network) as f64))
+    let transition: usize = networks.iter().map(|network| troupe_algorithms::transition_bytes(config, network)).sum();
+    if config.algo.replays() && transition > 0 { check_replay(config, transition as f64) } else { Ok(()) }
 }
 
 /// A tenth of the memory is left for all else.

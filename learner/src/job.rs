@@ -7,9 +7,13 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tonic::transport::{Server, ServerTlsConfig};
 use troupe_common::config::{self, Config};
+use troupe_common::origin::Details;
 use troupe_common::roles::StopSignal;
+use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_runs::{Folder, GpuMode, Placement};
+
+use crate::Spool;
 
 /// What the supervisor settles once, and gives to each learner that it starts.
 #[derive(Clone, Serialize, Deserialize)]
@@ -17,6 +21,8 @@ pub struct Job {
     pub run_id: String,
     #[serde(with = "config::as_toml")]
     pub config: Config,
+    /// Whether the user set `rollout.group`.
+    pub has_own_groups: bool,
     pub folder: Folder,
     pub placement: Placement,
     /// Actors that the first leases wait for.
@@ -28,17 +34,32 @@ pub struct Job {
 }
 
 impl Job {
+    /// For an environment that has turned out to be a vector one.
+    pub(crate) fn vectorised(&self) -> Self {
+        let mut job = self.clone();
+        job.config.rollout.vector = true;
+        job.config.rollout.group.take_if(|_| !self.has_own_groups);
+        job.config.rollout.group = Some(job.config.groups().size);
+        job
+    }
+
     /// Whether it was started alone, by `troupe learner`.
     pub(crate) fn is_service(&self) -> bool {
         self.placement.ranks.len() == 1
     }
 }
 
+/// Reads and checks all of the config's `data`, against these spaces or else its own. `None` if a signal stops that.
+pub type ReadDemonstrations<'a> = &'a dyn Fn(Option<&Spaces>) -> Result<Option<(Spool, Details)>>;
+
 /// What the process gives its learner.
 pub struct Resources<'a> {
     pub blueprints: &'a [Blueprint],
     pub network: MakeNetwork<'a>,
     pub engine: MakeEngine<'a>,
+    /// For a plan that only acts.
+    pub acting_engine: MakeEngine<'a>,
+    pub demonstrations: ReadDemonstrations<'a>,
     pub callback: Option<&'a dyn Callback>,
     /// Tries the device out, while the actors make their environments.
     pub check_device: &'a dyn Fn() -> Result<Option<GpuMode>>,
@@ -66,6 +87,15 @@ pub struct Decisions {
 pub struct Listeners {
     pub grpc: TcpListener,
     pub metrics: Option<TcpListener>,
+}
+
+impl Listeners {
+    pub(crate) fn try_clone(&self) -> std::io::Result<Self> {
+        Ok(Self {
+            grpc: self.grpc.try_clone()?,
+            metrics: self.metrics.as_ref().map(TcpListener::try_clone).transpose()?,
+        })
+    }
 }
 
 /// A certificate chain and its key, as PEM. It has no `Debug`, so that it cannot end up in a log.

@@ -7,9 +7,11 @@ mod dispatch;
 mod job;
 mod recorder;
 mod run;
+mod spool;
 mod timing;
 mod unseen;
 
 pub use self::job::{Callback, Decisions, Identity, Job, Listeners, Resources};
 pub use self::recorder::progress_line;
 pub use self::run::run;
+pub use self::spool::Spool;

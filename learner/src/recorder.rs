@@ -7,15 +7,32 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use troupe_common::config::Config;
-use troupe_common::metrics::{Metrics, passes_multiple};
+use troupe_common::metrics::{Metrics, mean, means_by_name, passes_multiple};
 use troupe_common::say;
-use troupe_runs::{Contribution, Folder, Outcome, Progress, Series, Status, Summary, retry};
+use troupe_common::trajectory::Episode;
+use troupe_runs::{Contribution, Folder, Outcome, Progress, Scores, Series, Status, Summary, retry};
 
 use crate::timing::Times;
 
 pub const EVALUATION_MEAN: &str = "eval_return_mean";
+pub const HELD_OUT_LOSS: &str = "held_out_loss";
 const LINE_EVERY: Duration = Duration::from_millis(100);
 const SUMMARY_EVERY: Duration = Duration::from_secs(1);
+
+/// What an update has shown.
+#[derive(Clone, Default, Serialize)]
+pub struct Findings {
+    /// With several policies, the means of theirs.
+    #[serde(flatten)]
+    pub metrics: Metrics,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub policies: BTreeMap<String, Metrics>,
+    /// As a line's `info` and `returns`, for an evaluation.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub eval_info: BTreeMap<String, f64>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub eval_returns: BTreeMap<String, f64>,
+}
 
 #[derive(Serialize)]
 struct Line {
@@ -26,8 +43,15 @@ struct Line {
     episodes: u64,
     return_mean: Option<f64>,
     length_mean: Option<f64>,
+    /// With several agents, each policy's.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    returns: BTreeMap<String, f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pool_score: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    level: Option<usize>,
     #[serde(flatten)]
-    metrics: Metrics,
+    findings: Findings,
     learner_wait: f64,
     actors: usize,
     /// Since the line before.
@@ -70,8 +94,9 @@ pub struct Recorder<'a> {
     /// What the summary's speed is measured over.
     measured: Stretch,
     /// The last update, unless it has its line, and the actors that it had.
-    unwritten: Option<Metrics>,
+    unwritten: Option<Findings>,
     actors: usize,
+    steps_before: u64,
     since_line: Stretch,
     summarised: Instant,
     shown: Instant,
@@ -92,6 +117,7 @@ impl<'a> Recorder<'a> {
             measured: Stretch::from(progress),
             unwritten: None,
             actors: 0,
+            steps_before: progress.steps,
             since_line: Stretch::from(progress),
             summarised: now,
             shown: now,
@@ -133,24 +159,32 @@ impl<'a> Recorder<'a> {
         summary.dropped = progress.dropped;
         summary.seconds = self.seconds();
         summary.return_mean = progress.mean(|episode| episode.score);
+        summary.scores = Scores {
+            success_rate: mean(progress.window.iter().filter_map(|episode| episode.info(Episode::SUCCESS))),
+            pool_score: pool_score(progress),
+            level: progress.level.as_ref().map(|level| level.position),
+            ..progress.scores
+        };
         summary.actors =
             progress.actors.iter().map(|(name, &steps)| Contribution { name: name.clone(), steps }).collect();
         if progress.steps > first_step {
             summary.steps_per_s = self.measured.steps_per_s(progress);
             summary.learner_wait = times.learner_wait();
-            summary.bottleneck = Some(times.advice(self.config, self.actors, summary.device != "cpu"));
+            let advice = || times.advice(self.config, self.actors, summary.device != "cpu");
+            summary.bottleneck = (!self.config.clones()).then(advice);
         }
     }
 
     /// Whether `log.every` lets the last update have a line.
     pub fn is_logged(&self, progress: &Progress) -> bool {
         let every = self.config.log.every;
-        every == 0 || passes_multiple(progress.steps - self.config.batch_steps() as u64, progress.steps, every)
+        every == 0 || passes_multiple(self.steps_before, progress.steps, every)
     }
 
     /// Takes note of an update, and writes nothing yet.
-    pub fn note(&mut self, metrics: Metrics, times: Times, actors: usize) {
-        self.unwritten = Some(metrics);
+    pub fn note(&mut self, findings: Findings, times: Times, actors: usize, steps_before: u64) {
+        self.unwritten = Some(findings);
+        self.steps_before = steps_before;
         self.actors = actors;
         self.measured.times += times;
         self.since_line.times += times;
@@ -158,7 +192,8 @@ impl<'a> Recorder<'a> {
 
     /// Writes what is due after the update that was last noted.
     pub fn record(&mut self, progress: &Progress) {
-        let is_evaluated = self.unwritten.as_ref().is_some_and(|metrics| metrics.get(EVALUATION_MEAN).is_some());
+        let is_judged = |own: &Findings| own.metrics.get(EVALUATION_MEAN).or(own.metrics.get(HELD_OUT_LOSS)).is_some();
+        let is_evaluated = self.unwritten.as_ref().is_some_and(is_judged);
         let done = progress.updates - self.earlier_updates;
         let is_thinned = self.config.log.every == 0 && done > 2 && self.since_line.began.elapsed() < LINE_EVERY;
         if is_evaluated || self.is_logged(progress) && !is_thinned {
@@ -190,13 +225,10 @@ impl<'a> Recorder<'a> {
 
     /// Of the last update, unless it has been written.
     pub fn line(&self, progress: &Progress) -> Option<serde_json::Value> {
-        let metrics = self.unwritten.clone()?;
+        let findings = self.unwritten.clone()?;
         let stretch = self.since_line;
-        let mut info = BTreeMap::<&String, (f64, f64)>::new();
-        for (name, value) in progress.window.iter().flat_map(|episode| &episode.info) {
-            let (sum, count) = info.entry(name).or_default();
-            (*sum, *count) = (*sum + value, *count + 1.0);
-        }
+        let info = means_by_name(progress.window.iter().flat_map(|episode| &episode.info));
+        let returns = means_by_name(progress.window.iter().flat_map(|episode| &episode.returns));
         let line = Line {
             step: progress.steps,
             update: progress.updates,
@@ -205,16 +237,19 @@ impl<'a> Recorder<'a> {
             episodes: progress.episodes,
             return_mean: progress.mean(|episode| episode.score),
             length_mean: progress.mean(|episode| episode.length as f64),
-            metrics,
+            returns: returns.into_iter().map(|(name, (mean, _))| (name, mean)).collect(),
+            pool_score: pool_score(progress),
+            level: progress.level.as_ref().map(|level| level.position),
+            findings,
             learner_wait: stretch.times.learner_wait(),
             actors: self.actors,
             time: stretch.times,
             info_share: info
                 .iter()
-                .map(|(name, (_, count))| (name.to_string(), count / progress.window.len() as f64))
+                .map(|(name, (_, count))| (name.to_string(), *count as f64 / progress.window.len() as f64))
                 .filter(|(_, share)| *share < 1.0)
                 .collect(),
-            info: info.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect(),
+            info: info.into_iter().map(|(name, (mean, _))| (name, mean)).collect(),
         };
         Some(serde_json::to_value(line).expect("a line is plain data"))
     }
@@ -258,6 +293,10 @@ impl<'a> Recorder<'a> {
     }
 }
 
+fn pool_score(progress: &Progress) -> Option<f64> {
+    mean(progress.window.iter().filter_map(|episode| episode.outcome))
+}
+
 /// `1.25M`, `48.0k` or `512`.
 fn short(count: f64) -> String {
     match count {
@@ -271,8 +310,15 @@ pub fn progress_line(summary: &Summary, actors: usize) -> String {
     let (steps, planned) = (summary.steps as f64, summary.planned_steps as f64);
     let mut line =
         format!("{:3.0}%  {} of {} steps", (100.0 * steps / planned).min(100.0), short(steps), short(planned));
-    line += &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {}", say::number(mean)));
-    line += &format!("  {} steps/s  {}", short(summary.steps_per_s), say::count(actors, "actor"));
+    if !summary.scores.replace_return() {
+        line +=
+            &summary.return_mean.map_or("  no episode yet".into(), |mean| format!("  return {}", say::number(mean)));
+    }
+    line.extend(summary.scores.phrases().iter().map(|phrase| format!("  {phrase}")));
+    line += &format!("  {} steps/s", short(summary.steps_per_s));
+    if summary.scores.held_out_loss.is_none() {
+        line += &format!("  {}", say::count(actors, "actor"));
+    }
     if summary.status == Outcome::Running && summary.steps_per_s > 0.0 {
         let left = ((planned - steps).max(0.0) / summary.steps_per_s) as u64;
         line += &format!("  {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60);

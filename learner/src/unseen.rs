@@ -1,9 +1,8 @@
 //! Naming the parts of an observation that vary, but not in a way that the network can see.
 
 use troupe_common::say;
+use troupe_common::trajectory::Trajectory;
 use troupe_policy::{Encoding, Policy};
-
-use crate::dispatch::Delivered;
 
 /// Numbers that one look reads at most.
 const MOST_NUMBERS: usize = 1 << 22;
@@ -16,7 +15,7 @@ const TOO_FAINT: &str = "varies by too little for the network to learn from\n  \
     fix: scale it up in the environment, or start a new run with normalize.observations = true";
 
 /// A warning for each way in which some numbers of this batch are lost.
-pub fn warnings(policy: &Policy, delivered: &[Delivered]) -> Vec<String> {
+pub fn warnings<'a>(policy: &Policy, batch: impl Iterator<Item = &'a Trajectory> + Clone) -> Vec<String> {
     let layout = policy.network.inputs.without_frames();
     let scaling = policy.scaling();
     let (mut coarse, mut faint) = (Vec::new(), Vec::new());
@@ -26,7 +25,10 @@ pub fn warnings(policy: &Policy, delivered: &[Delivered]) -> Vec<String> {
             continue;
         }
         let mut ranges = vec![(f64::MAX, f64::MIN); at.len()];
-        let rows = delivered.iter().flat_map(|part| part.trajectory.observations.chunks_exact(layout.row_bytes));
+        let rows = batch.clone().flat_map(|t| {
+            let steps = t.observations.chunks_exact(layout.row_bytes).take(t.rewards.len());
+            steps.enumerate().filter(|(at, _)| t.has_step(*at)).map(|(_, row)| row)
+        });
         for row in rows.take((MOST_NUMBERS / layout.features).max(8)) {
             leaf.dtype.read(&row[leaf.bytes.clone()], |i, x| ranges[i] = (ranges[i].0.min(x), ranges[i].1.max(x)));
         }

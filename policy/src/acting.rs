@@ -7,12 +7,14 @@ use bytemuck::cast_slice;
 use troupe_common::seed::Rng;
 use troupe_graph::{Column, Engine, Parameters, Plan, Rows, Selection, Task, Var, Vector};
 
-use crate::{Distribution, Head, MakeEngine, Memory, Network, ObservationColumns, Scaling};
+use crate::{Distribution, Head, InputLayout, MakeEngine, Memory, Network, ObservationColumns, Scaling};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manner {
     Sampled,
     Greedy,
+    /// The action that [`Acting::dictate`] gave.
+    Dictated,
 }
 
 /// What the policy made of one observation.
@@ -52,7 +54,7 @@ pub struct Acting {
     noise: Column,
     decisions: Column,
     /// One for each [`Manner`].
-    tasks: [Task; 2],
+    tasks: Vec<Task>,
     scaling: Scaling,
     waiting: Waiting,
     /// The most rows so far, which the columns have room for.
@@ -72,7 +74,9 @@ impl Acting {
         let rows = Rows::listed();
         let memory = Memory { first: rows.gather(states, 0..network.state_width(), None), keep: 1.0.into() };
         let outputs = network.forward(parameters, &observations, rows, memory);
-        let tasks = [outputs.policy.sample(rows.get(noise)), outputs.policy.mode()].map(|action| {
+        let dictated = (network.head == Head::Stochastic).then(|| rows.get(noise).columns(0..network.actions.width()));
+        let actions = [outputs.policy.sample(rows.get(noise)), outputs.policy.mode()].into_iter().chain(dictated);
+        let tasks = actions.map(|action| {
             // Nothing reads an off-policy log-probability, so in its place is 0, or NaN if the head is not finite.
             let is_stochastic = network.head == Head::Stochastic;
             let log_prob = if is_stochastic { outputs.policy.log_prob(action) } else { 0.0 * outputs.head.sum() };
@@ -81,6 +85,7 @@ impl Acting {
             task.write(&[(decisions, Var::join(&parts))], &[]);
             task.finish()
         });
+        let tasks = tasks.collect();
         Ok(Self {
             engine: make(&plan, &network)?,
             waiting: Waiting { frames: vec![Vec::new(); observations.images.len()], ..Waiting::default() },
@@ -113,23 +118,32 @@ impl Acting {
         self.engine.keeps_rows_apart()
     }
 
-    /// Adds some environments to the next decision. `rng` gives the noise for the one at each position.
+    /// Gives the actions of all the rows that were added.
+    pub fn dictate(&mut self, actions: &[f32]) {
+        let width = self.network.actions.width();
+        for (noise, action) in self.waiting.noise.chunks_exact_mut(self.noise.width()).zip(actions.chunks_exact(width))
+        {
+            noise[..width].copy_from_slice(action);
+        }
+    }
+
+    /// Adds some rows to the next decision. `rng` gives the noise for the one at each position.
+    ///
+    /// A row's state is not read, so a single row may lack it.
     pub fn add(&mut self, observations: &[u8], masks: &[u8], states: &[f32], mut rng: impl FnMut(usize) -> Rng) {
         let layout = &self.network.inputs;
         let waiting = &mut self.waiting;
         let first = waiting.rows;
         let noise_width = self.noise.width();
-        waiting.rows += observations.len() / layout.row_bytes;
+        waiting.rows += observations.len().div_ceil(layout.row_bytes);
         waiting.features.resize(waiting.rows * layout.features, 0.0);
         waiting.noise.resize(waiting.rows * noise_width, 0.0);
-        for (i, row) in observations.chunks_exact(layout.row_bytes).enumerate() {
-            layout.encode(row, &mut waiting.features[(first + i) * layout.features..]);
+        for (i, row) in observations.chunks(layout.row_bytes).enumerate() {
+            InputLayout::encode_parts(&layout.parts, row, &mut waiting.features[(first + i) * layout.features..]);
             self.policy.draw_noise(&mut rng(i), &mut waiting.noise[(first + i) * noise_width..]);
         }
         for ((leaf, _), frames) in layout.byte_images().zip(&mut waiting.frames) {
-            observations
-                .chunks_exact(layout.row_bytes)
-                .for_each(|row| frames.extend_from_slice(&row[leaf.bytes.clone()]));
+            observations.chunks(layout.row_bytes).for_each(|row| frames.extend_from_slice(&row[leaf.bytes.clone()]));
         }
         waiting.masks.extend_from_slice(masks);
         waiting.states.extend_from_slice(states);

@@ -46,7 +46,7 @@ impl Policy {
         let outputs = json!({
             "greedy": listing.add(outputs.policy.mode()),
             "sampled": listing.add(outputs.policy.sample(rows.get(noise))),
-            "value": outputs.value.map(|value| listing.add(value / reward_scale)),
+            "value": outputs.value.filter(|_| network.spaces.state.is_none()).map(|value| listing.add(value / reward_scale)),
             "probabilities": outputs.policy.probabilities().map(|all| listing.add(all)),
             "state": outputs.state.map(|state| listing.add(state)),
         });
@@ -56,7 +56,7 @@ impl Policy {
                 json!({ "centre": centre, "scale": scale, "low": low, "high": high })
             }
         };
-        let Scaling { mean, scale } = self.scaling();
+        let Scaling { mean, scale } = self.scaling().first(network.inputs.own_features);
         json!({
             "spaces": network.spaces,
             "dtypes": self.origin.details.dtypes,

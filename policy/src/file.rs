@@ -6,11 +6,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use troupe_common::lineup::{Agent, Lineup};
 use troupe_common::origin::{Origin, Rules};
 use troupe_common::{say, sha256};
 use troupe_graph::Later;
 
-use crate::{Acting, Blueprint, Head, InputLayout, MakeEngine, Moments, Network, Scaling};
+use crate::{Blueprint, Head, InputLayout, Moments, Network, Policies, Policy};
 
 const FORMAT_KEY: &str = "troupe_policy_format";
 const NEWEST_FORMAT: u32 = 2;
@@ -20,63 +21,85 @@ const WEIGHTS_SUM: &str = "weights_sha256";
 const ACTING_SUM: &str = "acting_sha256";
 /// Of what says how to make the environment.
 const CONFIG_SUM: &str = "config_sha256";
+/// Each agent's name and its policy's. With several policies, each one's tensors and metadata start with `NAME/`.
+const AGENTS: &str = "agents";
 
-#[derive(Clone)]
-pub struct Policy {
-    pub network: Arc<Network>,
-    /// They may still be on their way back from a GPU.
-    pub parameters: Later<Vec<f32>>,
-    /// Of the features, where they are normalised.
-    pub observations: Option<Moments>,
-    /// Of discounted returns, by whose standard deviation rewards are scaled.
-    pub returns: Moments,
-    /// The text of the run's config, which says how to make its environment.
-    pub config: String,
-    /// Its evaluation mean, in `best.safetensors`.
-    pub score: Option<f64>,
-    pub origin: Origin,
-    /// The environment steps that its run had trained on, if the file says.
-    pub step: Option<u64>,
+type Metadata = HashMap<String, String>;
+type Tensors<'a> = Vec<(String, TensorView<'a>)>;
+
+impl Policies {
+    fn prefix(names: &[String], position: usize) -> String {
+        if names.len() == 1 { String::new() } else { format!("{}/", names[position]) }
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let names = self.lineup.names();
+        let format = if names.len() == 1 { self.first().format() } else { 2 };
+        let mut metadata = Metadata::from([(FORMAT_KEY.into(), format.to_string())]);
+        let mut tensors = Tensors::new();
+        for (position, policy) in self.each.iter().enumerate() {
+            let prefix = Self::prefix(&names, position);
+            tensors.extend(policy.tensors()?.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
+            metadata.extend(policy.metadata()?.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+        }
+        if self.lineup.is_multi_agent() {
+            let agents: Vec<_> = self.lineup.agents.iter().map(|agent| [&agent.name, &names[agent.policy]]).collect();
+            metadata.insert(AGENTS.into(), serde_json::to_string(&agents)?);
+        }
+        Ok(safetensors::serialize(tensors, Some(metadata))?)
+    }
+
+    pub fn from_bytes(bytes: &[u8], blueprints: &[Blueprint]) -> Result<Self> {
+        let unreadable = |error| anyhow!("{}", why_unreadable(bytes, error));
+        let metadata = SafeTensors::read_metadata(bytes).map_err(unreadable)?.1.metadata().clone().unwrap_or_default();
+        let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?;
+        match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
+            Some(1..=NEWEST_FORMAT) => {}
+            Some(format) => {
+                bail!(
+                    "it has format {format}, and this troupe reads formats up to {NEWEST_FORMAT}\n  fix: upgrade troupe"
+                )
+            }
+            None => bail!("it is a safetensors file, but no policy of troupe's\n  fix: {OURS}"),
+        }
+        let Some(agents) = metadata.get(AGENTS) else {
+            return Policy::read(&tensors, &metadata, "", blueprints).map(Self::single);
+        };
+        let named = serde_json::from_str::<Vec<[String; 2]>>(agents).ok().filter(|all| !all.is_empty());
+        let (mut agents, mut names) = (Vec::new(), Vec::new());
+        for [name, policy] in named.with_context(|| damaged(AGENTS))? {
+            let position = names.iter().position(|known| *known == policy).unwrap_or(names.len());
+            names.extend((position == names.len()).then_some(policy));
+            agents.push(Agent { name, policy: position });
+        }
+        let read = |position| {
+            let prefix = Self::prefix(&names, position);
+            let own =
+                metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.into(), value.clone())));
+            Policy::read(&tensors, &own.collect(), &prefix, blueprints)
+        };
+        let each = (0..names.len()).map(read).collect::<Result<Vec<_>>>()?;
+        let policies = names.into_iter().zip(each.iter().map(|own| own.network.spaces.clone())).collect();
+        Ok(Self { lineup: Lineup { agents, policies }.into(), each })
+    }
+}
+
+fn damaged(key: &str) -> String {
+    format!("it is damaged: the `{key}` in its metadata cannot be read\n  fix: {ANOTHER_COPY}")
 }
 
 impl Policy {
-    /// One that has seen nothing. Its config and origin are left for the caller.
-    pub fn untrained(network: Arc<Network>, seed: u64, normalizes: bool) -> Self {
-        Self {
-            parameters: Later::now(network.initial_parameters(seed)),
-            observations: normalizes.then(|| Moments::new(network.inputs.features)),
-            returns: Moments::new(1),
-            config: String::new(),
-            score: None,
-            origin: Origin::under(network.inputs.rules, network.inputs.rules),
-            step: Some(0),
-            network,
-        }
-    }
-
-    pub fn acting(&self, make: MakeEngine) -> Result<Acting> {
-        let mut acting = Acting::new(self.network.clone(), make)?;
-        acting.load(self.parameters.get()?, self.scaling()).map(|()| acting)
-    }
-
-    pub fn weights_sum(&self) -> Result<String> {
-        Ok(sha256(bytemuck::cast_slice(self.parameters.get()?)))
-    }
-
-    pub fn scaling(&self) -> Scaling {
-        self.network.inputs.scaling(self.observations.as_ref())
-    }
-
     /// 1, unless a reader of format 1 would act otherwise.
     fn format(&self) -> u32 {
         let first = InputLayout::new(&self.network.spaces.observation, &self.network.settings, Rules::FIRST);
         let differs =
             self.network.inputs.has_unusual_images() || first.scaling(self.observations.as_ref()) != self.scaling();
         let Network { encoder, head, settings, .. } = &*self.network;
-        if differs || encoder.is_some() || *head != Head::Stochastic || settings.layer_norm { 2 } else { 1 }
+        let has_later_layers = encoder.is_some() || settings.layer_norm || self.network.spaces.state.is_some();
+        if differs || has_later_layers || *head != Head::Stochastic { 2 } else { 1 }
     }
 
-    fn acting_sum(&self, metadata: &HashMap<String, String>) -> String {
+    fn acting_sum(&self, metadata: &Metadata) -> String {
         let mut bytes = format!("{}{}{}", metadata["spaces"], metadata["network"], self.origin.rules.0).into_bytes();
         bytes.extend(metadata.get("head").into_iter().flat_map(|head| head.bytes()));
         for moments in self.observations.iter().chain([&self.returns]) {
@@ -87,7 +110,7 @@ impl Policy {
         sha256(&bytes)
     }
 
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    fn tensors(&self) -> Result<Tensors<'_>> {
         let mut tensors = Vec::new();
         for parameter in &self.network.parameters {
             let bytes = bytemuck::cast_slice(&self.parameters.get()?[parameter.at.clone()]);
@@ -105,8 +128,11 @@ impl Policy {
                 tensors.push((format!("normalizer.{name}.{field}"), view));
             }
         }
-        let mut metadata = HashMap::from([
-            (FORMAT_KEY.into(), self.format().to_string()),
+        Ok(tensors)
+    }
+
+    fn metadata(&self) -> Result<Metadata> {
+        let mut metadata = Metadata::from([
             ("spaces".into(), serde_json::to_string(&self.network.spaces)?),
             ("network".into(), serde_json::to_string(&self.network.settings)?),
             ("config".into(), self.config.clone()),
@@ -123,30 +149,18 @@ impl Policy {
         }
         metadata.extend(self.step.map(|step| ("step".into(), step.to_string())));
         metadata.extend(self.score.map(|score| ("eval_return_mean".into(), score.to_string())));
-        Ok(safetensors::serialize(tensors, Some(metadata))?)
+        Ok(metadata)
     }
 
-    pub fn from_bytes(bytes: &[u8], blueprints: &[Blueprint]) -> Result<Self> {
-        let unreadable = |error| anyhow!("{}", why_unreadable(bytes, error));
-        let metadata = SafeTensors::read_metadata(bytes).map_err(unreadable)?.1.metadata().clone().unwrap_or_default();
-        let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?;
-        match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
-            Some(1..=NEWEST_FORMAT) => {}
-            Some(format) => {
-                bail!(
-                    "it has format {format}, and this troupe reads formats up to {NEWEST_FORMAT}\n  fix: upgrade troupe"
-                )
-            }
-            None => bail!("it is a safetensors file, but no policy of troupe's\n  fix: {OURS}"),
-        }
+    /// `prefix` is that of its tensors' names.
+    fn read(tensors: &SafeTensors, metadata: &Metadata, prefix: &str, blueprints: &[Blueprint]) -> Result<Self> {
         let field = |key: &str| metadata.get(key).with_context(|| format!("its metadata has no `{key}`"));
         let tensor = |name: &str, dtype, shape: &[usize]| {
+            let name = &format!("{prefix}{name}");
             let found = tensors.tensor(name).with_context(|| format!("it has no tensor `{name}`"))?;
             ensure!((found.dtype(), found.shape()) == (dtype, shape), "its tensor `{name}` is not {dtype} {shape:?}");
             Ok(found.data())
         };
-        let damaged =
-            |key: &str| format!("it is damaged: the `{key}` in its metadata cannot be read\n  fix: {ANOTHER_COPY}");
         let settings: troupe_common::config::Network =
             serde_json::from_str(field("network")?).map_err(|_| anyhow!(damaged("network")))?;
         let spaces = serde_json::from_str(field("spaces")?).map_err(|_| anyhow!(damaged("spaces")))?;
@@ -183,7 +197,7 @@ impl Policy {
             );
             Ok(found)
         };
-        let normalizes = tensors.tensor("normalizer.observations.count").is_ok();
+        let normalizes = tensors.tensor(&format!("{prefix}normalizer.observations.count")).is_ok();
         let policy = Self {
             parameters: Later::now(parameters),
             observations: normalizes.then(|| moments("observations", network.inputs.features)).transpose()?,
@@ -194,11 +208,11 @@ impl Policy {
             network: Arc::new(network),
             origin,
         };
-        policy.verify(&metadata).map(|()| policy)
+        policy.verify(metadata).map(|()| policy)
     }
 
     /// Files of the first release have only the weights' checksum.
-    fn verify(&self, metadata: &HashMap<String, String>) -> Result<()> {
+    fn verify(&self, metadata: &Metadata) -> Result<()> {
         let is_wrong = |key: &str, sum: String| {
             metadata.contains_key(WEIGHTS_SUM) && metadata.get(key).is_some_and(|own| *own != sum)
         };

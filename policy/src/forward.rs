@@ -5,7 +5,7 @@ use troupe_graph::{Candle, CandleDevice, Column, Convolution, Normaliser, Parame
 
 use crate::layout::through;
 use crate::network::Body;
-use crate::{Distribution, Head, Image, Network, Pixels, Sizes};
+use crate::{Distribution, Head, Image, InputLayout, Network, Pixels, Sizes};
 
 /// One image of bytes: all its frames, and for each row the numbers of those in its stack.
 #[derive(Clone, Copy)]
@@ -54,6 +54,8 @@ pub struct Outputs {
     pub head: Var,
     /// Of the state, where the policy's own network estimates it.
     pub value: Option<Var>,
+    /// The same value, whose gradient reaches no layer that the policy uses.
+    pub value_alone: Option<Var>,
     /// The memory after each row.
     pub state: Option<Var>,
 }
@@ -96,6 +98,7 @@ impl Network {
     /// Only what is used of the outputs is ever computed.
     pub fn forward(&self, parameters: Parameters, columns: &ObservationColumns, rows: Rows, memory: Memory) -> Outputs {
         let mut state = None;
+        let mut value_alone = None;
         let (head, value) = match &self.body {
             Body::Custom(_) => {
                 let width = self.actions.head_width();
@@ -110,9 +113,17 @@ impl Network {
                     trunk = output;
                     state = Some(after);
                 }
+                let InputLayout { own_features, features, .. } = self.inputs;
+                let world = (features > own_features)
+                    .then(|| rows.gather(columns.features, own_features..features, columns.normaliser));
+                let seen = |own: Var| world.map_or(own, |world| Var::side_by_side(&[own, world]));
+                value_alone = layers.value.as_ref().map(|all| {
+                    let (shared, own) = all.split_at(if self.settings.shared { all.len() - 1 } else { 0 });
+                    through(parameters, own, seen(through(parameters, shared, trunk).detach()))
+                });
                 (
                     through(parameters, &layers.policy, trunk),
-                    layers.value.as_ref().map(|own| through(parameters, own, trunk)),
+                    layers.value.as_ref().map(|own| through(parameters, own, seen(trunk))),
                 )
             }
         };
@@ -121,7 +132,7 @@ impl Network {
             Head::Stochastic => Distribution::new(&self.actions, head, parameters.get(self.log_std.clone()), mask),
             other => Distribution::off_policy(other, head, mask),
         };
-        Outputs { value: value.or(policy.best_value()), policy, head, state }
+        Outputs { value: value.or(policy.best_value()), value_alone, policy, head, state }
     }
 
     /// The one engine that can run a custom network. The plan's first parameters must be this network's.

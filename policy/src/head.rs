@@ -24,7 +24,7 @@ pub enum Head {
 impl Head {
     pub fn of(config: &Config) -> Self {
         match config.algo {
-            Algorithm::Ppo | Algorithm::Appo | Algorithm::Impala => Self::Stochastic,
+            Algorithm::Ppo | Algorithm::Appo | Algorithm::Impala | Algorithm::Bc => Self::Stochastic,
             Algorithm::Sac => Self::Squashed,
             Algorithm::Td3 => Self::Deterministic { noise: config.explore.noise },
             Algorithm::Dqn => Self::Values { epsilon: config.explore.end },

@@ -5,7 +5,7 @@ use std::ops::Range;
 use troupe_common::config::{self, Channels};
 use troupe_common::frames::{self, Stack};
 use troupe_common::origin::Rules;
-use troupe_common::space::{Dtype, Leaf, Space};
+use troupe_common::space::{Dtype, Leaf, Space, Spaces};
 
 use crate::{Image, Moments, Pixels};
 
@@ -22,11 +22,28 @@ pub enum Encoding {
 #[derive(Clone, Debug)]
 pub struct InputLayout {
     pub parts: Vec<(Leaf, Encoding)>,
+    /// The parts of the environment's state, which only a critic reads.
+    pub state_parts: Vec<(Leaf, Encoding)>,
     pub row_bytes: usize,
-    /// All floats of a row: first those that the dense layers read, and then the images that are not bytes.
+    /// All floats of a row: those that the dense layers read, the images that are not bytes, and the state's.
     pub features: usize,
     pub dense_features: usize,
+    /// Those before the state's.
+    pub own_features: usize,
     pub rules: Rules,
+}
+
+fn take(end: &mut usize, count: usize) -> Range<usize> {
+    std::mem::replace(end, *end + count)..*end
+}
+
+/// For a leaf that is no image, whose features start at `end`.
+fn flat(leaf: &Leaf, end: &mut usize) -> Encoding {
+    match leaf.space {
+        Space::Box { .. } => Encoding::Numbers(take(end, leaf.elements())),
+        Space::MultiBinary { .. } => Encoding::Bits(take(end, leaf.elements())),
+        _ => Encoding::OneHot(take(end, leaf.choices().1.iter().sum())),
+    }
 }
 
 impl InputLayout {
@@ -45,15 +62,10 @@ impl InputLayout {
         let asked =
             |leaf: &Leaf| Image::of(leaf, settings.channels).filter(|_| is_asked && leaf.shape.len() >= fewest_axes);
         let mut features = 0;
-        let take = |end: &mut usize, count: usize| std::mem::replace(end, *end + count)..*end;
         let mut parts = Vec::new();
         for leaf in &leaves {
-            let encoding = match (usual(leaf).or_else(|| asked(leaf)), &leaf.space) {
-                (Some(image), _) => Encoding::Image(image),
-                (_, Space::Box { .. }) => Encoding::Numbers(take(&mut features, leaf.elements())),
-                (_, Space::MultiBinary { .. }) => Encoding::Bits(take(&mut features, leaf.elements())),
-                _ => Encoding::OneHot(take(&mut features, leaf.choices().1.iter().sum())),
-            };
+            let encoding =
+                usual(leaf).or_else(|| asked(leaf)).map_or_else(|| flat(leaf, &mut features), Encoding::Image);
             parts.push((leaf.clone(), encoding));
         }
         let dense_features = features;
@@ -62,7 +74,17 @@ impl InputLayout {
                 image.offset = take(&mut features, leaf.elements()).start;
             }
         }
-        Self { parts, row_bytes: space.row_bytes(), features, dense_features, rules }
+        let row_bytes = space.row_bytes();
+        Self { parts, state_parts: Vec::new(), row_bytes, features, dense_features, own_features: features, rules }
+    }
+
+    /// With the state's features after all others. Even its images are flattened.
+    pub(crate) fn with_state(mut self, spaces: &Spaces) -> Self {
+        for leaf in spaces.state_leaves() {
+            let encoding = flat(&leaf, &mut self.features);
+            self.state_parts.push((leaf, encoding));
+        }
+        Self { row_bytes: spaces.row_bytes(), ..self }
     }
 
     /// Whether some image is one that the first rules would read as plain numbers.
@@ -90,13 +112,20 @@ impl InputLayout {
         let stacks = self.stacks();
         let moved = |(leaf, encoding): &(Leaf, Encoding)| Some((frames::outside(&stacks, leaf)?, encoding.clone()));
         let row_bytes = self.row_bytes - stacks.iter().map(|stack| stack.bytes.len()).sum::<usize>();
-        Self { parts: self.parts.iter().filter_map(moved).collect(), row_bytes, ..*self }
+        let [parts, state_parts] = [&self.parts, &self.state_parts].map(|all| all.iter().filter_map(moved).collect());
+        Self { parts, state_parts, row_bytes, ..*self }
     }
 
-    /// Writes one checked observation's features, not yet normalised.
+    /// Writes one checked row's features, not yet normalised.
     #[inline]
     pub fn encode(&self, row: &[u8], features: &mut [f32]) {
-        for (leaf, encoding) in &self.parts {
+        Self::encode_parts(&self.parts, row, features);
+        Self::encode_parts(&self.state_parts, row, features);
+    }
+
+    #[inline]
+    pub(crate) fn encode_parts(parts: &[(Leaf, Encoding)], row: &[u8], features: &mut [f32]) {
+        for (leaf, encoding) in parts {
             let raw = &row[leaf.bytes.clone()];
             match encoding {
                 Encoding::Numbers(at) if leaf.dtype == Dtype::Float32 => {
@@ -126,7 +155,7 @@ impl InputLayout {
     pub fn scaling(&self, moments: Option<&Moments>) -> Scaling {
         let Some(moments) = moments else { return Scaling::default() };
         let mut scaling = Scaling { mean: vec![0.0; self.features], scale: vec![1.0; self.features] };
-        for (_, encoding) in &self.parts {
+        for (_, encoding) in self.parts.iter().chain(&self.state_parts) {
             match encoding {
                 Encoding::Numbers(at) => at.clone().for_each(|i| {
                     (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.scale(i, self.rules))
@@ -153,6 +182,13 @@ pub struct Scaling {
 impl Scaling {
     /// Normalised features are clipped to this many standard deviations.
     pub const CLIP: u16 = 10;
+
+    /// Of the first so many features.
+    pub(crate) fn first(mut self, features: usize) -> Self {
+        self.mean.truncate(features);
+        self.scale.truncate(features);
+        self
+    }
 
     #[inline]
     pub fn apply(&self, rows: &mut [f32]) {

@@ -175,9 +175,12 @@ impl<'a> Layout<'a> {
         });
         let has_value = self.head == Head::Stochastic;
         let (mut policy, last) = self.torso(if settings.shared && has_value { "shared" } else { "policy" }, width);
-        let mut value = has_value.then(|| if settings.shared { policy.clone() } else { self.torso("value", width).0 });
+        let seen = width + inputs.features - inputs.own_features;
+        let mut value = has_value.then(|| if settings.shared { policy.clone() } else { self.torso("value", seen).0 });
         policy.push(self.linear("policy.head", last, head_width, 0.01));
-        value.iter_mut().for_each(|value| value.push(self.linear("value.head", last, 1, 1.0)));
+        value.iter_mut().for_each(|value| {
+            value.push(self.linear("value.head", if settings.hidden.is_empty() { seen } else { last }, 1, 1.0))
+        });
         Ok(Layers { towers, memory, policy, value })
     }
 }

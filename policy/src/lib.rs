@@ -18,6 +18,7 @@ mod layout;
 mod moments;
 mod network;
 mod onnx;
+mod policies;
 
 use std::path::Path;
 
@@ -32,13 +33,13 @@ pub use self::critics::Critics;
 pub use self::custom::{Blueprint, CustomNetwork, Sizes};
 pub use self::distribution::Distribution;
 pub use self::encoder::Encoder;
-pub use self::file::Policy;
 pub use self::forward::{FrameColumns, Memory, ObservationColumns, Outputs};
 pub use self::head::Head;
 pub use self::image::{Image, Pixels};
 pub use self::inputs::{Encoding, InputLayout, Scaling};
 pub use self::moments::Moments;
 pub use self::network::Network;
+pub use self::policies::{Policies, Policy, networks, trajectory_shapes};
 
 /// How the program makes a run's network. An encoder's code is found from the directory, if there is one.
 pub type MakeNetwork<'a> = &'a dyn Fn(&Config, &Spaces, Rules, Option<&Path>) -> Result<Network>;

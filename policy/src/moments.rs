@@ -44,6 +44,9 @@ impl Moments {
 
     /// Takes in the rows of another (Chan et al., 1979).
     pub fn add(&mut self, other: &Self) {
+        if other.count == 0.0 {
+            return;
+        }
         let old = self.count;
         self.count += other.count;
         for i in 0..self.mean.len() {

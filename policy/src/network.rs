@@ -66,7 +66,7 @@ impl Network {
             "its settings and its tensors disagree about an encoder"
         );
         let actions = ActionLayout::new(spaces);
-        let inputs = InputLayout::new(&spaces.observation, settings, rules);
+        let inputs = InputLayout::new(&spaces.observation, settings, rules).with_state(spaces);
         let mut layout = Layout::new(settings, head);
         let body = match &settings.custom {
             None => Body::BuiltIn(layout.layers(&inputs, encoder.as_ref(), head.width(spaces, &actions)?)?.into()),

@@ -115,7 +115,7 @@ impl Export<'_> {
 
     fn normalise(&mut self, parts: &[String]) -> String {
         let features = self.graph.join(parts);
-        let Scaling { mean, scale } = self.policy.scaling();
+        let Scaling { mean, scale } = self.policy.scaling().first(self.policy.network.inputs.own_features);
         if mean.is_empty() {
             return features;
         }

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use troupe_common::config::Span;
 use troupe_common::error;
 
@@ -23,9 +24,12 @@ macro_rules! modules {
 
 const MODULES: &[(&str, &str)] = &modules![
     "__init__",
+    "agents",
+    "archives",
     "arguments",
     "atari",
     "channel",
+    "demonstrations",
     "encoder",
     "formulas",
     "host",
@@ -33,6 +37,9 @@ const MODULES: &[(&str, &str)] = &modules![
     "instance",
     "loading",
     "masks",
+    "records",
+    "registries",
+    "saving",
     "scripts",
     "sharing",
     "sources",
@@ -40,7 +47,8 @@ const MODULES: &[(&str, &str)] = &modules![
     "splice",
     "tensors",
     "trainer",
-    "trust"
+    "trust",
+    "vector"
 ];
 const CURSOR_BYTES: usize = 24;
 const TICK: Duration = Duration::from_millis(100);
@@ -216,6 +224,15 @@ impl Worker {
             let _ = socket.shutdown(std::net::Shutdown::Both);
         }
     }
+}
+
+/// A reply's notes, which are JSON after their length as a u32, and the bytes after them.
+pub fn split_reply<N: DeserializeOwned + Default>(frame: &[u8]) -> std::io::Result<(N, &[u8])> {
+    let split = frame
+        .split_first_chunk()
+        .and_then(|(length, rest)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
+    let (notes, bytes) = split.ok_or(ErrorKind::UnexpectedEof)?;
+    Ok((if notes.is_empty() { N::default() } else { serde_json::from_slice(notes)? }, bytes))
 }
 
 /// What an environment prints goes to stderr, since stdout is for results.

@@ -33,7 +33,7 @@ fn trajectories(criterion: &mut Criterion) {
             )
         });
         group.bench_function("decode and check", |run| {
-            run.iter(|| decode_trajectory(encoded.clone(), &shape, envs).unwrap())
+            run.iter(|| decode_trajectory(encoded.clone(), std::slice::from_ref(&shape), envs).unwrap())
         });
     }
 }
@@ -41,9 +41,11 @@ fn trajectories(criterion: &mut Criterion) {
 /// As many as the Nature CNN has.
 fn weights(criterion: &mut Criterion) {
     let (parameters, mut group) = (vec![0.5; 1_687_719], criterion.benchmark_group("weights"));
-    let encoded = Weights::encode(WeightsVersion(0), &parameters, &[], &[]);
+    let encoded = Weights::encode(WeightsVersion(0), &[[&parameters, &[], &[]]], Vec::new());
     group.throughput(Throughput::Bytes(encoded.len() as u64));
-    group.bench_function("encode", |run| run.iter(|| Weights::encode(WeightsVersion(0), &parameters, &[], &[])));
+    group.bench_function("encode", |run| {
+        run.iter(|| Weights::encode(WeightsVersion(0), &[[&parameters, &[], &[]]], Vec::new()))
+    });
     group.bench_function("decode", |run| run.iter(|| Weights::decode(encoded.clone()).unwrap()));
 }
 

@@ -20,45 +20,65 @@ fn to_numbers<T: Pod>(field: &str, bytes: &[u8]) -> Result<Vec<T>> {
     Ok(bytemuck::pod_collect_to_vec(bytes))
 }
 
+/// One policy's parameters and normaliser.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Weights {
-    pub version: WeightsVersion,
+pub struct PolicyWeights {
     pub parameters: Vec<f32>,
     pub mean: Vec<f32>,
     pub scale: Vec<f32>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct Weights {
+    pub version: WeightsVersion,
+    pub policies: Vec<PolicyWeights>,
+    /// The versions that new games may be against.
+    pub pool: Vec<u64>,
+}
+
 impl Weights {
-    pub fn encode(version: WeightsVersion, parameters: &[f32], mean: &[f32], scale: &[f32]) -> Bytes {
-        v1::Weights {
-            version: version.0,
-            parameters: to_bytes(parameters),
-            mean: to_bytes(mean),
-            scale: to_bytes(scale),
-        }
-        .encode_to_vec()
-        .into()
+    /// Takes each policy's parameters, means and scales.
+    pub fn encode(version: WeightsVersion, policies: &[[&[f32]; 3]], pool: Vec<u64>) -> Bytes {
+        let mut each = policies.iter().map(|own| {
+            let [parameters, mean, scale] = own.map(to_bytes);
+            v1::Weights { parameters, mean, scale, ..v1::Weights::default() }
+        });
+        let first = each.next().unwrap_or_default();
+        v1::Weights { version: version.0, others: each.collect(), pool, ..first }.encode_to_vec().into()
     }
 
     pub fn decode(encoded: Bytes) -> Result<Self> {
-        let v1::Weights { version, parameters, mean, scale } = Message::decode(encoded)?;
-        Ok(Self {
-            version: WeightsVersion(version),
-            parameters: to_numbers("parameters", &parameters)?,
-            mean: to_numbers("mean", &mean)?,
-            scale: to_numbers("scale", &scale)?,
-        })
+        let first = v1::Weights::decode(encoded)?;
+        let policy = |own: &v1::Weights| {
+            Ok(PolicyWeights {
+                parameters: to_numbers("parameters", &own.parameters)?,
+                mean: to_numbers("mean", &own.mean)?,
+                scale: to_numbers("scale", &own.scale)?,
+            })
+        };
+        let policies = [&first].into_iter().chain(&first.others).map(policy).collect::<Result<_>>()?;
+        Ok(Self { version: WeightsVersion(first.version), policies, pool: first.pool })
     }
 }
 
-pub fn encode_trajectory(t: Trajectory, version: WeightsVersion) -> Bytes {
-    let episode = |Episode { score, length, info }| v1::Episode {
-        score,
-        length,
-        info: info.into_iter().map(|(name, value)| v1::Number { name, value }).collect(),
-    };
-    let message = v1::Trajectory {
-        version: version.0,
+impl From<Episode> for v1::Episode {
+    fn from(Episode { score, length, info, returns, outcome }: Episode) -> Self {
+        let [info, returns] =
+            [info, returns].map(|all| all.into_iter().map(|(name, value)| v1::Number { name, value }).collect());
+        Self { score, length, info, returns, outcome }
+    }
+}
+
+impl From<v1::Episode> for Episode {
+    fn from(v1::Episode { score, length, info, returns, outcome }: v1::Episode) -> Self {
+        let [info, returns] = [info, returns].map(|all| all.into_iter().map(|own| (own.name, own.value)).collect());
+        Self { score, length, info, returns, outcome }
+    }
+}
+
+fn to_message(t: Trajectory) -> v1::Trajectory {
+    v1::Trajectory {
+        version: 0,
         frames: t
             .frames
             .into_iter()
@@ -76,22 +96,24 @@ pub fn encode_trajectory(t: Trajectory, version: WeightsVersion) -> Bytes {
         first_states: to_bytes(&t.first_states),
         cut_states: to_bytes(&t.cut_states),
         last_states: to_bytes(&t.last_states),
-        episodes: t.episodes.into_iter().map(episode).collect(),
+        episodes: t.episodes.into_iter().map(Into::into).collect(),
         snapshot: t.snapshot,
         environment_seconds: t.time.environment,
         inference_seconds: t.time.inference,
-    };
-    message.encode_to_vec().into()
+        counts: t.counts,
+        steps: t.steps,
+        episode_steps: t.episode_steps,
+        others: t.others.into_iter().map(to_message).collect(),
+        opponents: t.opponents,
+    }
 }
 
-/// A trajectory of `envs` environments that is split and has passed [`TrajectoryShape::check`], and its weights' version.
-pub fn decode_trajectory(encoded: Bytes, shape: &TrajectoryShape, envs: usize) -> Result<(Trajectory, WeightsVersion)> {
-    let t = v1::Trajectory::decode(encoded)?;
-    let episode = |v1::Episode { score, length, info }| Episode {
-        score,
-        length,
-        info: info.into_iter().map(|number| (number.name, number.value)).collect(),
-    };
+pub fn encode_trajectory(t: Trajectory, version: WeightsVersion) -> Bytes {
+    v1::Trajectory { version: version.0, ..to_message(t) }.encode_to_vec().into()
+}
+
+/// One policy's rows, with no `others`.
+fn from_message(t: v1::Trajectory, shape: &TrajectoryShape, envs: usize) -> Result<Trajectory> {
     let seconds = |claimed: f32| if (0.0..1e9).contains(&claimed) { claimed } else { 0.0 };
     let frames = |own: v1::Frames| Ok(Frames { pixels: own.pixels, stacks: to_numbers("stacks", &own.stacks)? });
     let mut trajectory = Trajectory {
@@ -108,14 +130,33 @@ pub fn decode_trajectory(encoded: Bytes, shape: &TrajectoryShape, envs: usize) -
         first_states: to_numbers("first_states", &t.first_states)?,
         cut_states: to_numbers("cut_states", &t.cut_states)?,
         last_states: to_numbers("last_states", &t.last_states)?,
-        episodes: t.episodes.into_iter().map(episode).collect(),
+        episodes: t.episodes.into_iter().map(Into::into).collect(),
         // A copy, because it is kept long after the rest.
         snapshot: Bytes::copy_from_slice(&t.snapshot),
         time: ActorTime { environment: seconds(t.environment_seconds), inference: seconds(t.inference_seconds) },
+        counts: t.counts,
+        steps: t.steps,
+        episode_steps: t.episode_steps,
+        others: Vec::new(),
+        opponents: t.opponents,
     };
     shape.split(&mut trajectory, envs)?;
-    shape.check(&trajectory, envs)?;
-    Ok((trajectory, WeightsVersion(t.version)))
+    shape.check(&trajectory, envs).map(|()| trajectory)
+}
+
+/// A trajectory of `envs` environments, and its weights' version. Each policy's rows are split, and have passed
+/// [`TrajectoryShape::check`].
+pub fn decode_trajectory(
+    encoded: Bytes,
+    shapes: &[TrajectoryShape],
+    envs: usize,
+) -> Result<(Trajectory, WeightsVersion)> {
+    let mut t = v1::Trajectory::decode(encoded)?;
+    let version = WeightsVersion(t.version);
+    ensure!(t.others.len() + 1 == shapes.len(), "it has the rows of {} policies", t.others.len() + 1);
+    let others = t.others.drain(..).zip(&shapes[1..]).map(|(own, shape)| from_message(own, shape, envs));
+    let others = others.collect::<Result<_>>()?;
+    Ok((Trajectory { others, ..from_message(t, &shapes[0], envs)? }, version))
 }
 
 #[cfg(test)]
@@ -148,7 +189,7 @@ mod tests {
             first_states: vec![0.5],
             cut_states: vec![0.6],
             last_states: vec![0.7],
-            episodes: vec![Episode { score: 4.0, length: 3, info: vec![("won".into(), 1.0)] }],
+            episodes: vec![Episode { score: 4.0, length: 3, info: vec![("won".into(), 1.0)], ..Episode::default() }],
             ..Trajectory::default()
         }
     }
@@ -156,8 +197,8 @@ mod tests {
     #[test]
     fn a_trajectory_survives_the_wire_and_no_cut_one_does() {
         let encoded = encode_trajectory(sample(), WeightsVersion(3));
-        assert_eq!(decode_trajectory(encoded.clone(), &shape(), 1).unwrap(), (sample(), WeightsVersion(3)));
-        assert!((0..encoded.len()).all(|length| decode_trajectory(encoded.slice(..length), &shape(), 1).is_err()));
+        assert_eq!(decode_trajectory(encoded.clone(), &[shape()], 1).unwrap(), (sample(), WeightsVersion(3)));
+        assert!((0..encoded.len()).all(|length| decode_trajectory(encoded.slice(..length), &[shape()], 1).is_err()));
     }
 
     proptest! {
@@ -169,7 +210,7 @@ mod tests {
             let length = bytes.len();
             changes.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
             let _ = Weights::decode(bytes.clone().into());
-            if let Ok((t, _)) = decode_trajectory(bytes.into(), &shape(), 1) {
+            if let Ok((t, _)) = decode_trajectory(bytes.into(), &[shape()], 1) {
                 prop_assert!(t.rewards.len() == 2 && t.rewards.iter().all(|x| x.is_finite()));
                 prop_assert!(t.actions.iter().zip(t.masks.chunks(2)).all(|(&action, mask)| mask[action as usize] != 0));
             }

@@ -8,7 +8,7 @@ mod convert;
 
 pub use self::chunks::{Assembly, CHUNK_BYTES, chunks};
 pub use self::client::{Address, Credentials, connect};
-pub use self::convert::{Weights, decode_trajectory, encode_trajectory};
+pub use self::convert::{PolicyWeights, Weights, decode_trajectory, encode_trajectory};
 
 pub mod v1 {
     tonic::include_proto!("troupe.v1");
@@ -32,7 +32,12 @@ pub mod ability {
     pub const OFF_POLICY: &str = "off-policy";
     /// It runs `network.layer_norm`.
     pub const LAYER_NORM: &str = "layer-norm";
-    pub const ALL: &[&str] = &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS, OFF_POLICY, LAYER_NORM];
+    /// It steps vector and PettingZoo environments, with several policies and with opponents.
+    pub const SLOTS: &str = "slots";
+    /// It knows the keys for demonstrations, curricula, self-play, `log.sum` and evaluation's own environment.
+    pub const STUDIES: &str = "studies";
+    pub const ALL: &[&str] =
+        &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS, OFF_POLICY, LAYER_NORM, SLOTS, STUDIES];
 }
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

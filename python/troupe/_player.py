@@ -110,11 +110,9 @@ class Player:
         if output not in self.programs:
             wanted = [self.description["outputs"][name] for name in (output, "state")]
             if wanted[0] is None:
-                why = (
-                    "SAC and TD3 keep their critics apart from it"
-                    if output == "value"
-                    else "its actions are continuous"
-                )
+                why = "SAC and TD3 keep their critics apart from it"
+                why = "its critic reads the environment's state()" if "state" in self.spaces else why
+                why = why if output == "value" else "its actions are continuous"
                 raise ValueError(f"this policy has no {output}, because {why}")
             outputs = wanted[: 1 + bool(self.state_width)]
             self.programs[output] = Program(self.formulas, self.description["nodes"], outputs)

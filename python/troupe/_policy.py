@@ -23,13 +23,19 @@ if TYPE_CHECKING:
     from ._module import TorchPolicy
 
 
-def load(path: str | os.PathLike[str], *, trust: bool = False) -> Policy:
+def load(
+    path: str | os.PathLike[str], *, at: int | str | None = None, policy: str | None = None, trust: bool = False
+) -> Policy:
     """Opens a run's policy, a policy file or a checkpoint.
 
     Args:
+        at: The step of a policy that `save.every` kept.
+        policy: Which of a run's several policies, by its name or an agent's.
         trust: Let a policy file from outside its run's folder run the encoder that it names.
     """
-    description, _, parameters = ask(["__describe", *flags(trust=trust), path_of(path)]).partition(b"\n")
+    description, _, parameters = ask(
+        ["__describe", *flags(at=at, policy=policy, trust=trust), path_of(path)]
+    ).partition(b"\n")
     return Policy(json.loads(description), np.frombuffer(parameters, np.float32))
 
 

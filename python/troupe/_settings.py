@@ -117,6 +117,17 @@ def arguments(given: Any, key: str, code: Code) -> dict[str, Any]:
     return {str(name): argument(value, code) for name, value in given.items()}
 
 
+def levels(given: Any) -> Any:
+    """Each becomes the argument of a call, and keeps its type."""
+    code = Code("a level")
+    found = [argument(own, code) for own in (given.tolist() if isinstance(given, np.ndarray) else given)]
+    if code.pack():
+        raise Refused(
+            "`curriculum.levels` holds an object\n  fix: use numbers, text, and lists, tuples or dicts of them"
+        )
+    return found
+
+
 def config_text(keywords: dict[str, Any]) -> str:
     """A keyword that is None is left to its default. In a table, None turns a setting off."""
     env, encoder = Code("the environment"), Code("the encoder")
@@ -130,9 +141,11 @@ def config_text(keywords: dict[str, Any]) -> str:
     for key, value in dotted.items():
         if key == "env" or key == "network.encoder" and value is not None:
             lines[key] = maker(value, env if key == "env" else encoder)
-        elif key in ("env_args", "network.encoder_args"):
-            lines[key] = arguments(value, key, env if key == "env_args" else encoder)
-        elif key == "wrappers":
+        elif key in ("env_args", "network.encoder_args") or key == "eval.env_args" and value is not None:
+            lines[key] = arguments(value, key, encoder if key == "network.encoder_args" else env)
+        elif key == "curriculum.levels":
+            lines[key] = levels(value)
+        elif key in ("wrappers", "eval.wrappers") and value is not None:
             lines[key] = [wrapper(own, env) for own in (value if isinstance(value, (list, tuple)) else [value])]
         elif callable(value) and key in NO_FUNCTION:
             raise Refused(f"`{key}` cannot be a function or a class\n  fix: {NO_FUNCTION[key]}")

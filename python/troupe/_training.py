@@ -87,6 +87,7 @@ def train(
     config: Path | None = None,
     actors: int | None = None,
     callback: Callback | None = None,
+    at: int | str | None = None,
     listen: str | None = None,
     token_file: Path | None = None,
     metrics_listen: str | None = None,
@@ -101,6 +102,7 @@ def train(
         config: A TOML file of settings, which the keywords override.
         actors: How many local actors to start where there is no launcher. By default, one for each core.
         callback: Called as `callback(run, metrics)` after each update, or each `log.every`. The learner waits for it.
+        at: With `init_from`, the step of a policy that `save.every` kept.
         listen, token_file, metrics_listen: As the command's flags.
         **settings: Any key of a config, such as `steps="1M"`. A table is a dict, as in `train={"lr": 3e-4}`.
 
@@ -121,7 +123,12 @@ def train(
             "ranks": [*relay, world.rank, world.size] if relay else None,
         }
         options = flags(
-            python=sys.executable, actors=actors, listen=listen, token_file=token_file, metrics_listen=metrics_listen
+            python=sys.executable,
+            actors=actors,
+            at=at,
+            listen=listen,
+            token_file=token_file,
+            metrics_listen=metrics_listen,
         )
         training.run(["train", *options, *([path_of(config)] if config else [])], greeting, relay)
         training.show(bytes(training.output))
@@ -143,6 +150,8 @@ def evaluate(
     episodes: int | None = None,
     *,
     env: Environment | None = None,
+    at: int | str | None = None,
+    opponent: Path | None = None,
     seed: int | None = None,
     sample: bool = False,
     video: Path | None = None,
@@ -154,6 +163,8 @@ def evaluate(
     Args:
         episodes: By default, the run's `eval.episodes`.
         env: Another environment than the run's own.
+        at: The step of a policy that `save.every` kept.
+        opponent: In a game of several agents, "random" or another run. The policy takes each seat in turn.
         seed: By default, one that gives other episodes than the run's evaluations did.
         sample: Sample actions as in training, instead of taking the most likely one.
         video: A .gif or .mp4 file for the first episode.
@@ -161,8 +172,7 @@ def evaluate(
         **settings: Such as `env_args` and `wrappers`.
     """
     check_keywords(evaluate, settings)
-    options = flags(
-        json=True, python=sys.executable, episodes=episodes, seed=seed, sample=sample, video=video, trust=trust
-    )
+    options = flags(json=True, python=sys.executable, episodes=episodes, seed=seed, sample=sample, video=video)
+    options += flags(at=at, opponent=opponent and path_of(opponent), trust=trust)
     result: dict[str, Any] = json.loads(ask(["eval", *options, path_of(path)], config_text({"env": env, **settings})))
     return result

@@ -14,7 +14,7 @@ use troupe_common::parts::Parts;
 use troupe_common::trajectory::WeightsVersion;
 use troupe_common::{refuse, say, sha256, sha256_of_all};
 use troupe_graph::Later;
-use troupe_policy::{Blueprint, Policy, Scaling};
+use troupe_policy::{Blueprint, Policies, Policy, Scaling};
 
 use crate::files::replace;
 use crate::folder::{CHECKPOINTS, POLICY};
@@ -23,13 +23,23 @@ use crate::{Folder, Progress, blocks};
 pub(crate) const MAGIC: &str = "troupe-checkpoint";
 const FORMAT: u32 = 1;
 
+/// It is followed by the number of the version.
+const OPPONENT: &str = "opponent.";
+
+fn scaling_name(age: u64, policy: usize, field: &str) -> String {
+    if policy == 0 { format!("version.{age}.{field}") } else { format!("version.{age}.{field}.{policy}") }
+}
+
 /// A file, and what is wrong with it.
 type Damaged = (PathBuf, String);
 
 /// One version of the weights.
 pub struct Version {
     pub number: WeightsVersion,
-    pub scaling: Scaling,
+    /// One for each policy.
+    pub scalings: Vec<Scaling>,
+    /// The earlier versions that its games may be against.
+    pub pool: Vec<u64>,
     /// As all actors get it. `None` once none can be asked to use it.
     pub encoded: Option<Later<Bytes>>,
 }
@@ -37,13 +47,15 @@ pub struct Version {
 /// All that a run is at the edge between two updates.
 #[derive(Clone)]
 pub struct Checkpoint {
-    pub policy: Policy,
+    pub policies: Policies,
     pub progress: Progress,
     /// The versions that a trajectory may still name, oldest first.
     pub versions: VecDeque<Arc<Version>>,
+    /// The earlier versions that self-play keeps.
+    pub opponents: Vec<Arc<Version>>,
     /// Each group's snapshot after the last batch.
     pub snapshots: Vec<Bytes>,
-    /// The algorithm's own.
+    /// The algorithms' own.
     pub parts: Parts,
 }
 
@@ -63,7 +75,7 @@ fn as_safetensors(parts: Parts) -> Result<Vec<Bytes>> {
 }
 
 impl Checkpoint {
-    /// The first line, and the pieces of the rest. `policy` is the file of `self.policy`.
+    /// The first line, and the pieces of the rest. `policy` is the file of `self.policies`.
     fn encode(&self, policy: Bytes) -> Result<(String, Vec<Bytes>)> {
         let mut parts = self.parts.clone();
         blocks::list(&mut parts)?;
@@ -75,8 +87,17 @@ impl Checkpoint {
         for (age, version) in self.versions.iter().rev().enumerate() {
             let encoded = version.encoded.as_ref().map(Later::get).transpose()?;
             parts.put(format!("version.{age}.weights"), encoded.cloned().unwrap_or_default());
-            parts.put_floats(format!("version.{age}.mean"), &version.scaling.mean);
-            parts.put_floats(format!("version.{age}.scale"), &version.scaling.scale);
+            for (policy, Scaling { mean, scale }) in version.scalings.iter().enumerate() {
+                parts.put_floats(scaling_name(age as u64, policy, "mean"), mean);
+                parts.put_floats(scaling_name(age as u64, policy, "scale"), scale);
+            }
+            if !version.pool.is_empty() {
+                parts.put(format!("version.{age}.pool"), serde_json::to_vec(&version.pool)?);
+            }
+        }
+        for Version { number, encoded, .. } in self.opponents.iter().map(Arc::as_ref) {
+            parts
+                .put(format!("{OPPONENT}{}", number.0), encoded.as_ref().expect("an opponent is whole").get()?.clone());
         }
         let body = as_safetensors(parts)?;
         let sum = sha256_of_all(&body.iter().map(Bytes::as_ref).collect::<Vec<_>>());
@@ -99,30 +120,46 @@ impl Checkpoint {
         let mut parts = Parts { named, ..Parts::default() };
         let progress: Progress = serde_json::from_slice(&parts.take("progress")?)?;
         // The checksum holds, so a policy that cannot be opened is whole, and must not be set aside.
-        let policy = Policy::from_bytes(&parts.take("policy")?, blueprints).map_err(Refusal::of)?;
+        let policies = Policies::from_bytes(&parts.take("policy")?, blueprints).map_err(Refusal::of)?;
         // These two are copied, because they are kept long after the rest of the file.
         let snapshots = (0..).map_while(|group| parts.take(&format!("snapshot.{group}")).ok());
         let snapshots = snapshots.map(|own| Bytes::copy_from_slice(&own)).collect();
         let mut versions = VecDeque::new();
         for age in 0..=progress.updates {
             let Ok(encoded) = parts.take(&format!("version.{age}.weights")) else { break };
-            let mut floats =
-                |field| parts.take(&format!("version.{age}.{field}")).map(|own| bytemuck::pod_collect_to_vec(&own));
+            let pool = parts
+                .take(&format!("version.{age}.pool"))
+                .map_or(Ok(Vec::new()), |own| serde_json::from_slice(&own))?;
+            let scaling = |(position, policy): (usize, &Policy)| {
+                let features = policy.scaling().mean.len();
+                let [mean, scale] = ["mean", "scale"].map(|field| {
+                    let name = scaling_name(age, position, field);
+                    parts.floats(&name, features).inspect(|_| drop(parts.take(&name)))
+                });
+                Ok(Scaling { mean: mean?, scale: scale? })
+            };
             versions.push_front(Arc::new(Version {
                 number: WeightsVersion(progress.updates - age),
-                scaling: Scaling { mean: floats("mean")?, scale: floats("scale")? },
+                scalings: policies.each.iter().enumerate().map(scaling).collect::<Result<_>>()?,
                 encoded: (!encoded.is_empty()).then(|| Later::now(Bytes::copy_from_slice(&encoded))),
+                pool,
             }));
         }
-        let features = policy.scaling().mean.len();
-        let fits = |version: &Arc<Version>| [version.scaling.mean.len(), version.scaling.scale.len()] == [features; 2];
-        ensure!(!versions.is_empty() && versions.iter().all(fits), "its parts do not fit each other");
-        Ok(Self { policy: Policy { step: Some(progress.steps), ..policy }, progress, versions, snapshots, parts })
+        ensure!(!versions.is_empty(), "it has no weights for actors");
+        let opponent = |(name, encoded): (String, Bytes)| {
+            let encoded = Some(Later::now(Bytes::copy_from_slice(&encoded)));
+            let number = WeightsVersion(name[OPPONENT.len()..].parse()?);
+            Ok(Arc::new(Version { number, scalings: Vec::new(), pool: Vec::new(), encoded }))
+        };
+        let opponents = parts.named.extract_if(.., |name, _| name.starts_with(OPPONENT));
+        let opponents = opponents.map(opponent).collect::<Result<_>>()?;
+        let policies = policies.map(|own| Policy { step: Some(progress.steps), ..own });
+        Ok(Self { policies, progress, versions, opponents, snapshots, parts })
     }
 
     /// Writes it and the policy's own file, and only then removes all but the newest `keep`.
     pub(crate) fn save(&self, folder: &Folder, keep: usize) -> Result<()> {
-        let policy = Bytes::from(self.policy.to_bytes()?);
+        let policy = Bytes::from(self.policies.to_bytes()?);
         let (line, body) = self.encode(policy.clone())?;
         let directory = folder.file(CHECKPOINTS);
         fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
@@ -215,17 +252,20 @@ mod tests {
         );
         let version = Version {
             number: WeightsVersion(0),
-            scaling: policy.scaling(),
+            scalings: vec![policy.scaling()],
+            pool: vec![0],
             encoded: Some(Later::now("weights".into())),
         };
+        let (policies, version) = (Policies::single(policy), Arc::new(version));
         let checkpoint = Checkpoint {
-            policy: policy.clone(),
+            policies: policies.clone(),
             progress: Progress::default(),
-            versions: [Arc::new(version)].into(),
+            versions: [version.clone()].into(),
+            opponents: vec![version],
             snapshots: vec![Bytes::new(), "second".into()],
             parts: Parts { named: [("own".into(), "part".into())].into(), ..Parts::default() },
         };
-        let (line, body) = checkpoint.encode(policy.to_bytes().unwrap().into()).unwrap();
+        let (line, body) = checkpoint.encode(policies.to_bytes().unwrap().into()).unwrap();
         (line, body.concat())
     }
 
@@ -238,6 +278,7 @@ mod tests {
         let ((line, body), mut rng) = (encoded(), Rng(1));
         let whole = [line.as_bytes(), &body].concat();
         let read = decode(&whole).unwrap();
+        assert_eq!((&read.versions[0].pool[..], read.opponents.len()), (&[0][..], 1));
         assert_eq!(read.snapshots, ["", "second"]);
         assert_eq!(read.parts.named, [("own".into(), "part".into())].into());
         for _ in 0..1000 {
@@ -254,7 +295,8 @@ mod tests {
             let mut altered = body.clone();
             altered[rng.below(body.len())] = b"0123456789\"{}[],:x\0\xff"[rng.below(20)];
             let whole = [format!("{MAGIC} {FORMAT} {}\n", sha256(&altered)).as_bytes(), &altered].concat();
-            if let Ok(Checkpoint { policy, .. }) = decode(&whole) {
+            if let Ok(Checkpoint { policies, .. }) = decode(&whole) {
+                let policy = policies.first();
                 assert_eq!(policy.parameters.get().unwrap().len(), policy.network.len());
             }
         }

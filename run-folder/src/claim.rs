@@ -9,14 +9,18 @@ use troupe_common::config::{Config, Settings};
 use troupe_common::error::Refusal;
 use troupe_common::origin::Rules;
 use troupe_common::{refuse, say};
-use troupe_policy::{Blueprint, Head, Policy};
+use troupe_policy::{Blueprint, Head, Policies, Policy};
 
 use crate::folder::{CONFIG, POLICY};
-use crate::{Checkpoint, Folder, Outcome, Summary, lock, open_policy, run_folder_of};
+use crate::{Checkpoint, Folder, Summary, lock, open_policy, run_folder_of};
 
 /// Keys and tables that a resume may change.
-const CHANGEABLE: [&str; 13] = [
+const CHANGEABLE: [&str; 17] = [
     "steps",
+    "save",
+    "data",
+    "curriculum",
+    "self_play",
     "train",
     "eval",
     "log",
@@ -30,6 +34,10 @@ const CHANGEABLE: [&str; 13] = [
     "replay",
     "explore",
 ];
+
+/// After cloning: the most updates of a warm-up, and `train.target_kl`.
+const WARMUP_UPDATES: u64 = 20;
+const CLONES_KL: f64 = 0.01;
 
 pub struct Claim {
     pub folder: Folder,
@@ -49,16 +57,18 @@ pub fn claim(settings: &Settings, asked: &Config, blueprints: &[Blueprint]) -> R
         let held = lock::take(&folder)?;
         if let Some(checkpoint) = Checkpoint::newest(&folder, blueprints)?.0 {
             let config = resumed_config(&folder, settings, asked, &checkpoint)?;
-            let done = done(&folder, &config, &checkpoint.policy)?;
+            let done = done(&folder, &config, &checkpoint.policies)?;
             return Ok(Claim { folder, config, lock: held, done });
         }
         config = restarted_config(&folder, settings, asked)?;
         lock = Some(held);
     }
-    if let Some(source) = &config.init_from {
-        let (policy, file) = open_policy(source, blueprints)?;
-        adopt_network(&policy, settings, &mut config)?;
-        adopt_encoder(&policy, &file, settings, &mut config)?;
+    if adopt(settings, &mut config, blueprints)? {
+        let kl = config.train.target_kl.map_or("none".into(), |kl| kl.to_string());
+        say::note(format_args!(
+            "the policy was cloned, so only its critic learns for the first {} steps (train.warmup), and train.target_kl is {kl}",
+            config.train.warmup
+        ));
     }
     let folder = match config.out.clone().map(Folder) {
         Some(folder) => fs::create_dir_all(&folder.0).map_err(|error| folder.unwritable(error)).map(|()| folder)?,
@@ -68,13 +78,38 @@ pub fn claim(settings: &Settings, asked: &Config, blueprints: &[Blueprint]) -> R
     Ok(Claim { folder, config, lock, done: None })
 }
 
+/// The config that [`claim`] would give, with nothing locked, written or said.
+pub fn foresee(settings: &Settings, asked: &Config, blueprints: &[Blueprint]) -> Result<Config, Refusal> {
+    if let Some(folder) = asked.out.clone().filter(|folder| folder.is_dir()).map(Folder) {
+        check_owner(&folder)?;
+        if folder.has_work() {
+            return merged(&folder, &folder.config()?, settings, asked);
+        }
+    }
+    let mut config = asked.clone();
+    adopt(settings, &mut config, blueprints).map(|_| config)
+}
+
+/// Takes over what `init_from` decides, and says whether that is a cloned policy which is to learn from rewards.
+fn adopt(settings: &Settings, config: &mut Config, blueprints: &[Blueprint]) -> Result<bool, Refusal> {
+    let Some(source) = &config.init_from else { return Ok(false) };
+    let (policies, file) = open_policy(source, blueprints)?;
+    adopt_network(policies.first(), settings, config)?;
+    adopt_encoder(policies.first(), &file, settings, config)?;
+    let trained = Config::from_toml(&policies.first().config, "the policy's config")?;
+    let is_clone = trained.clones() && !config.clones();
+    if config.policies.is_empty() {
+        config.policies = trained.policies;
+    }
+    if is_clone {
+        spare_clone(settings, config);
+    }
+    Ok(is_clone)
+}
+
 /// The summary of a run that has nothing left to do.
-fn done(folder: &Folder, config: &Config, policy: &Policy) -> Result<Option<Summary>, Refusal> {
-    let done = folder.summary().ok().filter(|summary| match summary.status {
-        Outcome::Finished => summary.steps >= config.steps,
-        Outcome::Solved => config.stop_at_return.is_some_and(|target| summary.return_mean >= Some(target)),
-        _ => false,
-    });
+fn done(folder: &Folder, config: &Config, policy: &Policies) -> Result<Option<Summary>, Refusal> {
+    let done = folder.summary().ok().filter(|summary| summary.is_done(config));
     if done.is_some() && !folder.has(POLICY) {
         folder.write_policy(POLICY, policy).map_err(Refusal::of)?;
         say::note(format_args!(
@@ -161,7 +196,9 @@ fn merged(folder: &Folder, stored: &Config, settings: &Settings, asked: &Config)
 }
 
 fn refuse_changes(folder: &Folder, old: &Config, new: &Config) -> Result<(), Refusal> {
-    let is_fixed = |key: &str| key == "replay.n_step" || !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key));
+    let is_fixed = |key: &str| {
+        matches!(key, "replay.n_step" | "self_play.pool") || !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key))
+    };
     let fixed: Vec<String> =
         old.differences(new).into_iter().filter(|(key, _)| is_fixed(key)).map(|(_, text)| text).collect();
     if !fixed.is_empty() {
@@ -181,12 +218,12 @@ fn resumed_config(
 ) -> Result<Config, Refusal> {
     let stored = folder.config()?;
     let mut settings = settings.clone();
-    if checkpoint.policy.origin.rules == Rules::FIRST {
+    if checkpoint.policies.first().origin.rules == Rules::FIRST {
         settings = settings.by_first_rules(&stored);
     }
     let config = merged(folder, &stored, &settings, asked)?;
     // The user may have edited `config.toml` itself.
-    let trained = Config::from_toml(&checkpoint.policy.config, "the checkpoint's config")?;
+    let trained = Config::from_toml(&checkpoint.policies.first().config, "the checkpoint's config")?;
     refuse_changes(folder, &trained, &config)?;
     for what in stored.code.changes(&config.code) {
         say::warning(format_args!(
@@ -221,6 +258,17 @@ fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> R
         );
     }
     Ok(())
+}
+
+/// A cloned policy comes with a critic that knows nothing, whose advantages would undo it.
+fn spare_clone(settings: &Settings, config: &mut Config) {
+    let batch = config.batch_steps() as u64;
+    if !settings.has("train.warmup") && config.network.custom.is_none() {
+        config.train.warmup = (config.updates() / 10).clamp(1, WARMUP_UPDATES) * batch;
+    }
+    if !settings.has("train.target_kl") {
+        config.train.target_kl = Some(CLONES_KL);
+    }
 }
 
 /// An encoder is code, so it is taken only from a run's folder, or from the user.

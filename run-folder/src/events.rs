@@ -107,14 +107,16 @@ pub fn from_line(line: &Value, origin: f64) -> Vec<u8> {
             TAGS.iter().find(|(ours, _)| ours == key).map_or(format!("troupe/{key}"), |(_, tag)| (*tag).into()),
             value.as_f64(),
         );
-        value
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(inner, value)| add(format!("{key}/{inner}"), value.as_f64()));
+        for (inner, value) in value.as_object().into_iter().flatten() {
+            add(format!("{key}/{inner}"), value.as_f64());
+            for (name, value) in value.as_object().into_iter().flatten() {
+                add(format!("{key}/{inner}/{name}"), value.as_f64());
+            }
+        }
     }
     add("train/entropy_loss".into(), line["entropy"].as_f64().map(|entropy| -entropy));
     add("rollout/success_rate".into(), line["info"]["is_success"].as_f64());
+    add("eval/success_rate".into(), line["eval_info"]["is_success"].as_f64());
     let (wall_time, step) = (origin + line["seconds"].as_f64().unwrap_or(0.0), line["step"].as_u64().unwrap_or(0));
     record(&Event { wall_time, step, summary: Some(Summary { values }), ..Event::default() })
 }

@@ -18,6 +18,7 @@ pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const POLICY: &str = "policy.safetensors";
 pub(crate) const BEST: &str = "best.safetensors";
 pub(crate) const DISCARDED_BEST: &str = "discarded-best.safetensors";
+pub(crate) const SAVED: &str = "saved";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// In the checkpoints' folder.
 pub(crate) const REPLAY: &str = "replay";
@@ -48,7 +49,7 @@ impl Folder {
         self.file(name).exists()
     }
 
-    pub(crate) fn is_a_runs(&self) -> bool {
+    pub fn is_a_runs(&self) -> bool {
         self.has(LOCK) || [PLACEMENT, CONFIG, SUMMARY].into_iter().all(|name| self.has(name))
     }
 

@@ -16,11 +16,11 @@ mod series;
 mod summary;
 
 pub use self::checkpoint::{Checkpoint, Version};
-pub use self::claim::{Claim, claim};
+pub use self::claim::{Claim, claim, foresee};
 pub use self::files::{replace, retry};
 pub use self::folder::{Folder, Undo};
 pub use self::policies::{is_policy_name, open_policy, run_folder_of};
-pub use self::progress::Progress;
+pub use self::progress::{Level, Progress};
 pub use self::saver::Saver;
 pub use self::series::Series;
-pub use self::summary::{Contribution, GpuMode, Outcome, Placement, Status, Summary};
+pub use self::summary::{Contribution, GpuMode, Outcome, Placement, Scores, Status, Summary};

@@ -1,27 +1,28 @@
 //! The policy files of a run's folder, and opening whatever a user names as a policy.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use troupe_common::config::Config;
 use troupe_common::error::Refusal;
-use troupe_common::say;
-use troupe_policy::{Blueprint, Policy};
+use troupe_common::{refuse, say};
+use troupe_policy::{Blueprint, Policies};
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::files::{replace, retry};
-use crate::folder::{BEST, CHECKPOINTS, DISCARDED_BEST, Folder, POLICY};
+use crate::folder::{BEST, CHECKPOINTS, DISCARDED_BEST, Folder, POLICY, SAVED};
 
 /// Opens a policy file, a checkpoint or the policy in a run's folder, and says which file that was.
-pub fn open_policy(path: &Path, blueprints: &[Blueprint]) -> Result<(Policy, PathBuf), Refusal> {
+pub fn open_policy(path: &Path, blueprints: &[Blueprint]) -> Result<(Policies, PathBuf), Refusal> {
     let folder = Folder(path.into());
     let file = if path.is_dir() { folder.file(POLICY) } else { path.into() };
     let read = || match fs::read(&file) {
         Ok(bytes) if bytes.starts_with(checkpoint::MAGIC.as_bytes()) => {
-            Ok(Checkpoint::decode(bytes.into(), blueprints)?.policy)
+            Ok(Checkpoint::decode(bytes.into(), blueprints)?.policies)
         }
-        Ok(bytes) => Policy::from_bytes(&bytes, blueprints),
+        Ok(bytes) => Policies::from_bytes(&bytes, blueprints),
         Err(error) => {
             let fix = match checkpoint::files(&folder, "").first() {
                 Some((_, newest)) => format!("name the checkpoint {}", newest.display()),
@@ -44,7 +45,8 @@ pub fn is_policy_name(path: &Path) -> bool {
 pub fn run_folder_of(file: &Path, trained: &Config) -> Option<Folder> {
     let file = file.canonicalize().ok()?;
     let parent = file.parent()?;
-    let folder = Folder(if parent.ends_with(CHECKPOINTS) { parent.parent()? } else { parent }.into());
+    let folder =
+        Folder(if parent.ends_with(CHECKPOINTS) || parent.ends_with(SAVED) { parent.parent()? } else { parent }.into());
     let own = folder.config().ok().filter(|_| folder.is_a_runs())?;
     let is_code = |key: &str| {
         matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers")) || key.starts_with("network.encoder")
@@ -53,17 +55,49 @@ pub fn run_folder_of(file: &Path, trained: &Config) -> Option<Folder> {
 }
 
 impl Folder {
-    pub(crate) fn write_policy(&self, name: &str, policy: &Policy) -> Result<()> {
+    pub(crate) fn write_policy(&self, name: &str, policy: &Policies) -> Result<()> {
         replace(&self.file(name), &[&policy.to_bytes()?], true)
     }
 
-    pub fn write_best(&self, policy: &Policy) -> Result<()> {
+    pub fn write_best(&self, policy: &Policies) -> Result<()> {
         retry(|| self.write_policy(BEST, policy))
+    }
+
+    /// Keeps it for good.
+    pub fn write_saved(&self, step: u64, policy: &Policies) -> Result<()> {
+        retry(|| {
+            fs::create_dir_all(self.file(SAVED))
+                .with_context(|| format!("cannot make {}", self.file(SAVED).display()))?;
+            self.write_policy(&format!("{SAVED}/step-{step:012}.safetensors"), policy)
+        })
+    }
+
+    /// The policy that was saved by the update which reached this step.
+    pub fn saved_at(&self, step: u64) -> Result<PathBuf, Refusal> {
+        if !self.is_a_runs() {
+            refuse!(
+                "{self} is not a run's folder, so --at cannot pick from it\n  fix: name the folder, or leave --at out"
+            );
+        }
+        let saved = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            Some((name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?, entry.path()))
+        };
+        let all: BTreeMap<u64, PathBuf> =
+            fs::read_dir(self.file(SAVED)).into_iter().flatten().flatten().filter_map(saved).collect();
+        if let Some((_, file)) = all.range(step..step.saturating_add(self.config()?.batch_steps() as u64)).next() {
+            return Ok(file.clone());
+        }
+        let near = all.range(..step).next_back().into_iter().chain(all.range(step..).next());
+        match near.map(|(step, _)| step.to_string()).collect::<Vec<_>>().join(" or ").as_str() {
+            "" => refuse!("{self} has no saved policies\n  fix: train with --set save.every=STEPS, or leave --at out"),
+            near => refuse!("{self} has no policy saved at step {step}\n  fix: the nearest is at {near}"),
+        }
     }
 
     /// The best policy's, which may be newer than the checkpoint.
     pub fn best_score(&self, blueprints: &[Blueprint]) -> Option<f64> {
-        open_policy(&self.file(BEST), blueprints).ok()?.0.score
+        open_policy(&self.file(BEST), blueprints).ok()?.0.first().score
     }
 
     /// For a run that starts again from nothing.

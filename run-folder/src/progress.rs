@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use troupe_common::calls::Call;
 use troupe_common::trajectory::Episode;
 
+use crate::Scores;
+
 /// Episodes that returns are averaged over.
 const WINDOW: usize = 100;
 
@@ -24,6 +26,27 @@ pub struct Progress {
     pub actors: BTreeMap<String, u64>,
     #[serde(default)]
     pub calls: Vec<Call>,
+    #[serde(default)]
+    pub level: Option<Level>,
+    /// Those of them that come only now and then.
+    #[serde(default)]
+    pub scores: Scores,
+}
+
+/// Where a curriculum is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Level {
+    /// Among `curriculum.levels`.
+    pub position: usize,
+    /// That of the call which set it, among all of the run's.
+    pub call: usize,
+    /// By group, the steps that each environment has had on it.
+    pub steps: BTreeMap<usize, u64>,
+    /// Those that were played wholly on it.
+    pub episodes: u64,
+    /// The metric's name, and its value in the last of those.
+    pub metric: String,
+    pub values: VecDeque<f64>,
 }
 
 impl Progress {
@@ -39,6 +62,7 @@ impl Progress {
     }
 
     pub fn reaches(&self, target: f64) -> bool {
-        self.window.len() == WINDOW && self.mean(|episode| episode.score) >= Some(target)
+        let is_one_level = self.level.as_ref().is_none_or(|level| level.episodes >= WINDOW as u64);
+        is_one_level && self.window.len() == WINDOW && self.mean(|episode| episode.score) >= Some(target)
     }
 }

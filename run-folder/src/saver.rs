@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use troupe_common::config;
-use troupe_policy::Policy;
+use troupe_policy::Policies;
 
 use crate::files::{PAUSES, announce_retry, retry};
 use crate::folder::POLICY;
@@ -61,7 +61,7 @@ impl<'a> Saver<'a> {
     }
 
     /// For a run that has a whole policy, and no state to resume from.
-    pub fn save_policy_alone(&mut self, policy: &Policy) -> Result<()> {
+    pub fn save_policy_alone(&mut self, policy: &Policies) -> Result<()> {
         self.settle();
         retry(|| self.folder.write_policy(POLICY, policy))
     }

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use troupe_common::config::Precision;
+use troupe_common::config::{Config, Precision};
 use troupe_common::roles::{Member, Role};
+use troupe_common::say;
 
 use crate::Folder;
 use crate::lock::was_killed;
@@ -52,6 +53,8 @@ pub struct Summary {
     /// Chunks for a lease that their sender did not hold.
     pub dropped_chunks: u64,
     pub return_mean: Option<f64>,
+    #[serde(flatten)]
+    pub scores: Scores,
     pub device: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<GpuMode>,
@@ -64,6 +67,49 @@ pub struct Summary {
     pub waiting_for: Option<String>,
 }
 
+/// The latest of the figures that only some runs have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scores {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub success_rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool_score: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub random_score: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_return_mean: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_success_rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_out_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<usize>,
+}
+
+impl Scores {
+    /// Each that it has, in words.
+    pub fn phrases(&self) -> Vec<String> {
+        let share = |name, value: Option<f64>| value.map(|share| format!("{name} {:.0}%", 100.0 * share));
+        let number = |name, value: Option<f64>| value.map(|value| format!("{name} {}", say::number(value)));
+        let all = [
+            share("success", self.success_rate),
+            self.level.map(|level| format!("level {level}")),
+            share("against the pool", self.pool_score),
+            share("against random play", self.random_score),
+            number("evaluation", self.eval_return_mean.filter(|_| self.random_score.is_none())),
+            share("evaluation success", self.eval_success_rate),
+            number("held-out loss", self.held_out_loss),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    /// Whether the mean return of training episodes says nothing.
+    pub fn replace_return(&self) -> bool {
+        self.pool_score.or(self.held_out_loss).is_some()
+    }
+}
+
 /// How a learner on a GPU computes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuMode {
@@ -74,6 +120,15 @@ pub struct GpuMode {
 }
 
 impl Summary {
+    /// Whether its run would have nothing left to do under this config.
+    pub fn is_done(&self, config: &Config) -> bool {
+        match self.status {
+            Outcome::Finished => self.steps >= config.steps,
+            Outcome::Solved => config.stop_at_return.is_some_and(|target| self.return_mean >= Some(target)),
+            _ => false,
+        }
+    }
+
     /// For a run whose learner did not live to say so itself.
     pub fn record_failure(folder: &Folder, error: &anyhow::Error) -> Result<()> {
         let error = Some(format!("{error:#}"));

@@ -1,47 +1,92 @@
-//! The report as one page, with no script and nothing to fetch. maud escapes all that is put into it.
-
-use std::collections::BTreeSet;
+//! The report as one page, with no script and nothing to fetch, and as one figure. maud escapes all that is put into them.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use troupe_common::say;
 
-use super::chart::{Series, chart};
-use super::{Group, Point, Run};
+use super::chart::{SIZE, Series, Style, chart, text};
+use super::groups::Group;
+use super::runs::{Point, Run};
+use super::{Report, table};
 
-/// Okabe and Ito's, which colour-blind readers can tell apart.
-const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"];
+const BANDS: &str = "Lines are means over runs, and bands their 95% confidence intervals by Student's t.";
+const BY_STEP: (&str, fn(&Point) -> f64) = ("environment steps", |point| point.step);
+const BY_TIME: (&str, fn(&Point) -> f64) = ("seconds", |point| point.seconds);
+/// The height of a line of text in the figure.
+const LINE: usize = 18;
 
-pub fn score(group: &Group) -> String {
-    group.mean_and_deviation().map_or("unknown (no episode has ended)".into(), |(mean, deviation)| {
-        format!("{} ± {}", say::number(mean), say::number(deviation))
-    })
+impl Report<'_> {
+    /// A method looks the same on every task.
+    fn style(&self, group: &Group) -> Style {
+        let first = self.groups.iter().position(|own| own.method == group.method).unwrap_or(0);
+        Style(self.groups[..first].iter().map(|own| &own.method).collect::<std::collections::BTreeSet<_>>().len())
+    }
+
+    fn name(&self, group: &Group) -> Markup {
+        html! { svg.key viewBox="0 0 24 10" { (self.style(group).line("0,5 24,5", &group.name)) } (group.name) }
+    }
+
+    /// Scores on different environments do not belong on one axis.
+    fn of(&self, env: &str) -> Vec<&Group> {
+        self.groups.iter().filter(|group| group.env() == env).collect()
+    }
+
+    fn chart(
+        &self,
+        env: &str,
+        (metric, heading): (&str, &str),
+        (axis, x): (&str, fn(&Point) -> f64),
+    ) -> Option<Markup> {
+        let curve = |run: &Run| Some(run.curves.get(metric)?.iter().map(|point| (x(point), point.value)).collect());
+        let series = self.of(env).into_iter().map(|group| Series {
+            name: &group.name,
+            style: self.style(group),
+            curves: group.runs.iter().filter_map(curve).collect(),
+        });
+        chart(axis, heading, &series.collect::<Vec<_>>())
+    }
 }
 
-fn colour(position: usize) -> &'static str {
-    COLOURS[position % COLOURS.len()]
+/// The report's metric by step, in a panel for each environment.
+pub fn figure(report: &Report) -> Markup {
+    let envs = report.envs();
+    let across = envs.len().isqrt().max(envs.len().min(2));
+    let longest = report.groups.iter().map(|group| group.method.chars().count()).max().unwrap_or(0);
+    let width = SIZE[0].max(110 + 7 * longest);
+    let height = 2 * LINE + SIZE[1] + LINE * envs.iter().map(|env| report.of(env).len()).max().unwrap_or(0) + LINE / 2;
+    let whole = [across * width, envs.len().div_ceil(across) * height + 2 * LINE];
+    html! {
+        svg xmlns="http://www.w3.org/2000/svg" width=(whole[0]) height=(whole[1]) viewBox={ "0 0 " (whole[0]) " " (whole[1]) }
+            font-family="sans-serif" font-size="12" color="black" {
+            rect width=(whole[0]) height=(whole[1]) fill="white" {}
+            @for (position, env) in envs.iter().enumerate() {
+                g transform={ "translate(" (position % across * width) " " (position / across * height + 2 * LINE) ")" } {
+                    text x="70" y="-8" font-size="14" font-weight="bold" { (text(env)) }
+                    @if let Some(chart) = report.chart(env, report.columns[0], BY_STEP) { (chart) }
+                    @for (group, y) in report.of(env).into_iter().zip((SIZE[1] + LINE / 2..).step_by(LINE)) {
+                        (report.style(group).line(&format!("70,{y} 94,{y}"), &group.name))
+                        text x="100" y=(y + 4) {
+                            (text(&group.method)) " (" (say::count(group.values(report.metric()).len(), "run")) ")"
+                        }
+                    }
+                }
+            }
+            text x="70" y=(whole[1] - LINE / 2) fill="#555" font-size="11" { (BANDS) }
+        }
+    }
 }
 
-fn name(position: usize, group: &Group) -> Markup {
-    html! { span.key style={ "background:" (colour(position)) } {} (group.name) }
-}
-
-/// Returns of different environments do not belong on one axis.
-fn curves(groups: &[Group], env: &str) -> Markup {
-    let own = || groups.iter().enumerate().filter(|(_, group)| group.runs[0].config.env == env);
-    let series = |point: fn(&Point) -> Option<(f64, f64)>| -> Vec<Series> {
-        let curves =
-            |group: &Group| group.runs.iter().map(|run| run.points.iter().filter_map(point).collect()).collect();
-        own()
-            .map(|(position, group)| Series { name: &group.name, colour: colour(position), curves: curves(group) })
-            .collect()
-    };
+fn curves(report: &Report, env: &str) -> Markup {
+    let first = report.columns[0];
+    let others = report.columns[1..].iter().map(|&column| (column, BY_STEP));
     html! {
         h2 { (env) }
-        p { @for (position, group) in own() { span.legend { (name(position, group)) } " " } }
+        p { @for group in report.of(env) { span.legend { (report.name(group)) } " " } }
         div.charts {
-            (chart("Return by step", "environment steps", &series(|point| Some((point.step, point.return_mean?)))))
-            (chart("Return by time", "seconds", &series(|point| Some((point.seconds, point.return_mean?)))))
-            (chart("Evaluation by step", "environment steps", &series(|point| Some((point.step, point.eval_return_mean?)))))
+            @for (column, axis) in [(first, BY_STEP), (first, BY_TIME)].into_iter().chain(others) {
+                @if let Some(chart) = report.chart(env, column, axis) {
+                    svg viewBox={ "0 0 " (SIZE[0]) " " (SIZE[1]) } role="img" aria-label={ (column.1) " by " (axis.0) } { (chart) }
+                }
+            }
         }
     }
 }
@@ -67,8 +112,8 @@ fn details(run: &Run) -> Markup {
     }
 }
 
-pub fn render(groups: &[Group]) -> Markup {
-    let envs: BTreeSet<&str> = groups.iter().map(|group| group.runs[0].config.env.as_str()).collect();
+pub fn render(report: &Report) -> Markup {
+    let groups = report.groups;
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -81,24 +126,28 @@ pub fn render(groups: &[Group]) -> Markup {
             }
             body {
                 h1 { "troupe report" }
-                p { "A return is the mean of the last 100 training episodes. Runs that differ only in seed are a group, drawn as their mean, with a band of one standard deviation on each side." }
+                p { "Runs that differ only in seed are a group. A return is the mean of the last 100 training episodes. " (table::INTERVALS) " " (BANDS) }
                 table {
-                    tr { th { "group" } th { "runs" } th { "final return" } th { "best run" } }
-                    @for (position, group) in groups.iter().enumerate() {
-                        @let unfinished = group.runs.iter().filter(|run| run.is_unfinished()).count();
+                    tr { th { "group" } th { "runs" } @for (_, heading) in &report.columns { th { (heading) } } th { "highest run" } }
+                    @for group in groups {
                         tr {
-                            td { (name(position, group)) }
-                            td { (group.runs.len()) @if unfinished > 0 { span.unfinished { " (" (unfinished) " unfinished)" } } }
-                            td { (score(group)) }
-                            td { (group.best().map_or("", |run| &run.name)) }
+                            td { (report.name(group)) }
+                            td.unfinished[group.unfinished() > 0] { (table::runs_cell(group)) }
+                            @for (metric, _) in &report.columns { td.figure { (table::cell(group, metric)) } }
+                            td { (group.best(report.metric()).map_or("", |run| &run.name)) }
                         }
                     }
                 }
-                @for env in envs { (curves(groups, env)) }
+                @if !report.across_tasks.is_empty() {
+                    h2 { "Across tasks" }
+                    p { (table::ACROSS_TASKS) }
+                    table { @for (name, estimate) in &report.across_tasks { tr { td { (name) } td.figure { (estimate) } } } }
+                }
+                @for env in report.envs() { (curves(report, env)) }
                 @if groups.len() > 1 {
                     h2 { "Settings that differ" }
                     table {
-                        tr { th { "key" } @for (position, group) in groups.iter().enumerate() { th { (name(position, group)) } } }
+                        tr { th { "key" } @for group in groups { th { (report.name(group)) } } }
                         @for key in groups[0].settings.keys() {
                             tr { td { (key) } @for group in groups { td { (group.settings[key]) } } }
                         }
@@ -106,10 +155,8 @@ pub fn render(groups: &[Group]) -> Markup {
                 }
                 h2 { "Runs" }
                 table {
-                    tr { @for heading in ["", "run", "seed", "status", "return", "steps", "steps/s", "placement", "bottleneck"] { th { (heading) } } }
-                    @for (position, group) in groups.iter().enumerate() {
-                        @for run in &group.runs { tr { td { span.key style={ "background:" (colour(position)) } {} } (details(run)) } }
-                    }
+                    tr { @for heading in ["run", "seed", "status", "return", "steps", "steps/s", "placement", "bottleneck"] { th { (heading) } } }
+                    @for run in groups.iter().flat_map(|group| &group.runs) { tr { (details(run)) } }
                 }
             }
         }

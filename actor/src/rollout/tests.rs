@@ -3,10 +3,11 @@ use std::sync::Arc;
 use troupe_common::config::Config;
 use troupe_common::origin::Rules;
 use troupe_common::space::{Space, Spaces};
+use troupe_common::trajectory::Trajectory;
 use troupe_envs::{Env, Observation, Registered, Setup, Step, Supplies};
-use troupe_graph::{Later, Native};
+use troupe_graph::Native;
 use troupe_kernels::cpu::Cpu;
-use troupe_policy::{Network, Policy};
+use troupe_policy::{MakeEngine, Network, Scaling};
 
 use super::*;
 
@@ -40,32 +41,27 @@ impl Env for Counter {
 
 /// One rollout of each group, all held by one actor. `change` may edit the parameters.
 fn rollouts(settings: &str, groups: &[Range<usize>], length: u64, change: fn(&mut [f32])) -> Vec<Trajectory> {
-    let config = Config::from_toml(&format!("env = 'Counter'\n{settings}"), "").unwrap();
+    let config = Config::from_toml(&format!("env = 'Counter'\nrollout.length = {length}\n{settings}"), "").unwrap();
     let is_discrete = config.algo == Algorithm::Dqn;
     let supplies = Supplies {
         python: "unused".into(),
         registered: vec![Registered::new("Counter", move |_| Ok(Counter(0.0, is_discrete)))],
     };
     let mut environments = Environments::load(&config, &supplies, Setup::default(), Arc::default()).unwrap();
-    let hold = |envs: &Range<usize>| Held::new(1, Group::new(envs.start, vec![0; envs.len()], Vec::new()), Vec::new());
+    let hold = |envs: &Range<usize>| Held::new(1, envs.start, vec![0; envs.len()], Vec::new()).unwrap();
     let mut held: Vec<Held> = groups.iter().map(hold).collect();
     environments.open(&mut held.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
-    let network = Arc::new(Network::of(&config, None, environments.spaces().unwrap(), Rules::NEWEST, &[]).unwrap());
+    let lineup = environments.lineup().unwrap().clone();
+    let network = Arc::new(Network::of(&config, None, lineup.spaces(0), Rules::NEWEST, &[]).unwrap());
     let mut parameters = network.initial_parameters(0);
     change(&mut parameters);
-    let policy = Policy { parameters: Later::now(parameters), ..Policy::untrained(network, 0, false) };
-    let mut acting = policy.acting(&|plan, _| Ok(Box::new(Native::new(Cpu::new(1)?, plan)?))).unwrap();
-    collect(
-        &mut held.iter_mut().collect::<Vec<_>>(),
-        &mut environments,
-        &mut acting,
-        &config,
-        0..length,
-        &false.into(),
-    )
-    .unwrap();
+    let engine: MakeEngine = &|plan, _| Ok(Box::new(Native::new(Cpu::new(1)?, plan)?));
+    let mut players = Players::new(lineup, &[network], engine).unwrap();
+    players.newest[0].load(&parameters, Scaling::default()).unwrap();
+    collect(&mut held.iter_mut().collect::<Vec<_>>(), &mut environments, &mut players, &config, 0, &false.into())
+        .unwrap();
     held.iter_mut()
-        .map(|held| Trajectory { time: ActorTime::default(), ..held.finish(&environments).unwrap() })
+        .map(|held| Trajectory { time: ActorTime::default(), ..held.finish(&mut environments).unwrap() })
         .collect()
 }
 

@@ -19,7 +19,7 @@ pub(crate) use self::recipe::Recipe;
 use self::recipe::{Stage, WeightSet};
 use crate::replay::Replay;
 use crate::rewards::{RUNNING_RETURNS, RunningReturns};
-use crate::{Algorithm, Clock, Packer, Rollout};
+use crate::{Algorithm, Clock, Packer, Rollout, Slots};
 
 pub(crate) struct OffPolicy {
     config: Config,
@@ -42,6 +42,7 @@ impl OffPolicy {
         declare: fn(&mut Recipe) -> Result<()>,
         config: &Config,
         policy: Policy,
+        slots: Slots,
         make: MakeEngine,
     ) -> Result<Self> {
         let mut recipe = Recipe::new(config, &policy)?;
@@ -54,8 +55,8 @@ impl OffPolicy {
         Ok(Self {
             config: config.clone(),
             room: columns.reserve(&mut *engine, config.replay.batch)?,
-            replay: Replay::new(config, &policy.network),
-            running_returns: RunningReturns(vec![0.0; config.envs]),
+            replay: Replay::new(config, &policy.network, slots.count),
+            running_returns: RunningReturns(vec![0.0; slots.count]),
             gradient_steps: 0,
             policy,
             plan,
@@ -73,7 +74,7 @@ impl OffPolicy {
         let owed = |steps: u64| (steps.saturating_sub(start) as f64 * ratio) as u64;
         // A run that was resumed without its replay buffer fills it first.
         let is_ready = self.replay.len() > 0 && self.replay.steps() >= start.min(size);
-        let count = if is_ready { owed(at.steps + self.config.batch_steps() as u64) - owed(at.steps) } else { 0 };
+        let count = if is_ready { owed(at.steps_after) - owed(at.steps) } else { 0 };
         self.gradient_steps..self.gradient_steps + count
     }
 
@@ -165,7 +166,7 @@ impl Algorithm for OffPolicy {
         if self.config.algo == config::Algorithm::Dqn {
             metrics.add("epsilon", self.config.epsilon(at.steps));
         }
-        next.step = Some(at.steps + self.config.batch_steps() as u64);
+        next.step = Some(at.steps_after);
         self.gradient_steps = steps.end;
         self.policy = next;
         Ok(metrics)
@@ -193,7 +194,7 @@ impl Algorithm for OffPolicy {
 
     fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()> {
         self.gradient_steps = gradient_steps;
-        self.running_returns = RunningReturns(parts.floats(RUNNING_RETURNS, self.config.envs)?);
+        self.running_returns = RunningReturns(parts.floats(RUNNING_RETURNS, self.running_returns.0.len())?);
         for (name, parameters, vector) in
             self.saved().map(|(name, set, vector)| (name, set.parameters, vector)).collect::<Vec<_>>()
         {

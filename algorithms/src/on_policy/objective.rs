@@ -6,7 +6,8 @@ use troupe_policy::Distribution;
 
 /// Both methods are called once, when the run starts. Their formulas then run on every device.
 pub trait Objective {
-    fn estimate(&self, step: &Step) -> Estimate;
+    /// `None` if the loss needs no values.
+    fn estimate(&self, step: &Step) -> Option<Estimate>;
 
     fn loss(&self, sample: &Sample) -> Loss;
 }

@@ -74,7 +74,7 @@ struct Step {
     reward: f32,
 }
 
-/// An environment's latest steps, whose transitions are yet to be written, and where they have led.
+/// A slot's latest steps, whose transitions are yet to be written, and where they have led.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Unfinished {
     steps: VecDeque<Step>,
@@ -94,7 +94,7 @@ pub(crate) struct Replay {
     records: Log,
     frames: Vec<Log>,
     unfinished: Vec<Unfinished>,
-    /// Steps in which each environment has had a rollout or two.
+    /// Steps in which each slot has had a rollout or two.
     recent_steps: usize,
 }
 
@@ -143,7 +143,7 @@ impl<'a> Stored<'a> {
 }
 
 impl Replay {
-    pub fn new(config: &Config, network: &Network) -> Self {
+    pub fn new(config: &Config, network: &Network, slots: usize) -> Self {
         let fields = Fields::new(config, network);
         let stacks = network.inputs.stacks();
         let frames = |(image, stack): (usize, &Stack)| Log::new(format!("replay.frames.{image}"), stack.frame_len());
@@ -154,8 +154,8 @@ impl Replay {
             layout: network.inputs.without_frames(),
             records: Log::new("replay.records".into(), fields.floors.end),
             frames: stacks.iter().enumerate().map(frames).collect(),
-            unfinished: vec![Unfinished::default(); config.envs],
-            recent_steps: 2 * config.envs * (config.rollout.length + 1),
+            unfinished: vec![Unfinished::default(); slots],
+            recent_steps: 2 * slots * (config.rollout.length + 1),
             stacks,
             fields,
         }
@@ -193,8 +193,9 @@ impl Replay {
     /// Of the features that its steps start from.
     pub fn moments_of(&self, t: &Trajectory) -> Moments {
         let InputLayout { row_bytes, features: width, .. } = self.layout;
-        let mut features = vec![0.0; t.rewards.len() * width];
-        for (at, row) in features.chunks_exact_mut(width.max(1)).enumerate() {
+        let steps = || (0..t.rewards.len()).filter(|&at| t.has_step(at));
+        let mut features = vec![0.0; steps().count() * width];
+        for (at, row) in steps().zip(features.chunks_exact_mut(width.max(1))) {
             self.layout.encode(&t.observations[at * row_bytes..][..row_bytes], row);
         }
         Moments::of(&features, width)
@@ -281,9 +282,9 @@ impl Replay {
         self.frames.iter().enumerate().map(floor).collect()
     }
 
-    /// Transitions are written environment by environment, so their order does not depend on the groups.
-    pub fn add(&mut self, Rollout { envs, is_restarted, trajectory: t, .. }: &Rollout) {
-        let (steps, count) = (t.rewards.len(), envs.len());
+    /// Transitions are written slot by slot, so their order does not depend on the groups.
+    pub fn add(&mut self, Rollout { slots, is_restarted, trajectory: t, .. }: &Rollout) {
+        let (steps, count) = (t.rewards.len(), slots.len());
         let (action_width, mask_width) = (self.fields.action.len() / 4, self.fields.next_mask.len());
         let mask = |row: usize| {
             let (all, row) = if row < steps { (&t.masks, row) } else { (&t.end_masks, row - steps) };
@@ -293,13 +294,16 @@ impl Replay {
         let floors = self.floors();
         let sizes = t.frames.iter().zip(&self.stacks).map(|(own, stack)| own.pixels.len() / stack.frame_len());
         let mut known: Vec<_> = sizes.map(|frames| vec![None; frames]).collect();
-        for (first, env) in envs.clone().enumerate() {
-            let mut own = std::mem::take(&mut self.unfinished[env]);
-            if *is_restarted || !self.recognise(&own.view, t, first, &mut known) {
+        for (first, slot) in slots.clone().enumerate() {
+            let mut own = std::mem::take(&mut self.unfinished[slot]);
+            let rows = t.count(first, count);
+            // The observation that a slot's last step led to comes after any blanks.
+            let row = |step: usize| if step < rows { step * count + first } else { steps + first };
+            if *is_restarted || !self.recognise(&own.view, t, row(0), &mut known) {
                 self.write(&mut own, 0, false, &floors);
             }
-            own.view = self.view(t, first, &mut known);
-            for at in (first..steps).step_by(count) {
+            own.view = self.view(t, row(0), &mut known);
+            for (at, next) in (0..rows).map(|step| (row(step), row(step + 1))) {
                 let action = t.actions[at * action_width..][..action_width].to_vec();
                 own.steps.push_back(Step { view: own.view.clone(), action, reward: t.rewards[at] });
                 if t.ends(at) {
@@ -309,11 +313,11 @@ impl Replay {
                     }
                     self.write(&mut own, 0, t.terminated[at] != 0, &floors);
                 }
-                own.view = self.view(t, at + count, &mut known);
-                own.mask = mask(at + count);
+                own.view = self.view(t, next, &mut known);
+                own.mask = mask(next);
                 self.write(&mut own, self.n_step - 1, false, &floors);
             }
-            self.unfinished[env] = own;
+            self.unfinished[slot] = own;
         }
         self.forget();
     }

@@ -16,8 +16,8 @@ use super::Columns;
 pub(super) enum Each {
     Step,
     End,
-    /// The start of each environment's sequence.
-    Environment,
+    /// The start of each slot's sequence.
+    Slot,
     /// Of the image at this position.
     Frame(usize),
 }
@@ -54,14 +54,14 @@ pub(crate) fn bytes<T: Pod + Send>(values: Vec<T>) -> Bytes {
     Bytes::from_owner(Owned(values))
 }
 
-/// From `[step][environment][column]` to `[environment][step][column]`.
-pub(super) fn by_environment<T: Copy>(by_step: &[T], envs: usize, width: usize) -> Vec<T> {
+/// From `[step][slot][column]` to `[slot][step][column]`.
+pub(super) fn by_slot<T: Copy>(by_step: &[T], slots: usize, width: usize) -> Vec<T> {
     let mut rows = Vec::with_capacity(by_step.len());
-    for env in (0..envs).filter(|_| width > 0) {
-        let steps = by_step.chunks_exact(envs * width);
+    for slot in (0..slots).filter(|_| width > 0) {
+        let steps = by_step.chunks_exact(slots * width);
         match width {
-            1 => rows.extend(steps.map(|step| step[env])),
-            _ => steps.for_each(|step| rows.extend_from_slice(&step[env * width..][..width])),
+            1 => rows.extend(steps.map(|step| step[slot])),
+            _ => steps.for_each(|step| rows.extend_from_slice(&step[slot * width..][..width])),
         }
     }
     rows
@@ -94,25 +94,33 @@ impl Packing {
     fn pack(&self, t: &Trajectory) -> Result<Packed> {
         let Columns { observations, actions, log_probs, rewards, terminated, goes_on, states, .. } = &*self.columns;
         let steps = t.rewards.len();
-        let envs = steps / self.length;
+        let slots = steps / self.length;
         let row_bytes = self.layout.row_bytes;
         let (own, last) = t.observations.split_at(steps * row_bytes);
         let ends = [last, &t.cut_observations].concat();
         let places: Vec<usize> =
-            (0..envs).flat_map(|env| (0..self.length).map(move |step| step * envs + env)).collect();
+            (0..slots).flat_map(|slot| (0..self.length).map(move |step| step * slots + slot)).collect();
         let of_steps = self.features(steps, |row| &own[places[row] * row_bytes..][..row_bytes]);
-        let of_ends = self.features(envs + t.cuts(), |row| &ends[row * row_bytes..][..row_bytes]);
-        let moments = observations.normaliser.map(|_| Moments::of(&of_steps, self.layout.features));
+        let of_ends = self.features(slots + t.cuts(), |row| &ends[row * row_bytes..][..row_bytes]);
+        let width = self.layout.features;
+        let moments = observations.normaliser.map(|_| {
+            if t.counts.is_empty() {
+                return Moments::of(&of_steps, width);
+            }
+            let runs = of_steps.chunks_exact((self.length * width).max(1)).zip(&t.counts);
+            Moments::of(&runs.map(|(run, &count)| &run[..count as usize * width]).collect::<Vec<_>>().concat(), width)
+        });
+        let blanks_follow = |at: usize| at + slots < steps && !t.has_step(at + slots);
         let mut parts = vec![
             (observations.features, Each::Step, bytes(of_steps)),
             (observations.features, Each::End, bytes(of_ends)),
-            (observations.masks, Each::Step, bytes(by_environment(&t.masks, envs, observations.masks.width()))),
-            (*actions, Each::Step, bytes(by_environment(&t.actions, envs, actions.width()))),
-            (*log_probs, Each::Step, bytes(by_environment(&t.log_probs, envs, 1))),
-            (*rewards, Each::Step, bytes(by_environment(&t.rewards, envs, 1))),
-            (*terminated, Each::Step, bytes(by_environment(&t.terminated, envs, 1))),
-            (*goes_on, Each::Step, places.iter().map(|&at| u8::from(!t.ends(at))).collect()),
-            (*states, Each::Environment, bytes(t.first_states.clone())),
+            (observations.masks, Each::Step, bytes(by_slot(&t.masks, slots, observations.masks.width()))),
+            (*actions, Each::Step, bytes(by_slot(&t.actions, slots, actions.width()))),
+            (*log_probs, Each::Step, bytes(by_slot(&t.log_probs, slots, 1))),
+            (*rewards, Each::Step, bytes(by_slot(&t.rewards, slots, 1))),
+            (*terminated, Each::Step, bytes(by_slot(&t.terminated, slots, 1))),
+            (*goes_on, Each::Step, places.iter().map(|&at| u8::from(!t.ends(at) && !blanks_follow(at))).collect()),
+            (*states, Each::Slot, bytes(t.first_states.clone())),
             (*states, Each::End, bytes([&t.last_states[..], &t.cut_states].concat())),
         ];
         let images = observations.images.iter().zip(&t.frames).enumerate();

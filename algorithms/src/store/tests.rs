@@ -33,7 +33,7 @@ fn each_step_lies_in_its_environments_run_and_leads_to_its_own_next_observation(
     let spaces = Spaces::new(Space::Tuple { items: vec![image, Space::vector(&[0.0], &[1.0])] }, Space::discrete(2));
     let network = Arc::new(Network::new(&spaces, &config.network, Rules::NEWEST, &[])?);
     let mut plan = Plan::default();
-    let store = Store::new(&mut plan, &config, &Policy::untrained(network.clone(), 0, false));
+    let store = Store::new(&mut plan, &config, &Policy::untrained(network.clone(), 0, false), Slots::plain(&config));
     let mut engine = Native::new(Cpu::new(1)?, &plan)?;
 
     let groups = [(0..2, Some(1)), (2..3, None)].map(|(envs, cut)| {
@@ -43,13 +43,13 @@ fn each_step_lies_in_its_environments_run_and_leads_to_its_own_next_observation(
     });
     let scaling = &Scaling::default();
     let batch = groups.each_ref().map(|(envs, packed, trajectory)| Rollout {
-        envs: envs.clone(),
+        slots: envs.clone(),
         is_restarted: false,
         scaling,
         trajectory,
         packed,
     });
-    assert_eq!(store.fill(&mut engine, &batch)?, 4);
+    assert_eq!(store.fill(&mut engine, &batch)?.ends, 4);
 
     let read = |column, len| {
         let mut words = vec![0.0; len];

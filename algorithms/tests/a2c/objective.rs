@@ -7,8 +7,8 @@ use troupe_common::config::Train;
 pub struct A2c<'a>(pub &'a Train);
 
 impl Objective for A2c<'_> {
-    fn estimate(&self, step: &Step) -> Estimate {
-        gae(step, self.0.gamma, self.0.lambda)
+    fn estimate(&self, step: &Step) -> Option<Estimate> {
+        Some(gae(step, self.0.gamma, self.0.lambda))
     }
 
     fn loss(&self, sample: &Sample) -> Loss {

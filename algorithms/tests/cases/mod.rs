@@ -91,7 +91,16 @@ pub fn random(seed: u64) -> Trial {
     config.normalize.observations = rng.below(4) > 0;
     config.network.layer_norm =
         seed % 7 == 1 && config.network.memory_size > 2 && config.network.hidden.iter().all(|&own| own > 2);
-    Trial::new(&spaces(seed, rng), config, &on_cpu).unwrap()
+    let mut spaces = spaces(seed, rng);
+    if seed % 5 == 4 && !config.network.shared {
+        spaces.state = Some(Space::Tuple { items: vec![vector(size(rng)), Space::discrete(3)] });
+    }
+    config.train.warmup = if seed % 11 == 5 { 1 } else { 0 };
+    let mut trial = Trial::new(&spaces, config, &on_cpu).unwrap();
+    if seed % 4 == 1 {
+        trial.open_gaps();
+    }
+    trial
 }
 
 /// The same observations and networks, for a few gradient steps of SAC, TD3 or DQN.

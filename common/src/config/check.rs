@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use super::{Backend, Config, Lag, Memory, Network};
+use super::{Backend, Config, Critic, Curriculum, Lag, Memory, Network};
 use crate::error::Refusal;
-use crate::{limits, refuse};
+use crate::{limits, lineup, refuse};
 
 fn whole(key: &str, value: usize, low: usize, high: usize) -> Result<(), Refusal> {
     require(key, value, (low..=high).contains(&value), format_args!("from {low} to {high}"))
@@ -33,7 +33,80 @@ impl Network {
     }
 }
 
+impl Curriculum {
+    fn check(&self) -> Result<(), Refusal> {
+        let keys = [
+            ("call", self.call.is_some()),
+            ("levels", !self.levels.is_empty()),
+            ("threshold", self.threshold.is_some()),
+        ];
+        if let Some((key, _)) = keys.iter().find(|(_, is_set)| !is_set).filter(|_| keys.iter().any(|own| own.1)) {
+            refuse!(
+                "`curriculum.{key}` is not set\n  fix: a curriculum needs `call`, `levels` and `threshold`, as in \
+                 call = \"set_level\", levels = [1, 2, 3], threshold = 0.8"
+            );
+        }
+        let metric = &self.metric;
+        let is_named = metric.split_once('.').is_some_and(|(table, _)| matches!(table, "info" | "returns"));
+        if !is_named && !matches!(metric.as_str(), "return_mean" | "length_mean" | "pool_score") {
+            refuse!(
+                "`curriculum.metric` is `{metric}`, which is no figure of a training episode\n  \
+                 fix: use return_mean, length_mean, pool_score, returns.POLICY, or a key of `info` as in info.{metric}"
+            );
+        }
+        self.threshold.map_or(Ok(()), |own| require("curriculum.threshold", own, own.is_finite(), "that is finite"))?;
+        whole("curriculum.episodes", self.episodes, 1, limits::EPISODES)
+    }
+}
+
 impl Config {
+    fn check_agents(&self) -> Result<(), Refusal> {
+        let Self { algo, network, self_play, .. } = self;
+        for (name, patterns) in &self.policies {
+            if name.is_empty() || !name.chars().all(lineup::is_plain) || patterns.is_empty() {
+                refuse!(
+                    "`policies.{name}` cannot be used\n  fix: name a policy with letters, digits, _ and -, and list \
+                     its agents, as in team = [\"agent_*\"]"
+                );
+            }
+        }
+        let conflicts = [
+            (algo.replays() || self.clones(), format!("--algo {algo}"), "--algo ppo, appo or impala"),
+            (network.shared, "network.shared = true".into(), "network.shared = false"),
+            (network.custom.is_some(), "`network.custom`".into(), "the built-in network"),
+        ];
+        if let Some((_, what, fix)) = conflicts.iter().find(|own| own.0 && network.critic == Critic::State) {
+            refuse!("network.critic = state does not go with {what}\n  fix: use {fix}, or network.critic = own");
+        }
+        whole("self_play.pool", self_play.pool, 0, limits::POOL)?;
+        whole("self_play.every", self_play.every as usize, 1, 1 << 53)?;
+        require("self_play.share", self_play.share, (0.0..=1.0).contains(&self_play.share), "from 0 to 1")
+    }
+
+    fn check_cloning(&self) -> Result<(), Refusal> {
+        match (self.clones(), self.data.is_empty()) {
+            (true, true) => {
+                refuse!("--algo bc has no demonstrations\n  fix: add --data FILE.npz, or a Minari ID or folder")
+            }
+            (false, false) => {
+                refuse!("{} does not learn from `data`\n  fix: use --algo bc, or leave --data out", self.algo)
+            }
+            _ => {}
+        }
+        if self.clones() && (self.curriculum.call.is_some() || self.stop_at_return.is_some()) {
+            refuse!(
+                "--algo bc plays no training episodes, so it has no curriculum and no `stop_at_return`\n  fix: leave them out"
+            );
+        }
+        if !self.has_env() && self.eval.every > 0 {
+            refuse!("`eval.every` needs an environment\n  fix: name one with --env");
+        }
+        if self.train.warmup > 0 && self.network.custom.is_some() {
+            refuse!("`train.warmup` cannot tell a custom network's critic from its policy\n  fix: set it to 0");
+        }
+        Ok(())
+    }
+
     fn check_replay(&self) -> Result<(), Refusal> {
         let Self { algo, replay, explore, .. } = self;
         if self.network.memory != Memory::None {
@@ -98,6 +171,9 @@ impl Config {
         if self.algo.replays() {
             self.check_replay()?;
         }
+        self.check_agents()?;
+        self.check_cloning()?;
+        self.curriculum.check()?;
         whole("train.epochs", train.epochs, 1, 10_000)?;
         let most = self.batch_steps();
         require(
@@ -135,9 +211,8 @@ impl Config {
         for (key, span) in [("timeout.actor", self.timeout.actor), ("timeout.learner", self.timeout.learner)] {
             require(key, span, span.0.as_secs() >= 1, "of 1s or more")?;
         }
-        if let Some(wrapper) =
-            self.wrappers.iter().find(|wrapper| !wrapper.get("name").is_some_and(toml::Value::is_str))
-        {
+        let mut wrappers = self.wrappers.iter().chain(self.eval.wrappers.iter().flatten());
+        if let Some(wrapper) = wrappers.find(|wrapper| !wrapper.get("name").is_some_and(toml::Value::is_str)) {
             refuse!(
                 "the wrapper {} has no name\n  fix: write it as {{ name = \"gymnasium.wrappers:TimeLimit\", max_episode_steps = 100 }}",
                 toml::Value::from(wrapper.clone())

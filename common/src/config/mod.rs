@@ -5,19 +5,25 @@ pub mod literal;
 mod notices;
 mod presets;
 mod resolve;
+mod text;
 mod unknown;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::notices::Circumstances;
 pub use self::resolve::Settings;
-pub use self::values::{GpuMemory, Lag, Span};
+pub use self::values::{GpuMemory, Lag, Span, count};
 use self::values::{automatic, optional};
+use crate::calls::Call;
 use crate::roles::DeviceSpec;
 use crate::trajectory::Groups;
+
+/// The `env` of a run that clones with no environment.
+const NO_ENV: &str = "none";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
@@ -39,15 +45,23 @@ pub struct Config {
     pub init_from: Option<PathBuf>,
     #[serde(with = "automatic")]
     pub out: Option<PathBuf>,
+    /// Demonstrations.
+    pub data: Vec<String>,
     pub wrappers: Vec<toml::Table>,
     pub env_args: toml::Table,
+    /// Each one's patterns of agents' names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub policies: BTreeMap<String, Vec<String>>,
     pub rollout: Rollout,
     pub network: Network,
     pub train: Train,
     pub replay: Replay,
     pub explore: Explore,
+    pub self_play: SelfPlay,
+    pub curriculum: Curriculum,
     pub normalize: Normalize,
     pub checkpoint: Checkpoint,
+    pub save: Save,
     pub eval: Eval,
     pub log: Log,
     pub timeout: Timeout,
@@ -86,6 +100,7 @@ pub enum Algorithm {
     Sac,
     Td3,
     Dqn,
+    Bc,
 }
 
 impl Algorithm {
@@ -123,11 +138,42 @@ pub struct Explore {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SelfPlay {
+    /// Earlier versions kept, or 0 for no self-play.
+    pub pool: usize,
+    /// Steps between them.
+    pub every: u64,
+    /// Of the games, those against one of them.
+    pub share: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Curriculum {
+    #[serde(with = "optional")]
+    pub call: Option<String>,
+    pub levels: Vec<toml::Value>,
+    pub metric: String,
+    #[serde(with = "optional")]
+    pub threshold: Option<f64>,
+    /// That the metric is the mean of.
+    pub episodes: usize,
+}
+
+impl Curriculum {
+    /// The call that sets the level at this position, if there is such a one.
+    pub fn call(&self, level: usize, version: u64) -> Option<Call> {
+        let arguments = format!(r#"{{"arguments":[{}],"keywords":{{}}}}"#, literal::to_json(self.levels.get(level)?));
+        Some(Call { version, method: self.call.clone()?, arguments })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     pub length: usize,
     #[serde(with = "automatic")]
     pub group: Option<usize>,
     pub isolate: bool,
+    pub vector: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -137,6 +183,8 @@ pub struct Network {
     pub shared: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub layer_norm: bool,
+    #[serde(default, skip_serializing_if = "Critic::is_own")]
+    pub critic: Critic,
     pub memory: Memory,
     pub memory_size: usize,
     pub log_std_init: f64,
@@ -152,6 +200,22 @@ pub struct Network {
     pub encoder: Option<String>,
     #[serde(default, skip_serializing_if = "toml::Table::is_empty")]
     pub encoder_args: toml::Table,
+}
+
+/// What the value is estimated from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Critic {
+    #[default]
+    Own,
+    /// The environment's `state()`, beside the agent's own observation.
+    State,
+}
+
+impl Critic {
+    fn is_own(&self) -> bool {
+        *self == Self::Own
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -198,6 +262,8 @@ pub struct Train {
     pub value_clip: Option<f64>,
     #[serde(with = "optional")]
     pub reward_clip: Option<f64>,
+    /// Steps in which only the critic learns. The learning rate then rises from 0 over as many again.
+    pub warmup: u64,
     pub tau: f64,
     pub target_every: u64,
     pub backend: Backend,
@@ -256,17 +322,30 @@ pub struct Checkpoint {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Save {
+    /// Steps between policies that are kept for good, or 0 for none.
+    pub every: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Eval {
     /// Steps, or 0 for never.
     pub every: u64,
     pub episodes: usize,
     pub max_steps: u64,
+    /// With `None`, training's.
+    #[serde(with = "optional")]
+    pub env_args: Option<toml::Table>,
+    #[serde(with = "optional")]
+    pub wrappers: Option<Vec<toml::Table>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Log {
     /// Steps between lines, or 0 to thin them by the clock.
     pub every: u64,
+    /// Patterns of the keys of `info` that are summed over each episode.
+    pub sum: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -280,10 +359,43 @@ pub struct Timeout {
 impl Config {
     /// The default size depends on `envs` alone, so that results do not depend on the actors.
     pub fn groups(&self) -> Groups {
-        // An encoder runs on one group at a time, and each call costs much whatever its size.
-        let least = if self.network.encoder.is_some() { self.envs.div_ceil(4).min(16) } else { 1 };
+        if self.clones() {
+            // Its one environment only shows the spaces.
+            return Groups { envs: self.has_env().into(), size: 1 };
+        }
+        // A vector environment or an encoder takes one group at a time, and each call costs much whatever its size.
+        let least = match (self.rollout.vector, &self.network.encoder) {
+            (true, _) => self.envs.div_ceil(self.envs.div_ceil(16).min(4)),
+            (_, Some(_)) => self.envs.div_ceil(4).min(16),
+            _ => 1,
+        };
         let size = self.rollout.group.unwrap_or(self.envs.div_ceil(16).max(least));
         Groups { envs: self.envs, size: size.min(self.envs) }
+    }
+
+    /// Whether it learns from demonstrations.
+    pub fn clones(&self) -> bool {
+        self.algo == Algorithm::Bc
+    }
+
+    pub fn has_env(&self) -> bool {
+        !(self.clones() && self.env == NO_ENV)
+    }
+
+    /// With evaluation's own arguments and wrappers in place of training's, if it has any.
+    pub fn for_evaluation(&self) -> Option<Self> {
+        let Eval { env_args, wrappers, .. } = self.eval.clone();
+        (env_args.is_some() || wrappers.is_some()).then(|| Self {
+            env_args: env_args.unwrap_or(self.env_args.clone()),
+            wrappers: wrappers.unwrap_or(self.wrappers.clone()),
+            ..self.clone()
+        })
+    }
+
+    /// A curriculum's evaluations are on its last level, unless they have an environment of their own.
+    pub fn evaluation_call(&self) -> Option<Call> {
+        let last = self.curriculum.levels.len().checked_sub(1).filter(|_| self.for_evaluation().is_none())?;
+        self.curriculum.call(last, 0)
     }
 
     pub fn learns_by_torch(&self) -> bool {
@@ -302,7 +414,7 @@ impl Config {
         if self.is_warming_up(step) { 1.0 } else { start + (end - start) * done }
     }
 
-    /// Environment steps in one update.
+    /// Environment steps in one update, but for those in which a vector environment only resets.
     pub fn batch_steps(&self) -> usize {
         self.envs * self.rollout.length
     }

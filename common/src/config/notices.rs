@@ -21,6 +21,23 @@ const ON_POLICY: [&str; 12] = [
     "normalize.advantages",
 ];
 
+const FOR_REWARDS: [&str; 14] = [
+    "lag",
+    "rollout.group",
+    "train.gamma",
+    "train.lambda",
+    "train.clip",
+    "train.clip_schedule",
+    "train.entropy",
+    "train.value_coef",
+    "train.target_kl",
+    "train.value_clip",
+    "train.reward_clip",
+    "train.warmup",
+    "normalize.rewards",
+    "normalize.advantages",
+];
+
 /// What is known of a run once its environment has been made.
 pub struct Circumstances {
     pub has_images: bool,
@@ -43,18 +60,45 @@ impl Settings {
                 ));
             }
         }
-        if let Some(value @ Value::String(text)) = self.get("eval.every")
-            && let Some(steps) = values::count(value).filter(|_| text.ends_with('m'))
-        {
-            notices.push(format!("`eval.every` = {value} is read as {steps} steps, not as minutes"));
+        for key in ["eval.every", "save.every", "log.every", "self_play.every"] {
+            if let Some(value @ Value::String(text)) = self.get(key)
+                && let Some(steps) = values::count(value).filter(|_| text.ends_with('m'))
+            {
+                notices.push(format!("`{key}` = {value} is read as {steps} steps, not as minutes"));
+            }
         }
         notices
     }
 }
 
 impl Config {
+    /// Where the settings, taken together, will not do what they seem to.
+    pub fn warnings(&self) -> Vec<String> {
+        let steps = self.updates() * self.batch_steps() as u64;
+        let is_lacking = |name: &&String| self.eval.env_args.as_ref().is_some_and(|own| !own.contains_key(*name));
+        let lacking: Vec<String> = self.env_args.keys().filter(is_lacking).cloned().collect();
+        let cases = [
+            (self.eval.every > steps, "eval.every is more than the run's steps, so there will be no evaluation".into()),
+            (self.save.every > steps, "save.every is more than the run's steps, so saved/ will stay empty".into()),
+            (
+                self.train.warmup >= steps && !self.algo.replays() && !self.clones(),
+                "train.warmup is as large as the run's steps, so only the critic will learn".into(),
+            ),
+            (
+                self.self_play.pool > 0 && self.stop_at_return.is_some(),
+                "`stop_at_return` is held to the mean over all agents, which is always 0 in a zero-sum game".into(),
+            ),
+            (
+                !lacking.is_empty(),
+                format!("`eval.env_args` replaces `env_args` whole, so evaluation does not get {}", lacking.join(", ")),
+            ),
+        ];
+        let own = cases.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text);
+        own.chain(self.replay_warnings().into_iter().map(String::from)).collect()
+    }
+
     /// Where the replay buffer's settings leave nothing to learn from.
-    pub fn replay_warnings(&self) -> Vec<&'static str> {
+    fn replay_warnings(&self) -> Vec<&'static str> {
         let replay = &self.replay;
         let learning_steps = (self.updates() * self.batch_steps() as u64).saturating_sub(replay.start);
         let cases = [
@@ -77,15 +121,12 @@ impl Config {
 
     /// A notice for each setting that differs from the preset's, and has no effect on this run.
     pub fn unused(&self, run: &Circumstances) -> Vec<String> {
-        let (settings, mut bare) = (self.settings(), Settings::default());
+        let settings = self.settings();
         // A preset's count of minibatches is cut to fit a small batch, so the batch's size counts too.
-        for key in ["env", "preset", "algo", "envs", "rollout.length"] {
-            bare.set(key, settings.get(key).expect("a config has every key").clone());
-        }
-        let usual = bare.resolve().map(|usual| usual.settings()).unwrap_or_default();
+        let usual = self.settings_from(&["env", "preset", "algo", "data", "envs", "rollout.length"]);
         let custom = self.network.custom.is_some();
         let replays = self.algo.replays();
-        let cases: [(&[&str], bool, &str); 18] = [
+        let cases: [(&[&str], bool, &str); 23] = [
             (
                 &["network.channels", "network.convolutions"],
                 !run.has_images
@@ -122,6 +163,15 @@ impl Config {
             (&["explore.noise"], self.algo != Algorithm::Td3, "only TD3 adds action noise"),
             (&["train.entropy"], self.algo == Algorithm::Sac, "SAC always learns its temperature"),
             (&ON_POLICY, replays, "it is for PPO, APPO and IMPALA"),
+            (&["train.warmup"], replays, "it is for PPO, APPO and IMPALA"),
+            (&FOR_REWARDS, self.clones(), "behaviour cloning reads no rewards, and has no actors"),
+            (&["self_play.every", "self_play.share"], self.self_play.pool == 0, "`self_play.pool` is 0"),
+            (
+                &["curriculum.metric", "curriculum.episodes"],
+                self.curriculum.call.is_none(),
+                "there is no `curriculum.call`",
+            ),
+            (&["log.sum"], !run.is_python, "the environment is not a Python one"),
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
             (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
             (&["train.gpu_memory", "train.precision", "train.graphs"], !run.is_on_gpu, "the learner is on the CPU"),

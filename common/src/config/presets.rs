@@ -19,7 +19,10 @@ fn matches(pattern: &str, id: &str) -> bool {
 
 /// The preset that the user named or, for `auto`, the one whose patterns match the environment.
 pub(super) fn name(named: &str, env: &str) -> Result<&'static str, Refusal> {
-    let id = env.rsplit(':').next().unwrap_or(env);
+    let (source, id) = env.rsplit_once(':').unwrap_or(("", env));
+    // PettingZoo's games are modules, which all have these functions.
+    let is_game = matches!(id, "env" | "raw_env" | "parallel_env");
+    let id = if is_game { source.rsplit('.').next().unwrap_or(source) } else { id };
     let fits = |(name, preset): &(&String, &Value)| match named {
         "auto" => {
             let mut patterns = preset["matches"].as_array().into_iter().flatten().filter_map(Value::as_str);

@@ -7,18 +7,19 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::presets::{self, PRESETS};
-use super::{Algorithm, Backend, Config, Train, literal, unknown, values};
+use super::{Algorithm, Config, NO_ENV, literal, unknown, values};
 use crate::error::Refusal;
 use crate::refuse;
 
-const ENV_ARGS: &str = "env_args";
+pub(super) const ENV_ARGS: &str = "env_args";
 /// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
 const INSIDE: &str = "env_args..";
 /// Keys whose values are words from a list, which users may type in any case.
-const WORDS: [&str; 9] = [
+const WORDS: [&str; 10] = [
     "algo",
     "preset",
     "network.activation",
+    "network.critic",
     "network.memory",
     "network.channels",
     "train.lr_schedule",
@@ -26,15 +27,20 @@ const WORDS: [&str; 9] = [
     "train.backend",
     "train.precision",
 ];
-/// Keys that the first release would refuse, and that matter only to the learner.
-const LEARNERS_OWN: [&str; 3] = ["train.precision", "train.graphs", "log.every"];
-/// Keys and tables that it would refuse too, and that matter only with a replay buffer.
-const OFF_POLICY: [&str; 4] = ["replay", "explore", "train.tau", "train.target_every"];
-/// The tables of a preset that apply with some algorithms.
-const ALGORITHMS: [&str; 6] = ["appo", "impala", "off_policy", "sac", "td3", "dqn"];
-const ENCODER_ARGS: &str = "network.encoder_args";
+/// The tables of a preset that apply only to some runs.
+const SPECIAL: [&str; 8] = ["single", "appo", "impala", "off_policy", "sac", "td3", "dqn", "bc"];
+/// Keys whose values are keyword arguments.
+const ARGUMENTS: [&str; 2] = ["network.encoder_args", "eval.env_args"];
+/// Evaluations of a run with self-play, and the games in each, unless the user says.
+const SELF_PLAY_EVALUATIONS: u64 = 20;
+const SELF_PLAY_GAMES: usize = 100;
 
-static DEFAULTS: LazyLock<Settings> =
+/// Whether it is in a table whose keys are the user's own.
+pub(super) fn is_free(key: &str) -> bool {
+    key.split_once('.').is_some_and(|(table, _)| matches!(table, ENV_ARGS | "policies"))
+}
+
+pub(super) static DEFAULTS: LazyLock<Settings> =
     LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
 
 /// Settings by their dotted keys, such as `train.lr`, not yet checked.
@@ -50,7 +56,7 @@ impl Settings {
         }
     }
 
-    fn from_table(table: Table) -> Self {
+    pub(super) fn from_table(table: Table) -> Self {
         let mut settings = Self::default();
         for (key, value) in table {
             settings.set(&key, value);
@@ -70,13 +76,16 @@ impl Settings {
 
     /// Sets a key as it was typed on a command line. `env_args.config.size` is an entry of the argument `config`.
     pub fn set_typed(&mut self, key: &str, text: &str) {
-        if let Some(name) = key.strip_prefix(ENCODER_ARGS).and_then(|rest| rest.strip_prefix('.')) {
-            let mut all = self.get(ENCODER_ARGS).and_then(Value::as_table).cloned().unwrap_or_default();
+        let inside = |table: &'static str| Some((table, key.strip_prefix(table)?.strip_prefix('.')?));
+        if let Some((table, name)) = ARGUMENTS.into_iter().find_map(inside) {
+            let mut all = self.get(table).and_then(Value::as_table).cloned().unwrap_or_default();
             all.insert(name.into(), literal::argument(text));
-            return self.set(ENCODER_ARGS, all.into());
+            return self.set(table, all.into());
         }
         match key.split_once('.') {
-            _ if key == ENCODER_ARGS => self.set(key, literal::argument(text)),
+            _ if ARGUMENTS.contains(&key) || matches!(key, "eval.wrappers" | "curriculum.levels") => {
+                self.set(key, literal::argument(text))
+            }
             Some((ENV_ARGS, path)) if path.contains('.') => {
                 self.set(&format!("{INSIDE}{path}"), literal::argument(text))
             }
@@ -105,6 +114,10 @@ impl Settings {
 
     pub fn remove(&mut self, key: &str) -> Option<Value> {
         self.0.remove(key)
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.0.retain(|key, _| is_kept(key));
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> + Clone {
@@ -137,20 +150,27 @@ impl Settings {
 
     /// The config of a run with these settings over the defaults and the environment's preset.
     pub fn resolve(&self) -> Result<Config, Refusal> {
-        let user = self.tidied()?;
+        let mut user = self.tidied()?;
+        if user.text("algo") == Some("bc") && !user.has("env") {
+            user.set("env", NO_ENV.into());
+        }
+        if user.text("env").is_some_and(|env| env.starts_with("envpool:")) && !user.has("rollout.vector") {
+            user.set("rollout.vector", true.into());
+        }
         let chosen = |key| user.text(key).or(DEFAULTS.text(key)).unwrap_or_default();
         let (name, algorithm) = (presets::name(chosen("preset"), chosen("env"))?, chosen("algo"));
         let mut all = DEFAULTS.clone();
         let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
         for preset in presets {
             let mut common = preset.clone();
-            common.retain(|key, _| key != "matches" && !ALGORITHMS.contains(&key));
+            common.retain(|key, _| key != "matches" && !SPECIAL.contains(&key));
             all = all.overlay(&Self::from_table(common));
         }
         let family =
             Algorithm::deserialize(Value::from(algorithm)).is_ok_and(Algorithm::replays).then_some("off_policy");
+        let single = (user.get("rollout.vector") != Some(&true.into())).then_some("single");
         let specials =
-            presets.iter().flat_map(|preset| family.into_iter().chain([algorithm]).map(|name| preset.get(name)));
+            presets.iter().flat_map(|preset| [single, family, Some(algorithm)].map(|name| preset.get(name?)));
         for special in specials.flatten().filter_map(Value::as_table) {
             all = all.overlay(&Self::from_table(special.clone()));
         }
@@ -159,6 +179,12 @@ impl Settings {
         let mut config = all.typed()?;
         if !user.0.contains_key("train.minibatches") {
             config.train.minibatches = config.train.minibatches.min(config.envs.saturating_mul(config.rollout.length));
+        }
+        if config.self_play.pool > 0 && !user.has("eval.every") {
+            config.eval.every = config.steps.div_ceil(SELF_PLAY_EVALUATIONS);
+        }
+        if config.self_play.pool > 0 && !user.has("eval.episodes") {
+            config.eval.episodes = SELF_PLAY_GAMES;
         }
         config.check()?;
         config.rollout.group = Some(config.groups().size);
@@ -174,7 +200,8 @@ impl Settings {
                     refuse!("`{key}` is too large\n  fix: type a whole number of at most {}, in digits", i64::MAX)
                 }
                 Some(default) => tidy_value(key, value, default),
-                None if key.split_once('.').is_some_and(|(table, _)| table == ENV_ARGS) => value.clone(),
+                None if key.starts_with("policies.") && !value.is_array() => vec![value.clone()].into(),
+                None if is_free(key) => value.clone(),
                 None => return Err(unknown::refusal(key, DEFAULTS.keys())),
             };
             tidy.0.insert(key.clone(), value);
@@ -221,6 +248,7 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
     let tidy = match (default, value) {
         (_, Value::String(word)) if WORDS.contains(&key) => Some(word.trim().to_lowercase().into()),
         (_, Value::String(id)) if key == "env" => Some(id.trim().into()),
+        (_, Value::Table(_)) if key == "eval.wrappers" => Some(vec![value.clone()].into()),
         (Value::Integer(_), _) => values::count(value).map(Value::from),
         (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
         (Value::Boolean(_), Value::String(text)) => text.trim().to_lowercase().parse::<bool>().ok().map(Value::from),
@@ -231,67 +259,6 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
         _ => None,
     };
     tidy.unwrap_or_else(|| value.clone())
-}
-
-impl Config {
-    /// Reads what [`Config::to_toml`] wrote.
-    pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
-        Settings::parse(text, origin)?.resolve()
-    }
-
-    fn to_toml_without(&self, is_left_out: impl Fn(&str, &Value) -> bool) -> String {
-        let mut all = Table::try_from(self).expect("a config is made from TOML values");
-        for (table, own) in all.iter_mut().filter_map(|(table, own)| Some((table.as_str(), own.as_table_mut()?))) {
-            own.retain(|name, value| {
-                let key = format!("{table}.{name}");
-                let is_idle = !self.algo.replays() && OFF_POLICY.iter().any(|own| [table, &key].contains(own));
-                !(is_idle || LEARNERS_OWN.contains(&key.as_str()) && is_left_out(&key, value))
-            });
-        }
-        all.retain(|key, table| key == ENV_ARGS || table.as_table().is_none_or(|table| !table.is_empty()));
-        all.to_string()
-    }
-
-    /// For a policy file. The first release can read it, unless the run sets a later key.
-    pub fn to_stored_toml(&self) -> String {
-        self.to_toml_without(|key, value| DEFAULTS.get(key) == Some(value))
-    }
-
-    pub fn to_toml_for_actors(&self) -> String {
-        let train = Train { backend: Backend::Native, ..self.train.clone() };
-        Self { train, ..self.clone() }.to_toml_without(|_, _| true)
-    }
-
-    /// Reads a learner's config, less the keys of later releases. A learner turns away an actor that would need them.
-    pub fn from_learner(text: &str) -> Result<Self, Refusal> {
-        let mut settings = Settings::parse(text, "the learner's config")?;
-        settings.0.retain(|key, _| DEFAULTS.has(key) || key.starts_with("env_args."));
-        settings.set("preset", "none".into());
-        settings.resolve()
-    }
-
-    /// Whether some argument is a tuple, `None` or the like.
-    pub fn has_python_values(&self) -> bool {
-        self.wrappers.iter().chain([&self.env_args]).flat_map(Table::values).any(literal::has_python)
-    }
-
-    /// Every setting, such that resolving them gives this config again.
-    pub fn settings(&self) -> Settings {
-        Settings::from_table(Table::try_from(self).expect("a config is made from TOML values"))
-    }
-
-    /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`. `code` is left out.
-    pub fn differences(&self, other: &Self) -> Vec<(String, String)> {
-        let (old, new) = (self.settings(), other.settings());
-        let keys: std::collections::BTreeSet<&String> = old.0.keys().chain(new.0.keys()).collect();
-
-        keys.into_iter()
-            .filter(|key| !key.starts_with("code."))
-            .map(|key| (key, old.show(key), new.show(key)))
-            .filter(|(_, old, new)| old != new)
-            .map(|(key, old, new)| (key.clone(), format!("{key}: {old} → {new}")))
-            .collect()
-    }
 }
 
 #[cfg(test)]
@@ -318,7 +285,7 @@ mod tests {
     fn presets_set_only_known_keys() {
         for preset in PRESETS.values() {
             let mut table = preset.as_table().unwrap().clone();
-            let special = ALGORITHMS.map(|algorithm| table.remove(algorithm));
+            let special = SPECIAL.map(|algorithm| table.remove(algorithm));
             table.remove("matches");
             for table in special.into_iter().flatten().chain([table.into()]) {
                 Settings::from_table(table.try_into().unwrap()).tidied().unwrap();
@@ -332,6 +299,9 @@ mod tests {
         assert_eq!((config.preset.as_str(), config.train.lr), ("pendulum", 0.5));
         for id in ["ALE/Pong-v5", "PongNoFrameskip-v4", "ale_py:Breakout-v4"] {
             assert_eq!(resolve(&format!("env = '{id}'")).unwrap().preset, "atari");
+        }
+        for id in ["classic/tictactoe-v3", "pettingzoo.classic.tictactoe_v3:env"] {
+            assert_eq!(resolve(&format!("env = '{id}'")).unwrap().preset, "tictactoe");
         }
         assert_eq!(resolve("env = 'mine.py:Maze'").unwrap().preset, "none");
     }
@@ -354,7 +324,13 @@ mod tests {
             ("lr = 0.1", "`train.lr`?"),
             ("train.seed = 1", "`seed`?"),
             ("train = 3", "is a table"),
-            ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`"),
+            ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`, `bc`"),
+            ("algo = 'bc'", "--data"),
+            ("data = 'x.npz'", "--algo bc"),
+            ("policies.'a b' = '*'", "letters"),
+            ("network = { critic = 'state', shared = true }", "network.shared"),
+            ("curriculum.levels = [1, 2]", "`curriculum.call`"),
+            ("curriculum = { call = 'f', levels = [1], threshold = 1, metric = 'is_success' }", "info.is_success"),
             ("algo = 'dqn'\nnetwork.memory = 'gru'", "--algo ppo"),
             ("algo = 'dqn'\nexplore = { start = 0.1, end = 0.2 }", "from 0 to explore.start"),
             ("buffer_size = 5", "`replay.size`"),
@@ -394,6 +370,12 @@ mod tests {
     fn an_actor_passes_over_keys_and_presets_that_it_does_not_know() {
         let text = Config::default().to_toml().replace("cartpole", "later") + "[later]\nsize = 1";
         assert_eq!(Config::from_learner(&text).unwrap(), Config { preset: "none".into(), ..Config::default() });
+    }
+
+    #[test]
+    fn a_stored_config_keeps_a_default_that_overrides_its_preset() {
+        let config = resolve("env = 'classic/tictactoe-v3'\nself_play.pool = 0").unwrap();
+        assert_eq!(resolve(&config.to_stored_toml()).unwrap(), config);
     }
 
     #[test]

@@ -47,7 +47,7 @@ const OTHERS: [(&str, &str); 44] = [
     ("share_features_extractor", "`network.shared`"),
     ("eval_freq", "`eval.every`"),
     ("n_eval_episodes", "`eval.episodes`"),
-    ("save_freq", "`checkpoint.every`, which is a duration"),
+    ("save_freq", "`save.every`, or `checkpoint.every`, which is a duration"),
     ("tensorboard_log exp_name", "`out`"),
     ("cuda", "`device`"),
     ("env_wrapper", "`wrappers`"),

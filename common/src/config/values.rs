@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use toml::Value;
 
 /// A whole number typed as `1_000_000`, `1e6`, `1000k` or `1M`.
-pub(super) fn count(value: &Value) -> Option<i64> {
+pub fn count(value: &Value) -> Option<i64> {
     let number = match value {
         Value::Integer(number) => return Some(*number),
         Value::Float(number) => *number,

@@ -3,48 +3,66 @@
 //! A reply is the length of its notes as a u32, the notes as JSON if there are any, and then a
 //! record for each instance of the request that has no fault in the notes.
 
-use anyhow::{Context, Result};
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use troupe_common::config::Config;
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::Details;
 use troupe_common::space::Spaces;
+use troupe_process::python::split_reply;
 
-use crate::group::Contract;
-use crate::{Fault, Findings, Group, Picture};
+use crate::contract::{Contract, Terms};
+use crate::{Fault, FaultKind, Findings, Group, Picture, Slots};
+
+/// In place of a faulty instance's index.
+const EVERY_INSTANCE: usize = usize::MAX;
+
+/// An instance's spaces, or each of its agents'.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Described {
+    One(Box<Spaces>),
+    Agents(Vec<(String, Spaces)>),
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Notes {
     failure: Option<Fault>,
     notices: Vec<String>,
-    /// With an opening.
+    /// With a loading.
+    is_vector: bool,
+    /// These two come with an opening.
     details: Option<Details>,
+    saves: bool,
     faults: Vec<(usize, Fault)>,
     /// The width, height and rate of a picture, whose pixels are the only record.
     picture: (usize, usize, f64),
     /// One for each record of an opening.
-    spaces: std::collections::VecDeque<Spaces>,
-    /// One for each record of a step that ended an episode.
-    infos: std::collections::VecDeque<Vec<(String, f64)>>,
+    spaces: VecDeque<Described>,
+    /// One for each episode that a step ended.
+    infos: VecDeque<Vec<(String, f64)>>,
 }
 
 pub(super) struct Reply<'a> {
     notes: Notes,
     records: &'a [u8],
+    is_vector: bool,
 }
 
 impl<'a> Reply<'a> {
     /// What it says of the environment as a whole goes to `findings`.
     pub fn parse(frame: &'a [u8], findings: &mut Findings) -> Result<Self> {
-        let mut reply = Self { notes: Notes::default(), records: frame };
-        let length = u32::from_le_bytes(reply.take(4)?.try_into()?);
-        if length > 0 {
-            reply.notes = serde_json::from_slice(reply.take(length as usize)?)?;
-            findings.notices.append(&mut reply.notes.notices);
-            if let Some(details) = reply.notes.details.take() {
-                findings.details = details;
-            }
+        let (mut notes, records): (Notes, _) = split_reply(frame)?;
+        findings.notices.append(&mut notes.notices);
+        findings.is_vector |= notes.is_vector;
+        findings.saves |= notes.saves;
+        if let Some(details) = notes.details.take() {
+            findings.details = details;
         }
-        Ok(reply)
+        Ok(Self { notes, records, is_vector: findings.is_vector })
     }
 
     pub fn failure(self) -> Option<Fault> {
@@ -61,51 +79,136 @@ impl<'a> Reply<'a> {
     }
 
     /// Gives the group this instance's fault, if it has one.
-    fn has_fault(&self, index: usize, group: &mut Group) -> bool {
-        let found = self.notes.faults.iter().find(|(faulty, _)| *faulty == index);
+    pub fn has_fault(&self, index: usize, group: &mut Group) -> bool {
+        let found = self.notes.faults.iter().find(|(faulty, _)| [index, EVERY_INSTANCE].contains(faulty));
         found.map(|(_, fault)| group.fail(fault.clone().of(index))).is_some()
     }
 
-    fn view(&mut self, group: &mut Group, contract: &Contract) -> Result<()> {
-        group.observations.extend_from_slice(self.take(contract.row_bytes)?);
-        group.masks.extend_from_slice(self.take(contract.actions.mask_width)?);
+    fn word(&mut self) -> Result<usize> {
+        Ok(u32::from_le_bytes(self.take(4)?.try_into()?) as usize)
+    }
+
+    /// Their count, and then each as a u32.
+    fn numbers(&mut self) -> Result<impl ExactSizeIterator<Item = usize> + use<'a>> {
+        let count = self.word()?;
+        Ok(self.take(4 * count)?.as_chunks().0.iter().map(|raw| u32::from_le_bytes(*raw) as usize))
+    }
+
+    fn view(&mut self, slot: usize, slots: &mut Slots, terms: &Terms) -> Result<()> {
+        slots.acting.push(slot as u32);
+        slots.observations.extend_from_slice(self.take(terms.row_bytes)?);
+        slots.masks.extend_from_slice(self.take(terms.actions.mask_width)?);
         Ok(())
     }
 
-    pub fn opened(&mut self, index: usize, group: &mut Group) -> Result<()> {
-        if !self.has_fault(index, group) {
-            match Contract::new(&self.notes.spaces.pop_front().context("it lacks the spaces")?) {
-                Ok(contract) => {
-                    self.view(group, &contract)?;
-                    group.spaces.push(contract.spaces);
-                }
-                Err(fault) => group.fail(fault.of(index)),
+    fn cut(&mut self, slots: &mut Slots, terms: &Terms) -> Result<()> {
+        slots.cut_observations.extend_from_slice(self.take(terms.row_bytes)?);
+        slots.cut_masks.extend_from_slice(self.take(terms.cut_mask_width)?);
+        Ok(())
+    }
+
+    fn end_episode(&mut self, env: usize, group: &mut Group) -> Result<()> {
+        ensure!(env < group.indices.len(), "it names an environment that is not there");
+        group.end_episode(env, self.notes.infos.pop_front().context("it lacks an info")?);
+        Ok(())
+    }
+
+    /// The policy and the slot of an instance's agent or, in a vector environment, of one of its environments.
+    fn locate(number: usize, env: usize, group: &Group, contract: &Contract) -> Result<(usize, usize)> {
+        if !contract.lineup.is_multi_agent() {
+            ensure!(number < group.indices.len(), "it names an environment that is not there");
+            return Ok((0, number));
+        }
+        let policy = contract.lineup.agents.get(number).context("it names an agent that is not there")?.policy;
+        Ok((policy, env * contract.policies[policy].agents.len() + contract.positions[number]))
+    }
+
+    /// The record of a vector or PettingZoo environment, as `python/troupe/_host/records.py` lays it out.
+    fn slots(&mut self, env: usize, group: &mut Group, contract: &Contract) -> Result<()> {
+        let answered = self.numbers()?;
+        let rewards = self.take(8 * answered.len())?.as_chunks().0;
+        let flags = self.take(answered.len())?.iter().zip(self.take(answered.len())?);
+        for ((number, reward), (&terminated, &truncated)) in answered.zip(rewards).zip(flags) {
+            let (policy, slot) = Self::locate(number, env, group, contract)?;
+            group.policies[policy].answer(slot, f64::from_le_bytes(*reward), terminated != 0, truncated != 0);
+            if truncated != 0 && terminated == 0 {
+                self.cut(&mut group.policies[policy], &contract.policies[policy])?;
+            }
+        }
+        for number in self.numbers()? {
+            let (policy, slot) = Self::locate(number, env, group, contract)?;
+            self.view(slot, &mut group.policies[policy], &contract.policies[policy])?;
+        }
+        self.numbers()?.try_for_each(|number| self.end_episode(env + number, group))
+    }
+
+    fn is_plain(&self, contract: &Contract) -> bool {
+        !self.is_vector && !contract.lineup.is_multi_agent()
+    }
+
+    fn first_views(&mut self, index: usize, group: &mut Group, contract: &Contract) -> Result<()> {
+        let env = index - group.indices.start;
+        if self.is_plain(contract) {
+            return self.view(env, &mut group.policies[0], &contract.policies[0]);
+        }
+        self.slots(env, group, contract)
+    }
+
+    pub fn opened(&mut self, index: usize, group: &mut Group, config: &Config) -> Result<()> {
+        if self.has_fault(index, group) {
+            return Ok(());
+        }
+        let lineup = match self.notes.spaces.pop_front().context("it lacks the spaces")? {
+            Described::One(spaces) => Ok(Lineup::single(*spaces)),
+            Described::Agents(agents) => Lineup::of(agents, &config.policies),
+        };
+        match lineup.map_err(|why| Fault::new(FaultKind::Unusable, why)).and_then(|own| Contract::new(own, false)) {
+            Ok(contract) => {
+                group.policies.resize_with(group.policies.len().max(contract.policies.len()), Slots::default);
+                self.first_views(index, group, &contract)?;
+                group.lineups.push(contract.lineup);
+            }
+            // Its record cannot be measured, so no later one can be found.
+            Err(fault) => {
+                self.notes.faults.push((EVERY_INSTANCE, fault));
+                self.has_fault(index, group);
             }
         }
         Ok(())
     }
 
     pub fn called(&mut self, index: usize, group: &mut Group, contract: &Contract) -> Result<()> {
-        if self.has_fault(index, group) || group.has_stepped { Ok(()) } else { self.view(group, contract) }
+        if self.has_fault(index, group) || group.has_stepped {
+            Ok(())
+        } else {
+            self.first_views(index, group, contract)
+        }
+    }
+
+    /// What `state_dict` gave, unless that failed.
+    pub fn saved(&mut self, index: usize, group: &mut Group) -> Result<&'a [u8]> {
+        if self.has_fault(index, group) { Ok(&[]) } else { self.word().and_then(|length| self.take(length)) }
     }
 
     pub fn stepped(&mut self, index: usize, group: &mut Group, contract: &Contract) -> Result<()> {
+        let env = index - group.indices.start;
         if self.has_fault(index, group) {
             return Ok(());
         }
+        if !self.is_plain(contract) {
+            return self.slots(env, group, contract);
+        }
         let (reward, flags) = (f64::from_le_bytes(self.take(8)?.try_into()?), self.take(2)?);
         let (terminated, truncated) = (flags[0] != 0, flags[1] != 0);
-        let info = if terminated || truncated {
-            self.notes.infos.pop_front().context("it lacks an info")?
-        } else {
-            Vec::new()
-        };
-        group.record(reward, terminated, truncated, info);
-        if truncated && !terminated {
-            group.cut_observations.extend_from_slice(self.take(contract.row_bytes)?);
-            group.cut_masks.extend_from_slice(self.take(contract.cut_mask_width)?);
+        if terminated || truncated {
+            self.end_episode(env, group)?;
         }
-        self.view(group, contract)
+        let (slots, terms) = (&mut group.policies[0], &contract.policies[0]);
+        slots.answer(env, reward, terminated, truncated);
+        if truncated && !terminated {
+            self.cut(slots, terms)?;
+        }
+        self.view(env, slots, terms)
     }
 }
 
@@ -130,11 +233,13 @@ mod tests {
     }
 
     fn read(frame: &[u8]) -> Result<Group> {
-        let (mut reply, mut group, mut contract) =
-            (Reply::parse(frame, &mut Findings::default())?, Group::new(0, vec![0], Vec::new()), None);
-        reply.opened(0, &mut group)?;
-        if group.fault.is_none() && group.admit(&mut contract).is_ok() {
-            let contract = contract.unwrap();
+        static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(Config::default);
+        let mut reply = Reply::parse(frame, &mut Findings::default())?;
+        let mut group = Group::new(0, vec![0], Vec::new());
+        reply.opened(0, &mut group, &CONFIG)?;
+        if let Some(contract) = group.lineups.first().map(|lineup| Contract::new(lineup.clone(), false).unwrap())
+            && group.admit(&contract).is_ok()
+        {
             group.begin_step(&contract);
             reply.stepped(0, &mut group, &contract)?;
             group.fault = group.end_step(&contract).err();
@@ -144,7 +249,7 @@ mod tests {
 
     #[test]
     fn a_whole_reply_is_read_and_any_cut_one_is_an_error() {
-        let episode = read(&frame()).unwrap().episodes.remove(0);
+        let episode = read(&frame()).unwrap().ended.remove(0).episode;
         assert_eq!((episode.score, episode.length, episode.info), (2.0, 1, vec![("won".into(), 1.0)]));
         assert!((0..frame().len()).all(|length| read(&frame()[..length]).is_err()));
     }
@@ -157,7 +262,7 @@ mod tests {
             let mut frame = frame();
             changes.into_iter().for_each(|(at, byte)| frame[at] = byte);
             if let Ok(group) = read(&frame) {
-                prop_assert!(group.fault.is_some() || group.rewards.iter().all(|reward| reward.is_finite()));
+                prop_assert!(group.fault.is_some() || group.policies[0].rewards.iter().all(|reward| reward.is_finite()));
             }
         }
     }

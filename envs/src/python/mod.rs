@@ -1,21 +1,23 @@
-//! Gymnasium's environments, in Python subprocesses: one for the actor, or one for each instance.
+//! Python's environments, in subprocesses: one for the actor, or one for each instance.
+//!
+//! An instance is one Python object. A vector environment's is a whole group, and has the index of its first.
 
 mod exchange;
+mod requests;
+mod saving;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use toml::{Table, Value};
+use toml::Value;
 use troupe_common::calls::Call;
-use troupe_common::config::literal::to_json;
-use troupe_common::config::{Config, Timeout};
+use troupe_common::config::{Config, Critic, Timeout};
 use troupe_process::python::{Launch, Lost, Phase, Worker};
 
 use self::exchange::Reply;
-use crate::arguments::fill_table;
-use crate::group::Contract;
+use crate::contract::Contract;
 use crate::{Fault, FaultKind, Findings, Group, Host, Picture, Setup};
 
 /// The instances that one process is asked about, each as its group's position and its own index.
@@ -54,9 +56,9 @@ impl From<Lost> for Fault {
 fn phases(timeout: Timeout) -> Vec<Phase> {
     let slow = |name| Phase { name, key: "start", limit: timeout.start };
     let quick = |name| Phase { name, key: "env_step", limit: timeout.env_step };
-    let [import, make, reset, render, call] =
-        ["importing it", "creating it", "reset()", "render()", "a call"].map(slow);
-    vec![import, make, reset, quick("step()"), quick("close()"), render, call]
+    let [import, make, reset, render, call, restore] =
+        ["importing it", "creating it", "reset()", "render()", "a call", "load_state_dict()"].map(slow);
+    vec![import, make, reset, quick("step()"), quick("close()"), render, call, quick("state_dict()"), restore]
 }
 
 impl Python {
@@ -98,6 +100,9 @@ impl Python {
             "most_row_bytes": setup.most_row_bytes,
             "code": config.code.env,
             "wants_cut_masks": crate::wants_cut_masks(config),
+            "is_vector": config.rollout.vector,
+            "wants_state": config.network.critic == Critic::State,
+            "summed": config.log.sum,
         })
         .to_string();
         let mut started = Vec::new();
@@ -122,10 +127,20 @@ impl Python {
         Ok(())
     }
 
+    /// The index of each of a group's instances.
+    fn instances(&self, group: &Group) -> std::ops::Range<usize> {
+        let first = group.indices.start;
+        if self.findings.is_vector { first..first + 1 } else { group.indices.clone() }
+    }
+
     fn shares(&self, groups: &[&mut Group]) -> BTreeMap<usize, Share> {
         let mut shares = BTreeMap::<usize, Share>::new();
         for (position, group) in groups.iter().enumerate().filter(|(_, group)| group.fault.is_none()) {
-            group.indices.clone().for_each(|index| shares.entry(self.key(index)).or_default().push((position, index)));
+            if self.config.rollout.isolate {
+                shares.extend(self.instances(group).map(|index| (index, vec![(position, index)])));
+            } else {
+                shares.entry(0).or_default().extend(self.instances(group).map(|index| (position, index)));
+            }
         }
         shares
     }
@@ -135,7 +150,7 @@ impl Python {
         &mut self,
         groups: &mut [&mut Group],
         request: impl Fn(&Config, &[&mut Group], &Share) -> Vec<u8>,
-        read: impl Fn(&mut Reply, usize, &mut Group) -> anyhow::Result<()>,
+        mut read: impl FnMut(&mut Reply, &Config, usize, &mut Group) -> anyhow::Result<()>,
     ) {
         let shares = self.shares(groups);
         for (key, share) in &shares {
@@ -151,7 +166,7 @@ impl Python {
                     let mut reply = Reply::parse(frame, &mut self.findings).map_err(garbled)?;
                     share
                         .iter()
-                        .try_for_each(|&(position, index)| read(&mut reply, index, groups[position]))
+                        .try_for_each(|&(position, index)| read(&mut reply, &self.config, index, groups[position]))
                         .map_err(garbled)
                 });
             if let Err(fault) = outcome {
@@ -180,23 +195,9 @@ impl Host for Python {
         if let Err(fault) = self.start(self.shares(groups).into_keys()) {
             return groups.iter_mut().for_each(|group| group.fail(fault.clone().of(group.indices.start)));
         }
-        self.open.extend(groups.iter().flat_map(|group| group.indices.clone()));
-        let request = |config: &Config, groups: &[&mut Group], share: &Share| {
-            let instance = |&(position, index): &(usize, usize)| -> Value {
-                let wrapper = |wrapper: &Table| {
-                    Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect())
-                };
-                Value::Table(Table::from_iter([
-                    ("index".into(), (index as i64).into()),
-                    ("seed".into(), groups[position].seeds[index - groups[position].indices.start].into()),
-                    ("arguments".into(), fill_table(&config.env_args, index).into()),
-                    ("wrappers".into(), Value::Array(config.wrappers.iter().map(wrapper).collect())),
-                ]))
-            };
-            format!("O{}", to_json(&Value::Array(share.iter().map(instance).collect()))).into_bytes()
-        };
+        self.open.extend(groups.iter().flat_map(|group| self.instances(group)).collect::<Vec<_>>());
         let first = groups.first().map(|group| group.indices.start).filter(|_| !self.has_made);
-        self.exchange(groups, request, |reply, index, group| reply.opened(index, group));
+        self.exchange(groups, requests::open, |reply, config, index, group| reply.opened(index, group, config));
         let is_first_faulty = groups
             .iter()
             .flat_map(|group| &group.fault)
@@ -212,19 +213,11 @@ impl Host for Python {
         for group in groups.iter_mut().filter(|group| !self.open.contains(&group.indices.start)) {
             group.fail(bystander());
         }
-        let width = contract.actions.width();
+        let is_plain = !self.findings.is_vector && !contract.lineup.is_multi_agent();
         let request = |_: &Config, groups: &[&mut Group], share: &Share| {
-            let mut bytes = [&b"S"[..], &(share.len() as u32).to_le_bytes()].concat();
-            bytes.extend(share.iter().flat_map(|&(_, index)| (index as u32).to_le_bytes()));
-            for &(position, index) in share {
-                let group = &groups[position];
-                bytes.extend_from_slice(bytemuck::cast_slice(
-                    &group.actions[(index - group.indices.start) * width..][..width],
-                ));
-            }
-            bytes
+            if is_plain { requests::step(groups, share, contract) } else { requests::moves(groups, share, contract) }
         };
-        self.exchange(groups, request, |reply, index, group| reply.stepped(index, group, contract));
+        self.exchange(groups, request, |reply, _, index, group| reply.stepped(index, group, contract));
     }
 
     fn call(&mut self, group: &mut Group, first: usize, calls: &[Call], contract: &Contract) {
@@ -235,9 +228,17 @@ impl Host for Python {
             let group = &*groups[0];
             let seed = |index: usize| (!group.has_stepped).then(|| group.seeds[index - group.indices.start]);
             let instances: Vec<_> = share.iter().map(|&(_, index)| (index, seed(index))).collect();
-            format!("M{}", serde_json::json!({ "instances": instances, "first": first, "calls": calls })).into_bytes()
+            format!("F{}", serde_json::json!({ "instances": instances, "first": first, "calls": calls })).into_bytes()
         };
-        self.exchange(&mut [group], request, |reply, index, group| reply.called(index, group, contract));
+        self.exchange(&mut [group], request, |reply, _, index, group| reply.called(index, group, contract));
+    }
+
+    fn restore(&mut self, group: &mut Group, snapshot: &[u8], contract: &Contract) {
+        self.restore_group(group, snapshot, contract);
+    }
+
+    fn save(&mut self, group: &mut Group, snapshot: &mut Vec<u8>) -> bool {
+        self.findings.saves && self.save_group(group, snapshot)
     }
 
     fn render(&mut self, group: &Group) -> Result<Picture, Fault> {
@@ -253,7 +254,7 @@ impl Host for Python {
     fn close(&mut self, group: &Group) {
         let indices: Vec<usize> = group.indices.clone().filter(|index| self.open.remove(index)).collect();
         if self.config.rollout.isolate {
-            group.indices.clone().for_each(|index| self.lose(index));
+            self.instances(group).for_each(|index| self.lose(index));
         } else if let (Some(worker), false) = (self.workers.get_mut(&0), indices.is_empty()) {
             worker.send(&[format!("C{indices:?}").as_bytes()]);
             if let Err(fault) = worker.receive().map_err(Fault::from) {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use troupe_common::config::{self, Config};
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Details, Rules};
-use troupe_common::space::Spaces;
 use troupe_policy::InputLayout;
 use troupe_proto::ability;
 
@@ -14,7 +14,7 @@ pub struct Agreement {
     env: String,
     network: (config::Network, Rules),
     /// Both have the name of the file or the actor that they are from.
-    spaces: Option<(Spaces, String)>,
+    lineup: Option<(Lineup, String)>,
     code: (Details, Option<String>),
     /// The last description of spaces that was found to agree.
     agreed: Option<String>,
@@ -23,18 +23,20 @@ pub struct Agreement {
 }
 
 impl Agreement {
-    pub fn new(config: &Config, Expected { spaces, origin }: Expected) -> Self {
+    pub fn new(config: &Config, Expected { lineup, origin }: Expected) -> Self {
         let needs = [
             (config.has_python_values(), (ability::PYTHON_VALUES, "a tuple, None or an array among its arguments")),
             (!config.code.env.is_empty(), (ability::SCRIPT_CODE, "an environment from a script")),
             (config.network.encoder.is_some(), (ability::ENCODERS, "a PyTorch encoder")),
             (config.algo.replays(), (ability::OFF_POLICY, "an off-policy algorithm")),
             (config.network.layer_norm, (ability::LAYER_NORM, "layer normalisation")),
+            (config.rollout.vector, (ability::SLOTS, "a vector environment")),
+            (config.has_later_keys(), (ability::STUDIES, "settings that release 0.1 does not know")),
         ];
         Self {
             env: config.env.clone(),
             network: (config.network.clone(), origin.rules),
-            spaces,
+            lineup,
             code: (origin.details, None),
             agreed: None,
             needs: needs.into_iter().filter_map(|(applies, need)| applies.then_some(need)).collect(),
@@ -61,13 +63,13 @@ impl Agreement {
     }
 
     /// Gives the spaces, if they are the first to be agreed on. An error turns the actor away.
-    pub fn check_spaces(&mut self, peer: &Peer, text: String) -> Result<Option<Spaces>> {
+    pub fn check_spaces(&mut self, peer: &Peer, text: String) -> Result<Option<Lineup>> {
         if self.agreed.as_ref() == Some(&text) {
             return self.check_abilities(peer).map(|()| None);
         }
-        let spaces: Spaces = serde_json::from_str(&text).context("its spaces cannot be read")?;
+        let spaces = Lineup::from_json(&text).context("its spaces cannot be read")?;
         spaces.check()?;
-        let (expected, source) = self.spaces.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
+        let (expected, source) = self.lineup.get_or_insert_with(|| (spaces.clone(), peer.name.to_string()));
         if spaces != *expected {
             let theirs = expected.against(&spaces);
             bail!(
@@ -75,11 +77,13 @@ impl Agreement {
                 self.env
             );
         }
-        let images = (ability::ANY_IMAGES, "an image that is not uint8");
-        if InputLayout::new(&spaces.observation, &self.network.0, self.network.1).has_unusual_images()
-            && !self.needs.contains(&images)
-        {
-            self.needs.push(images);
+        let mut layouts =
+            spaces.policies.iter().map(|(_, own)| InputLayout::new(&own.observation, &self.network.0, self.network.1));
+        for (applies, need) in [
+            (layouts.any(|layout| layout.has_unusual_images()), (ability::ANY_IMAGES, "an image that is not uint8")),
+            (spaces.is_multi_agent(), (ability::SLOTS, "several agents")),
+        ] {
+            self.needs.extend(Some(need).filter(|need| applies && !self.needs.contains(need)));
         }
         self.check_abilities(peer)?;
         Ok(self.agreed.replace(text).is_none().then_some(spaces))

@@ -10,6 +10,7 @@ use tonic::Code;
 use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::Details;
+use troupe_common::trajectory::Episode;
 use troupe_common::{refusal, say};
 use troupe_proto::v1::from_actor::Message as Received;
 use troupe_proto::v1::to_actor::Message as Sent;
@@ -23,7 +24,7 @@ use super::messenger::Messenger;
 use super::reception::Reception;
 use super::roster::{Peer, Roster};
 use super::waits::{Situation, Waits};
-use super::{Batch, Event, Expected, FailedCall, News, farewell};
+use super::{Batch, Event, Expected, FailedCall, IsVector, News, farewell};
 use crate::Job;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -36,6 +37,7 @@ pub struct Dispatcher {
     folder: Folder,
     welcome: v1::Welcome,
     versions: Vec<Arc<Version>>,
+    opponents: Vec<Arc<Version>>,
     calls: Vec<Call>,
     leases: Leases,
     roster: Roster,
@@ -61,13 +63,14 @@ impl Dispatcher {
                 takes_frames: true,
             },
             versions: Vec::new(),
+            opponents: Vec::new(),
             calls: Vec::new(),
             leases,
             roster,
             agreement: Agreement::new(config, expected),
             reception: Reception::new(config.groups()),
             evaluation: None,
-            waits: Waits::new(config.timeout, config.groups(), job.actors),
+            waits: Waits::new(config, job.actors),
             messenger,
         }
     }
@@ -106,11 +109,12 @@ impl Dispatcher {
             }
             Event::Message(..) => {}
             Event::Left(id, why) => self.dismiss(id, why),
-            Event::Begin(shape, packer) => {
-                self.reception.begin(shape, packer).unwrap_or_else(|error| self.messenger.fail(error))
+            Event::Begin(shapes, packers) => {
+                self.reception.begin(shapes, packers).unwrap_or_else(|error| self.messenger.fail(error))
             }
-            Event::Publish(versions, calls) => {
-                self.add_calls(calls);
+            Event::Publish { versions, opponents, new_calls } => {
+                self.add_calls(new_calls);
+                self.set_opponents(opponents);
                 versions.last().inspect(|newest| self.leases.publish(newest.number));
                 self.versions = versions;
                 self.waits.note_move();
@@ -136,6 +140,17 @@ impl Dispatcher {
         self.calls.extend(calls);
     }
 
+    fn set_opponents(&mut self, opponents: Vec<Arc<Version>>) {
+        let versions: Vec<u64> = opponents.iter().map(|own| own.number.0).collect();
+        let known: Vec<u64> = self.opponents.iter().map(|own| own.number.0).collect();
+        for peer in self.roster.peers.values().filter(|_| versions != known) {
+            peer.send(Sent::Opponents(v1::Opponents { versions: versions.clone() }));
+            let new = opponents.iter().filter(|own| !known.contains(&own.number.0));
+            peer.send_opponents(new).unwrap_or_else(|error| self.messenger.fail(error));
+        }
+        self.opponents = opponents;
+    }
+
     fn plan(&mut self) -> Result<()> {
         if let Some(delivered) = self.leases.take_batch() {
             // No step is counted before the actor that took it is listed.
@@ -154,7 +169,7 @@ impl Dispatcher {
                 && !evaluation.place(&self.roster, &mut self.leases)?
             {
                 self.evaluation = None;
-                self.messenger.tell(News::Evaluated(Vec::new()));
+                self.messenger.tell(News::Evaluated(Vec::new(), Episode::default()));
             }
         }
         orders.extend(self.leases.set_to_work());
@@ -210,6 +225,7 @@ impl Dispatcher {
         }
         peer.send(Sent::Welcome(self.welcome.clone()));
         peer.send_calls(&self.calls);
+        peer.send_opponents(&self.opponents).unwrap_or_else(|error| self.messenger.fail(error));
         self.roster.add(id, peer);
         if let Some(earlier) = self.roster.twin(id) {
             self.dismiss(earlier, Some(tonic::Status::aborted("it has connected again")));
@@ -244,7 +260,8 @@ impl Dispatcher {
         match message {
             Received::Hello(_) => bail!("it said hello twice"),
             Received::Heartbeat(_) => {}
-            Received::Ready(v1::Ready { evaluates }) => {
+            Received::Ready(v1::Ready { is_vector: true, .. }) => self.messenger.fail(IsVector.into()),
+            Received::Ready(v1::Ready { evaluates, .. }) => {
                 peer.is_ready = true;
                 peer.evaluates = evaluates;
                 self.leases.join(id);
@@ -270,13 +287,18 @@ impl Dispatcher {
                 ensure!(was_revoked, "it released a lease that was not revoked");
                 self.leases.released(LeaseId(lease));
             }
-            Received::Evaluated(v1::Evaluated { lease, scores }) => {
+            Received::Evaluated(v1::Evaluated { lease, scores, means }) => {
+                let means = means.map(Episode::from).unwrap_or_default();
                 let is_whole =
                     scores.len() == self.config.eval.episodes && scores.iter().all(|score| score.is_finite());
-                ensure!(is_whole, "its evaluation does not have {} finite scores", self.config.eval.episodes);
+                ensure!(
+                    is_whole && means.is_finite(),
+                    "its evaluation does not have {} finite scores",
+                    self.config.eval.episodes
+                );
                 let asked = self.evaluation.take_if(|own| own.holder == Some((id, LeaseId(lease))));
                 asked.context("it sent an evaluation that was not asked for")?;
-                self.messenger.tell(News::Evaluated(scores));
+                self.messenger.tell(News::Evaluated(scores, means));
             }
             Received::Notice(notice) => self.messenger.warn_once(&notice.text),
             Received::Fault(fault) => self.fault(id, fault)?,

@@ -1,6 +1,7 @@
 //! Who holds which group, and what each actor is to do next. Values in, values out: no socket and no clock.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -32,12 +33,14 @@ const RECOVERY: u64 = 100;
 /// A whole trajectory, on its way to a batch.
 pub struct Delivered {
     pub group: GroupId,
+    pub envs: Range<usize>,
     pub version: WeightsVersion,
     pub actor: Arc<str>,
     /// How often the group's episodes were started again since its last trajectory.
     pub restarts: u64,
     pub trajectory: Arc<Trajectory>,
-    pub packed: Later<Packed>,
+    /// One for each policy.
+    pub packed: Later<Vec<Packed>>,
 }
 
 #[derive(Debug)]
@@ -122,7 +125,8 @@ impl Leases {
             seed: config.seed,
             lag: config.lag,
             max_lag: config.max_lag,
-            updates: config.updates(),
+            // A step that only resets is not counted, so there is no telling how many rollouts those need.
+            updates: if config.rollout.vector { u64::MAX } else { config.updates() },
             groups: (0..config.groups().count()).map(group).collect(),
             actors: BTreeMap::new(),
             by_id: HashMap::new(),
@@ -220,7 +224,7 @@ impl Leases {
         version: WeightsVersion,
         actor: Arc<str>,
         trajectory: Arc<Trajectory>,
-        packed: Later<Packed>,
+        packed: Later<Vec<Packed>>,
     ) {
         self.set_phase(id.0, Phase::Idle);
         let group = &mut self.groups[id.0];
@@ -236,6 +240,7 @@ impl Leases {
         };
         self.waiting.entry(key).or_default().push(Delivered {
             group: id,
+            envs: self.cut.members(id),
             version,
             actor,
             restarts,

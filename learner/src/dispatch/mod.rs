@@ -21,9 +21,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use troupe_algorithms::Packer;
 use troupe_common::calls::Call;
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Details, Origin};
-use troupe_common::space::Spaces;
-use troupe_common::trajectory::TrajectoryShape;
+use troupe_common::trajectory::{Episode, TrajectoryShape};
 use troupe_proto::v1;
 use troupe_runs::{Checkpoint, Status, Version};
 
@@ -40,9 +40,13 @@ enum Event {
     /// The stream is over, for this reason if the actor did not end it itself.
     Left(ActorId, Option<tonic::Status>),
     /// Trajectories can be checked from now on.
-    Begin(TrajectoryShape, Packer),
-    /// The versions that actors may be asked to use, oldest first, and the calls that are new.
-    Publish(Vec<Arc<Version>>, Vec<Call>),
+    Begin(Vec<TrajectoryShape>, Vec<Packer>),
+    Publish {
+        /// Those that actors may be asked to use, oldest first.
+        versions: Vec<Arc<Version>>,
+        opponents: Vec<Arc<Version>>,
+        new_calls: Vec<Call>,
+    },
     Evaluate(Arc<Version>),
     Finish(v1::Finish),
 }
@@ -58,11 +62,23 @@ pub struct Batch {
 
 pub enum News {
     /// The first actor has made its environments.
-    Spaces(Spaces, Details),
+    Spaces(Lineup, Details),
     Batch(Batch),
-    /// Each episode's return, or none if no actor can evaluate.
-    Evaluated(Vec<f64>),
+    /// Each episode's return, or none if no actor can evaluate, and the means of all else.
+    Evaluated(Vec<f64>, Episode),
 }
+
+/// The error of a run whose config lacks `rollout.vector`.
+#[derive(Debug)]
+pub struct IsVector;
+
+impl std::fmt::Display for IsVector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the environment has become a vector one\n  fix: start a new run, with --init-from this one")
+    }
+}
+
+impl std::error::Error for IsVector {}
 
 /// The error of a run that a call has ended.
 #[derive(Debug)]
@@ -89,7 +105,7 @@ pub struct Dispatch {
 /// What is known of the run's environment before any actor has made it.
 pub struct Expected {
     /// With the file or the actor that they are from.
-    pub spaces: Option<(Spaces, String)>,
+    pub lineup: Option<(Lineup, String)>,
     pub origin: Origin,
 }
 
@@ -132,13 +148,13 @@ impl Dispatch {
         let _ = self.events.blocking_send(event);
     }
 
-    pub fn begin(&self, shape: TrajectoryShape, packer: Packer) {
-        self.send(Event::Begin(shape, packer));
+    pub fn begin(&self, shapes: Vec<TrajectoryShape>, packers: Vec<Packer>) {
+        self.send(Event::Begin(shapes, packers));
     }
 
-    pub fn publish(&self, versions: &VecDeque<Arc<Version>>, new_calls: &[Call]) {
-        let whole = versions.iter().filter(|version| version.encoded.is_some());
-        self.send(Event::Publish(whole.cloned().collect(), new_calls.into()));
+    pub fn publish(&self, versions: &VecDeque<Arc<Version>>, opponents: &[Arc<Version>], new_calls: &[Call]) {
+        let versions = versions.iter().filter(|version| version.encoded.is_some()).cloned().collect();
+        self.send(Event::Publish { versions, opponents: opponents.into(), new_calls: new_calls.into() });
     }
 
     pub fn evaluate(&self, version: Arc<Version>) {

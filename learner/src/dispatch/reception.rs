@@ -15,10 +15,11 @@ use super::messenger::Messenger;
 use super::roster::Peer;
 
 struct Expecting {
-    shape: TrajectoryShape,
-    packer: Packer,
+    /// These two have one for each policy.
+    shapes: Vec<TrajectoryShape>,
+    packers: Arc<[Packer]>,
     /// The queue of the thread that packs for a GPU, while the last update still runs. A CPU's are packed when needed.
-    ahead: Option<mpsc::Sender<Later<Packed>>>,
+    ahead: Option<mpsc::Sender<Later<Vec<Packed>>>>,
 }
 
 pub struct Reception {
@@ -33,14 +34,15 @@ impl Reception {
         Self { groups, expecting: None, time: Duration::ZERO }
     }
 
-    pub fn begin(&mut self, shape: TrajectoryShape, packer: Packer) -> Result<()> {
-        let (ahead, queue) = mpsc::channel::<Later<Packed>>();
-        if packer.has_far_to_go() {
+    pub fn begin(&mut self, shapes: Vec<TrajectoryShape>, packers: Vec<Packer>) -> Result<()> {
+        let (ahead, queue) = mpsc::channel::<Later<Vec<Packed>>>();
+        let has_far_to_go = packers.iter().any(Packer::has_far_to_go);
+        if has_far_to_go {
             // An error is kept in the value, and shows in the update.
             let pack_all = move || queue.iter().for_each(|packed| drop(packed.get()));
             std::thread::Builder::new().name("pack".into()).spawn(pack_all)?;
         }
-        self.expecting = Some(Expecting { shape, ahead: packer.has_far_to_go().then_some(ahead), packer });
+        self.expecting = Some(Expecting { shapes, ahead: has_far_to_go.then_some(ahead), packers: packers.into() });
         Ok(())
     }
 
@@ -63,19 +65,20 @@ impl Reception {
             }
             return Ok(());
         };
-        let (Phase::Collecting(asked), Some(Expecting { shape, packer, ahead })) = (phase, &self.expecting) else {
+        let (Phase::Collecting(asked), Some(Expecting { shapes, packers, ahead })) = (phase, &self.expecting) else {
             bail!("it sent a trajectory that was not asked for");
         };
         let began = Instant::now();
         let envs = self.groups.members(group).len();
-        if let Some(whole) = peer.assembly.add(chunk, shape.most_bytes(envs).min(limits::TRAJECTORY_BYTES))? {
+        let most_bytes: usize = shapes.iter().map(|shape| shape.most_bytes(envs)).sum();
+        if let Some(whole) = peer.assembly.add(chunk, most_bytes.min(limits::TRAJECTORY_BYTES))? {
             let (trajectory, version) =
-                troupe_proto::decode_trajectory(whole, shape, envs).context("its trajectory is malformed")?;
+                troupe_proto::decode_trajectory(whole, shapes, envs).context("its trajectory is malformed")?;
             ensure!(version == asked, "its trajectory names weights {}, and {} were sent", version.0, asked.0);
             let trajectory = Arc::new(trajectory);
             let packed = Later::new({
-                let (packer, trajectory) = (packer.clone(), trajectory.clone());
-                move || packer.pack(&trajectory)
+                let (packers, trajectory) = (packers.clone(), trajectory.clone());
+                move || packers.iter().enumerate().map(|(policy, own)| own.pack(trajectory.of_policy(policy))).collect()
             });
             ahead.as_ref().map(|ahead| ahead.send(packed.clone()));
             leases.deliver(group, version, peer.name.clone(), trajectory, packed);

@@ -34,10 +34,18 @@ impl Peer {
         let _ = self.outbox.send(Ok(message.into()));
     }
 
-    /// It waits for weights that are still on their way back from a GPU.
     pub fn send_weights(&self, version: &Version) -> Result<()> {
+        self.send_version(version, Message::Weights)
+    }
+
+    pub fn send_opponents<'a>(&self, opponents: impl IntoIterator<Item = &'a Arc<Version>>) -> Result<()> {
+        opponents.into_iter().try_for_each(|version| self.send_version(version, Message::Opponent))
+    }
+
+    /// It waits for weights that are still on their way back from a GPU.
+    fn send_version(&self, version: &Version, message: fn(v1::Chunk) -> Message) -> Result<()> {
         let encoded = version.encoded.as_ref().expect("only versions that are kept whole are published").get()?;
-        troupe_proto::chunks(0, encoded).for_each(|chunk| self.send(Message::Weights(chunk)));
+        troupe_proto::chunks(0, encoded).for_each(|chunk| self.send(message(chunk)));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use troupe_common::config::Timeout;
+use troupe_common::config::{Config, Timeout};
 use troupe_common::say::{self, some_of};
 use troupe_common::trajectory::Groups;
 
@@ -29,6 +29,8 @@ pub struct Situation<'a> {
 pub struct Waits {
     timeout: Timeout,
     groups: Groups,
+    /// Whether actors only show the spaces, and evaluate.
+    clones: bool,
     /// Actors that the first leases wait for.
     quorum: usize,
     has_started: bool,
@@ -40,11 +42,12 @@ pub struct Waits {
 }
 
 impl Waits {
-    pub fn new(timeout: Timeout, groups: Groups, quorum: usize) -> Self {
+    pub fn new(config: &Config, quorum: usize) -> Self {
         let now = Instant::now();
         Self {
-            timeout,
-            groups,
+            timeout: config.timeout,
+            groups: config.groups(),
+            clones: config.clones(),
             quorum,
             has_started: false,
             no_grants_before: now,
@@ -79,7 +82,7 @@ impl Waits {
 
     fn start(&mut self, actors: usize) {
         let groups = self.groups;
-        if actors > 0 && !std::mem::replace(&mut self.has_started, true) && actors > groups.count() {
+        if actors > 0 && !std::mem::replace(&mut self.has_started, true) && actors > groups.count() && !self.clones {
             let fix = if groups.envs < actors {
                 format!("--envs {actors} --set rollout.group=1")
             } else {
@@ -122,6 +125,10 @@ impl Waits {
         let actors = now.leases.actors();
         if self.has_started && actors > 0 {
             self.last_company = Instant::now();
+        }
+        if self.clones && (now.has_spaces || self.groups.envs == 0) && now.evaluation.is_none() {
+            self.last_company = Instant::now();
+            self.note_move();
         }
         let is_deserted = self.has_started && now.roster.peers.is_empty() && now.roster.launched().count() > 0;
         let (key, limit) = if is_deserted { ("learner", self.timeout.learner) } else { ("start", self.timeout.start) };

@@ -1,7 +1,11 @@
 //! A learner's life: it opens the run's folder, trains, and leaves the folder saying how the run ended.
 
+mod algorithms;
 mod callback;
+mod cloning;
+mod curriculum;
 mod evaluation;
+mod experience;
 mod start;
 mod state;
 mod training;
@@ -10,14 +14,19 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use troupe_common::error::Refusal;
+use troupe_common::lineup::Lineup;
+use troupe_common::origin::Details;
 use troupe_common::roles::Role;
+use troupe_common::say;
 use troupe_runs::{Outcome, Progress, Status, Summary, Undo, retry};
 
+use self::cloning::Cloning;
+use self::experience::{Actors, Experience};
 use self::start::Beginning;
 use self::training::Training;
-use crate::dispatch::{Dispatch, News};
+use crate::dispatch::{Dispatch, IsVector, News};
 use crate::recorder::Recorder;
-use crate::{Job, Listeners, Resources};
+use crate::{Job, Listeners, Resources, Spool};
 
 /// How often a waiting learner looks for a reason to stop.
 const POLL: Duration = Duration::from_millis(20);
@@ -35,13 +44,28 @@ struct Run<'a> {
 /// Trains until the run ends, and leaves its folder saying how it did, on an error too.
 pub fn run(job: &Job, listeners: Listeners, resources: &Resources) -> Result<Summary> {
     match job.folder.summary().ok().filter(|summary| summary.run_id == job.run_id) {
-        None => run_once(job, listeners, resources, true),
+        None => run_as_found(job, listeners, resources, true),
         // The last learner died while it saw the actors off.
         Some(Summary { error: Some(error), .. }) => bail!(error),
         Some(summary) if summary.status != Outcome::Running => Ok(summary),
         // Work has been done, so whatever goes wrong now is no refusal.
-        Some(_) => run_once(job, listeners, resources, false).map_err(|error| anyhow!("{error:#}")),
+        Some(_) => run_as_found(job, listeners, resources, false).map_err(|error| anyhow!("{error:#}")),
     }
+}
+
+/// That a class is a vector environment shows only when an actor imports it. The run then starts again, with larger groups.
+fn run_as_found(job: &Job, listeners: Listeners, resources: &Resources, is_first: bool) -> Result<Summary> {
+    let was_found = !is_first && !job.config.rollout.vector && job.folder.config().is_ok_and(|own| own.rollout.vector);
+    if !was_found {
+        match run_once(job, listeners.try_clone()?, resources, is_first) {
+            Err(error) if error.is::<IsVector>() => {}
+            ended => return ended,
+        }
+    }
+    let job = job.vectorised();
+    let size = say::count(job.config.groups().size, "environment");
+    say::note(format_args!("{} is a vector environment, so each instance will have {size}", job.config.env));
+    run_once(&job, listeners, resources, is_first)
 }
 
 fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bool) -> Result<Summary> {
@@ -53,10 +77,17 @@ fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bo
     retry(|| recorder.write_first_files()).map_err(Refusal::of)?;
     let dispatch = Dispatch::start(job, listeners, resumed, beginning.expected(), recorder.status.clone())?;
     beginning.announce(&job.config)?;
-    let weights_sum = resumed.map(|checkpoint| checkpoint.policy.weights_sum()).transpose()?;
+    let weights_sum = resumed.map(|checkpoint| checkpoint.policies.weights_sum()).transpose()?;
 
     let mut run = Run { job, resources, dispatch, recorder, weights_sum };
-    let result = run.start_and_train(beginning);
+    let result = match run.start_and_train(beginning) {
+        Err(error) if error.is::<IsVector>() && progress.updates == 0 => {
+            run.dispatch.finish(&Outcome::Running.to_string(), true);
+            return Err(error);
+        }
+        Err(error) if error.is::<IsVector>() => Err(Refusal::of(error).into()),
+        result => result,
+    };
 
     let outcome = *result.as_ref().unwrap_or(&Outcome::Failed);
     let error = result.as_ref().err().map(|error| format!("{error:#}"));
@@ -84,21 +115,54 @@ fn first_status(job: &Job) -> Status {
     Status { summary, placement }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
     fn start_and_train(&mut self, beginning: Beginning) -> Result<Outcome> {
         let gpu = (self.resources.check_device)().map_err(|error| self.blame(error))?;
         self.recorder.status.lock().expect("no holder panics").summary.gpu = gpu;
-        let (spaces, details) = match self.next_news()? {
-            Some(News::Spaces(spaces, details)) => (spaces, details),
-            Some(_) => bail!("a batch came before any weights were sent"),
-            None => return Ok(Outcome::Stopped),
+        let Some((lineup, details, spool)) = self.find_spaces(&beginning)? else { return Ok(Outcome::Stopped) };
+        let config = &self.job.config;
+        let (algorithms, state, parts) =
+            beginning.start(self.job, self.resources, lineup, details).map_err(|error| self.blame(error))?;
+        let policies = algorithms.policies();
+        let experience: Box<dyn Experience + 'a> = match spool {
+            Some(spool) => {
+                Box::new(Cloning::new(config, spool, policies.first(), &parts, self.resources.acting_engine)?)
+            }
+            None => Box::new(Actors::default()),
         };
-        let (algorithm, state) =
-            beginning.start(self.job, self.resources, &spaces, details).map_err(|error| self.blame(error))?;
+        drop(parts);
         self.recorder.begin(&state.progress).map_err(|error| self.blame(error))?;
+        let networks: Vec<_> = policies.each.iter().map(|own| own.network.clone()).collect();
         self.dispatch
-            .begin(algorithm.policy().network.trajectory_shape(self.job.config.rollout.length), algorithm.packer());
-        Training::new(self, algorithm, state).finish()
+            .begin(troupe_policy::trajectory_shapes(config, &policies.lineup, &networks), algorithms.packers());
+        drop(policies);
+        Training::new(self, experience, algorithms, state).finish()
+    }
+
+    /// From the first actor or, with no environment, from the demonstrations. `None` once the run is to stop.
+    fn find_spaces(&mut self, beginning: &Beginning) -> Result<Option<(Lineup, Details, Option<Spool>)>> {
+        let config = &self.job.config;
+        let mut found = None;
+        if config.has_env() {
+            found = match self.next_news()? {
+                Some(News::Spaces(lineup, details)) => Some((lineup, details)),
+                Some(_) => bail!("a batch came before any weights were sent"),
+                None => return Ok(None),
+            };
+        }
+        if !config.clones() {
+            return Ok(found.map(|(lineup, details)| (lineup, details, None)));
+        }
+        let (lineup, details) = found.unzip();
+        let known = lineup.or(beginning.expected().lineup.map(|(lineup, _)| lineup));
+        let read = (self.resources.demonstrations)(known.as_ref().map(|lineup| lineup.spaces(0)))?;
+        Ok(read.map(|(spool, own)| (Lineup::single(spool.spaces.clone()), details.unwrap_or(own), Some(spool))))
+    }
+
+    fn is_to_stop(&self) -> bool {
+        let Job { config, started, .. } = self.job;
+        let is_late = config.stop_after.is_some_and(|limit| started.elapsed().is_ok_and(|elapsed| elapsed >= limit.0));
+        is_late || self.resources.stop.get().is_some()
     }
 
     /// Names the learner in an error of its own, and keeps a refusal one.
@@ -109,10 +173,7 @@ impl Run<'_> {
 
     /// `None` once the run is to stop. The dispatcher says meanwhile what is being waited for.
     fn next_news(&mut self) -> Result<Option<News>> {
-        let Job { config, started, .. } = self.job;
-        let is_late =
-            || config.stop_after.is_some_and(|limit| started.elapsed().is_ok_and(|elapsed| elapsed >= limit.0));
-        while self.resources.stop.get().is_none() && !is_late() {
+        while !self.is_to_stop() {
             if let Some(news) = self.dispatch.news(POLL)? {
                 return Ok(Some(news));
             }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use troupe_algorithms::Algorithm;
 use troupe_common::config::{Circumstances, Config, Schedule};
+use troupe_common::lineup::Lineup;
 use troupe_common::origin::{self, Details, Origin};
-use troupe_common::say;
-use troupe_common::space::Spaces;
-use troupe_policy::{Blueprint, Network, Policy};
+use troupe_common::parts::Parts;
+use troupe_common::{say, seed};
+use troupe_policy::{Blueprint, Network, Policies, Policy};
 use troupe_runs::{Checkpoint, open_policy};
 
+use super::algorithms::Algorithms;
 use super::state::State;
 use crate::dispatch::Expected;
 use crate::{Job, Resources, budget};
@@ -18,7 +19,7 @@ use crate::{Job, Resources, budget};
 #[allow(clippy::large_enum_variant, reason = "a learner has one")]
 enum Source {
     Nothing,
-    Policy(Policy),
+    Policy(Policies),
     Checkpoint(Checkpoint),
 }
 
@@ -37,8 +38,10 @@ impl Beginning {
         };
         let mut origin = match &source {
             Source::Nothing => Origin::new(),
-            Source::Policy(Policy { origin, .. }) => Origin::under(origin.rules, origin.details.read_by),
-            Source::Checkpoint(checkpoint) => checkpoint.policy.origin.clone(),
+            Source::Policy(policies) => {
+                Origin::under(policies.first().origin.rules, policies.first().origin.details.read_by)
+            }
+            Source::Checkpoint(checkpoint) => checkpoint.policies.first().origin.clone(),
         };
         origin.settle(&job.folder.0);
         if let Some(directory) = origin.workplace(false).filter(|_| !job.is_service()) {
@@ -55,17 +58,17 @@ impl Beginning {
         let known = match &self.source {
             Source::Nothing => None,
             Source::Policy(policy) => Some((policy, "the policy of --init-from")),
-            Source::Checkpoint(checkpoint) => Some((&checkpoint.policy, "the checkpoint")),
+            Source::Checkpoint(checkpoint) => Some((&checkpoint.policies, "the checkpoint")),
         };
         Expected {
-            spaces: known.map(|(policy, name)| (policy.network.spaces.clone(), name.into())),
+            lineup: known.map(|(policies, name)| ((*policies.lineup).clone(), name.into())),
             origin: self.origin.clone(),
         }
     }
 
     pub fn announce(&self, config: &Config) -> Result<()> {
-        if let Some(Checkpoint { policy, progress, .. }) = self.checkpoint() {
-            let before = Config::from_toml(&policy.config, "the checkpoint's config")?;
+        if let Some(Checkpoint { policies, progress, .. }) = self.checkpoint() {
+            let before = Config::from_toml(&policies.first().config, "the checkpoint's config")?;
             say::note(format_args!("resuming from update {}, step {}", progress.updates, progress.steps));
             for (_, text) in before.differences(config).iter().filter(|(key, _)| key != "out") {
                 say::note(format_args!("  changed {text}"));
@@ -76,65 +79,77 @@ impl Beginning {
                 );
             }
         }
-        if config.eval.every > config.updates() * config.batch_steps() as u64 {
-            say::warning("eval.every is more than the run's steps, so there will be no evaluation");
-        }
-        config.replay_warnings().iter().for_each(say::warning);
+        config.warnings().iter().for_each(say::warning);
         Ok(())
     }
 
-    /// Once the first actor has made its environments.
+    /// Once the spaces are known. It also gives what a checkpoint has beside the policies.
     pub fn start(
         self,
         job: &Job,
         resources: &Resources,
-        spaces: &Spaces,
+        lineup: Lineup,
         mut details: Details,
-    ) -> Result<(Box<dyn Algorithm>, State)> {
+    ) -> Result<(Algorithms, State, Parts)> {
         let config = &job.config;
         let directory = self.origin.workplace(job.is_service());
-        let network = Arc::new((resources.network)(config, spaces, self.origin.rules, directory.as_deref())?);
-        if let Some(encoder) = &network.encoder {
-            if let Source::Policy(policy) | Source::Checkpoint(Checkpoint { policy, .. }) = &self.source {
-                encoder.check_against(policy)?;
-            }
+        let networks =
+            troupe_policy::networks(resources.network, config, &lineup, self.origin.rules, directory.as_deref())?;
+        let stored = match &self.source {
+            Source::Nothing => &[][..],
+            Source::Policy(policies) | Source::Checkpoint(Checkpoint { policies, .. }) => &policies.each,
+        };
+        for (position, encoder) in networks.iter().enumerate().filter_map(|(at, own)| Some((at, own.encoder.as_ref()?)))
+        {
+            stored.get(position).map(|policy| encoder.check_against(policy)).transpose()?;
             details.code.extend(encoder.code.clone());
         }
-        review(job, &network, &details)?;
+        review(job, &lineup, &networks, &details)?;
         let origin = Origin { details, ..self.origin };
-        let ours = |policy| Policy {
-            network: network.clone(),
-            config: config.to_stored_toml(),
-            score: None,
-            origin,
-            ..policy
-        };
-        let policy = match self.source {
-            Source::Nothing => Policy::untrained(network.clone(), config.seed, config.normalize.observations),
-            Source::Policy(policy) => Policy { step: Some(0), ..policy },
-            Source::Checkpoint(Checkpoint { policy, progress, versions, snapshots, parts }) => {
-                let mut algorithm = troupe_algorithms::make(config, ours(policy), resources.engine)?;
-                algorithm.restore(&parts, progress.gradient_steps)?;
-                return Ok((algorithm, State { progress, versions, snapshots }));
+        let policy = |(position, network): (usize, &Arc<Network>)| {
+            let untrained = || {
+                Policy::untrained(network.clone(), seed::policy(config.seed, position), config.normalize.observations)
+            };
+            let policy = stored.get(position).map_or_else(untrained, Policy::clone);
+            Policy {
+                network: network.clone(),
+                config: config.to_stored_toml(),
+                score: None,
+                origin: origin.clone(),
+                ..policy
             }
         };
-        let algorithm = troupe_algorithms::make(config, ours(policy), resources.engine)?;
+        let policies = Policies { lineup: lineup.into(), each: networks.iter().enumerate().map(policy).collect() };
+        if let Source::Checkpoint(Checkpoint { progress, versions, opponents, snapshots, parts, .. }) = self.source {
+            let mut algorithms = Algorithms::new(config, policies, resources.engine)?;
+            algorithms.restore(&parts, progress.gradient_steps)?;
+            return Ok((algorithms, State::resumed(progress, versions, opponents, snapshots), parts));
+        }
+        let algorithms =
+            Algorithms::new(config, policies.map(|own| Policy { step: Some(0), ..own }), resources.engine)?;
         job.folder.set_best_aside()?;
-        let state = State::new(&algorithm.policy(), config);
-        Ok((algorithm, state))
+        let state = State::new(&algorithms.policies(), config);
+        Ok((algorithms, state, Parts::default()))
     }
 }
 
 /// Refuses a run that cannot fit, and says what was assumed and which settings have no effect.
-fn review(Job { config, placement, .. }: &Job, network: &Network, details: &Details) -> Result<()> {
+fn review(
+    Job { config, placement, .. }: &Job,
+    lineup: &Lineup,
+    networks: &[Arc<Network>],
+    details: &Details,
+) -> Result<()> {
     let learner = placement.learner().expect("a placement has a learner");
     let neighbours = placement.ranks.iter().filter(|member| member.host == learner.host).count() - 1;
-    budget::check(config, Some(network), neighbours)?;
-    say::note(format_args!("{}; {} parameters", network.spaces, network.len()));
-    network.notes().iter().for_each(say::note);
+    budget::check(config, Some((lineup, networks)), neighbours)?;
+    for (policy, network) in networks.iter().enumerate() {
+        say::note(format_args!("{}{}; {} parameters", lineup.label(policy), network.spaces, network.len()));
+        network.notes().iter().for_each(say::note);
+    }
     let circumstances = Circumstances {
-        has_images: network.inputs.images().next().is_some(),
-        has_real_actions: network.actions.reals() > 0,
+        has_images: networks.iter().any(|own| own.inputs.images().next().is_some()),
+        has_real_actions: networks.iter().any(|own| own.actions.reals() > 0),
         is_on_gpu: learner.gpu_uuid.is_some(),
         is_python: !details.is_in_rust,
     };

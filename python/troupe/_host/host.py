@@ -11,36 +11,38 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from . import atari, infos, loading, sharing, sources, spaces
+from . import agents, atari, loading, saving, sharing, sources, spaces, vector
 from .channel import Breach, Channel, Cursor, Unusable, fault
-from .instance import Instance
+from .instance import Hosted, Instance
+from .spaces import scalar
 
-IMPORT, MAKE, RESET, STEP, CLOSE, RENDER, CALL = range(7)
+IMPORT, MAKE, RESET, STEP, CLOSE, RENDER, CALL, SAVE, RESTORE = range(9)
 PHASES = ["importing it", "creating it", "reset()", "step()", "close()", "render()", "a call"]
+PHASES += ["state_dict()", "load_state_dict()"]
 # A reward, with neither flag set.
 GOING_ON = struct.Struct("<dxx").pack
 
 
-def scalar(value: Any, name: str) -> float:
-    array = spaces.numbers(value, name)
-    if array.size != 1:
-        raise Breach(f"{name} has shape {array.shape}, where one number is expected")
-    return float(array.item())
+def requested(request: bytes) -> tuple[tuple[int, ...], int]:
+    """The indices that a request is for, and where the rest of it starts."""
+    (count,) = struct.unpack_from("<I", request, 1)
+    return struct.unpack_from(f"<{count}I", request, 5), 5 + 4 * count
 
 
 class Round:
     """The instances that a request to step is for. They are nearly always those of the last."""
 
-    def __init__(self, request: bytes, instances: dict[int, Instance], watch: sharing.Watch) -> None:
-        (count,) = struct.unpack_from("<I", request, 1)
-        chosen = [(index, instances[index]) for index in struct.unpack_from(f"<{count}I", request, 5)]
-        self.header = request[: 5 + 4 * count]
-        self.shape = count, spaces.action_width(chosen[0][1].action_space)
+    def __init__(self, request: bytes, instances: dict[int, Any], watch: sharing.Watch) -> None:
+        indices, end = requested(request)
+        chosen: list[tuple[int, Instance]] = [(index, instances[index]) for index in indices]
+        self.header = request[:end]
+        self.shape = len(indices), spaces.action_width(chosen[0][1].action_space)
         self.decode = spaces.decoder(chosen[0][1].action_space)
         self.is_watched = any(watch.is_on(one.env) for _, one in chosen)
         self.members: list[tuple[int, Instance, Any, Any]] = []
         for index, one in chosen:
-            step = partial(watch.call, one.env, one.env.step) if self.is_watched else one.env.step
+            step = one.summing_step if one.run.summed else one.env.step
+            step = partial(watch.call, one.env, step) if self.is_watched else step
             # One that has a mask has no short way to its view.
             self.members.append((index, one, step, None if one.read_mask else one.encode))
 
@@ -51,16 +53,17 @@ class Host:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.cursor = Cursor()
-        self.instances: dict[int, Instance] = {}
+        self.instances: dict[int, Hosted] = {}
         self.round: Round | None = None
         self.watch = sharing.Watch()
         self.details: dict[str, Any] = {}
+        self.saves = False
 
     def load(self, request: dict[str, Any]) -> None:
         try:
             self.run = loading.Request(**request)
-            self.make = loading.factory(self.run)
-            self.channel.reply({}, [])
+            self.make = loading.Factory(self.run)
+            self.channel.reply({"is_vector": self.make.is_vector}, [])
         except (Exception, SystemExit) as error:
             self.channel.reply({"failure": fault(error, PHASES[IMPORT])}, [])
 
@@ -78,17 +81,28 @@ class Host:
                 notes["spaces"].append(self.instances[index].spaces)
             except (Exception, SystemExit) as error:
                 notes["faults"].append((index, fault(error, PHASES[self.cursor.words[1]])))
-        self.channel.reply({**notes, "details": self.details or None}, records)
+        self.channel.reply({**notes, "details": self.details or None, "saves": self.saves}, records)
+
+    def hosted(self, env: Any, count: int) -> Hosted:
+        if self.make.is_vector:
+            return vector.host(env, self.run, count)
+        if vector.is_vector(type(env)):
+            raise Unusable(
+                f"it gives a vector environment ({type(env).__name__})\n"
+                "  fix: set rollout.vector = true, and have it take `num_envs`, which troupe then passes"
+            )
+        return agents.host(env, self.run) if agents.is_multi_agent(env) else Instance(env, self.run)
 
     def start(self, index: int, request: dict[str, Any]) -> bytes:
         self.cursor.enter(index, MAKE)
-        env = self.make(request["arguments"], request["wrappers"])
-        instance = self.instances[index] = Instance(env, self.run.rules, self.run.most_row_bytes)
+        env = self.make(request["arguments"], request["wrappers"], request["count"], request["seed"])
+        instance = self.instances[index] = self.hosted(env, request["count"])
         sources.named_modules.add(type(getattr(env, "unwrapped", env)).__module__)
         self.watch.add(env)
         self.cursor.enter(index, RESET)
         view: bytes = self.watch.call(env, instance.start, request["seed"])
         if not self.details:
+            self.saves = saving.can_save(env)
             self.details = {"code": sources.checksums(), "dtypes": instance.dtypes()}
             atari.notice_raw(env)
         return view
@@ -136,7 +150,7 @@ class Host:
             if instance.read_mask is None:
                 instance.notice_mask(info)
             return head, instance.view(observation, info)
-        last, numbers = instance.encode(observation), infos.numbers(info)
+        last, numbers = instance.encode(observation), instance.sums.close(0, info)
         if self.run.wants_cut_masks and not terminated:
             last += instance.last_mask(observation, info)
         self.cursor.enter(index, RESET)
@@ -144,16 +158,66 @@ class Host:
         notes.setdefault("infos", []).append(numbers)
         return (head, view) if terminated else (head, last, view)
 
+    def move(self, request: bytes) -> None:
+        """Steps vector or PettingZoo environments, in which only some slots may move."""
+        indices, at = requested(request)
+        words = np.frombuffer(bytearray(request[at:]), np.uint32)
+        notes: dict[str, list[Any]] = {"faults": [], "infos": []}
+        records, at = [], 0
+        for index in indices:
+            count, numbers = words[at : at + 2].tolist()
+            movers, at = words[at + 2 : at + 2 + count], at + 2 + count + numbers
+            instance: Any = self.instances[index]
+            self.cursor.enter(index, STEP)
+            try:
+                record = self.watch.call(instance.env, instance.step, movers, words[at - numbers : at].view(np.float32))
+                records.append(record.pack())
+                notes["infos"] += record.infos
+            except (Exception, SystemExit) as error:
+                notes["faults"].append((index, fault(error, PHASES[STEP])))
+        self.channel.reply({key: own for key, own in notes.items() if own}, records)
+
+    def save(self, request: bytes) -> None:
+        faults, records = [], []
+        for index in requested(request)[0]:
+            self.cursor.enter(index, SAVE)
+            try:
+                pickled = self.instances[index].save()
+                records += struct.pack("<I", len(pickled)), pickled
+            except (Exception, SystemExit) as error:
+                faults.append((index, fault(error, PHASES[SAVE])))
+        self.channel.reply({"faults": faults} if faults else {}, records)
+
+    def restore(self, request: bytes) -> None:
+        indices, at = requested(request)
+        faults = []
+        for index in indices:
+            calls, length = struct.unpack_from("<II", request, at)
+            pickled, at = request[at + 8 : at + 8 + length], at + 8 + length
+            self.cursor.enter(index, RESTORE)
+            try:
+                self.instances[index].restore(pickled)
+                self.instances[index].restored = (pickled, calls) if calls else None
+            except (Exception, SystemExit) as error:
+                faults.append((index, fault(error, PHASES[RESTORE])))
+        self.channel.reply({"faults": faults}, [])
+
     def call(self, instances: list[tuple[int, int | None]], first: int, calls: list[dict[str, Any]]) -> None:
-        """An instance that comes with a seed has not stepped yet, and is reset again after the calls."""
+        """An instance that comes with a seed has not stepped yet, and is reset again after the calls.
+
+        One that was restored gets the calls that it has had before, for what its state leaves out, and then that state.
+        """
         faults, records = [], []
         for index, seed in instances:
             instance, position, during = self.instances[index], first, ""
             try:
-                for position, call in enumerate(calls, first):  # noqa: B007
+                for position, call in enumerate(calls, first):
                     self.cursor.enter(index, CALL)
-                    during = f"{call['method']}(), which run.call asked for,"
+                    during = f"{call['method']}(), which run.call or the curriculum asked for,"
                     instance.call(call["method"], json.loads(call["arguments"]))
+                    if instance.restored and instance.restored[1] == position + 1:
+                        instance.restore(instance.restored[0])
+                        instance.restored = None
                 if seed is not None:
                     self.cursor.enter(index, RESET)
                     during = PHASES[RESET]
@@ -167,7 +231,7 @@ class Host:
         self.cursor.enter(index, RENDER)
         try:
             try:
-                frame = np.asarray(env.render())
+                frame = np.asarray(self.instances[index].render())
             except (NotImplementedError, gymnasium.error.DependencyNotInstalled) as error:
                 raise Unusable(
                     f"render() raised {error!r}\n  fix: supply what it lacks, or leave out --video"
@@ -199,11 +263,17 @@ def serve(channel: Channel) -> None:
             kind = request[:1]
             if kind == b"S":
                 host.step(request)
+            elif kind == b"M":
+                host.move(request)
+            elif kind == b"V":
+                host.save(request)
+            elif kind == b"T":
+                host.restore(request)
             elif kind == b"L":
                 host.load(json.loads(request[1:]))
             elif kind == b"R":
                 host.render(int(request[1:]))
-            elif kind == b"M":
+            elif kind == b"F":
                 host.call(**json.loads(request[1:]))
             elif kind == b"O":
                 host.open(json.loads(request[1:]))

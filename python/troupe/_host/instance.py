@@ -1,36 +1,93 @@
-"""One environment, held to the Gymnasium API."""
+"""What all kinds of environment have in common, and a single one that is held to the Gymnasium API."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import arguments, masks, scripts, spaces
+from . import arguments, infos, masks, saving, scripts, spaces
 from .channel import Breach, Unusable, notice, suggestion
+
+if TYPE_CHECKING:
+    from .loading import Request
 
 SPACES = ("observation_space", "action_space")
 
 
-class Instance:
+class Hosted:
+    """One Python object that the actor has asked for."""
+
+    # As `exchange.rs` reads them, once it has been started.
+    spaces: Any
+    # The attributes that are saved beside the environment's own state.
+    kept: tuple[str, ...] = ()
+
+    def __init__(self, env: Any, run: Request) -> None:
+        self.env, self.run = env, run
+        self.sums = infos.Sums(run.summed)
+        # What it was restored from and how many calls it had had by then, until it has had those again.
+        self.restored: tuple[bytes, int] | None = None
+
+    def start(self, seed: int) -> bytes:
+        """The first reset, after which the spaces are known."""
+        raise NotImplementedError
+
+    def reset(self, seed: int | None = None) -> bytes:
+        raise NotImplementedError
+
+    def dtypes(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def method(self, name: str) -> Any:
+        """The outermost wrapper that has the method gets the call."""
+        return next((getattr(own, name) for own in masks.layers(self.env) if callable(getattr(own, name, None))), None)
+
+    def call(self, method: str, stored: dict[str, Any]) -> None:
+        if (found := self.method(method)) is None:
+            hint = suggestion(method, [name for layer in masks.layers(self.env) for name in dir(layer)])
+            raise Breach(f"it has no method `{method}` to call\n  fix: {hint}Name one of its own, or of a wrapper's")
+        objects = scripts.unpack(stored["code"]).objects if stored.get("code") else {}
+        found(*arguments.restore(stored["arguments"], objects), **arguments.restore(stored["keywords"], objects))
+
+    def save(self) -> bytes:
+        own = {name: getattr(self, name) for name in self.kept}
+        return saving.save(self.env, own | {"sums": self.sums.totals})
+
+    def restore(self, pickled: bytes) -> None:
+        own = saving.restore(self.env, pickled)
+        self.sums.totals = own.pop("sums")
+        vars(self).update(own)
+
+
+class Instance(Hosted):
     """It resets as soon as an episode ends."""
 
-    def __init__(self, env: Any, rules: int, most_row_bytes: int | None) -> None:
-        self.env, self.rules, self.most_row_bytes = env, rules, most_row_bytes
+    def __init__(self, env: Any, run: Request) -> None:
+        super().__init__(env, run)
         self.read_mask: masks.Reader | None = None
-        spaces.check_size(getattr(env, "observation_space", None), most_row_bytes)
-        if rules == 1:
+        spaces.check_size(getattr(env, "observation_space", None), run.most_row_bytes)
+        if run.rules == 1:
             self.read_spaces()
+
+    def summing_step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if isinstance(result, (tuple, list)) and len(result) == 5:
+            self.sums.add(0, result[4])
+        return result
 
     def read_spaces(self) -> None:
         for name in SPACES:
             if getattr(self.env, name, None) is None:
                 raise Unusable(f"it has no `{name}`\n  fix: subclass gymnasium.Env, and set both spaces in __init__")
         self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
-        self.spaces: dict[str, Any] = {
+        self.spaces = {
             "observation": spaces.describe(self.observation_space, "observation"),
             "action": spaces.describe(self.action_space, "action"),
         }
-        spaces.check_size(self.observation_space, self.most_row_bytes)
+        spaces.check_size(self.observation_space, self.run.most_row_bytes)
         self.encode = spaces.encoder(self.observation_space, "observation")
         self.flatten_mask = masks.flattener(self.action_space)
 
@@ -39,7 +96,6 @@ class Instance:
         return observed | spaces.unusual_dtypes(self.action_space, "action")
 
     def start(self, seed: int) -> bytes:
-        """The first reset, after which the spaces are known."""
         if not hasattr(self.env, "reset"):
             kind = type(self.env).__name__
             raise Unusable(
@@ -55,9 +111,9 @@ class Instance:
                 "  fix: write `def reset(self, *, seed=None, options=None)`, call `super().reset(seed=seed)` in it, "
                 "and return (observation, info)"
             ) from None
-        if self.rules > 1:
+        if self.run.rules > 1:
             self.read_spaces()
-        self.read_mask = masks.find(self.env, self.action_space, observation, info, self.rules)
+        self.read_mask = masks.find(self.env, self.action_space, observation, info, self.run.rules)
         self.began_with_mask = any(name in info for name in masks.NAMES)
         self.spaces["masked"] = self.read_mask is not None
         self.watch_spaces()
@@ -67,16 +123,6 @@ class Instance:
         observation, info = checked(self.env.reset() if seed is None else self.env.reset(seed=seed))
         self.watch_spaces()
         return self.view(observation, info)
-
-    def call(self, method: str, stored: dict[str, Any]) -> None:
-        """The outermost wrapper that has the method gets the call."""
-        layers = list(masks.layers(self.env))
-        found = next((getattr(layer, method) for layer in layers if callable(getattr(layer, method, None))), None)
-        if found is None:
-            hint = suggestion(method, [name for layer in layers for name in dir(layer)])
-            raise Breach(f"it has no method `{method}` to call\n  fix: {hint}Name one of its own, or of a wrapper's")
-        objects = scripts.unpack(stored["code"]).objects if stored.get("code") else {}
-        found(*arguments.restore(stored["arguments"], objects), **arguments.restore(stored["keywords"], objects))
 
     def notice_mask(self, info: Any) -> None:
         """Names a mask in a step's info, unless the first reset had one, which was named then."""

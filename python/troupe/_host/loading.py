@@ -6,6 +6,7 @@ import ast
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -19,14 +20,16 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from . import arguments, scripts, sources, trust
+from . import arguments, registries, scripts, sources, trust, vector
 from .channel import Unusable, install, notice, suggestion
 
 # Families that register their IDs when imported: the pattern of an ID, the module and its package.
 FAMILIES = [
     (r"ALE/|\w+(NoFrameskip|Deterministic)-v\d", "ale_py", "ale-py"),
     (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+    (r"(classic|butterfly|sisl|atari)/", "pettingzoo", "pettingzoo"),
 ]
+PARTICLES = r"simple(_\w+)?_v\d+"
 
 
 @dataclass
@@ -42,6 +45,10 @@ class Request:
     # A script's, or empty.
     code: str
     wants_cut_masks: bool
+    is_vector: bool
+    wants_state: bool
+    # The patterns of `log.sum`.
+    summed: list[str]
 
 
 def load_module(name: str, package: str | None = None) -> Any:
@@ -132,6 +139,7 @@ class Named:
             self.is_registered = False
             return
         source, _, self.name = text.rpartition(":")
+        source = source or ("mpe2" if re.fullmatch(PARTICLES, text) else "")
         self.source = source or ("gymnasium.wrappers" if is_wrapper else "")
         if self.name.endswith(".py"):
             raise Unusable(f"{text} is a file, with no class or function named\n  fix: add one, as in {text}:MyEnv")
@@ -166,7 +174,10 @@ class Named:
     def environment(self, rules: int) -> Callable[..., Any] | None:
         """`None` for a registered ID."""
         name, before = self.name, versions(self.name)
-        module = load_module(self.source) if self.source else None
+        package = self.source if self.source in ("mpe2", "envpool", "pettingzoo") else None
+        module = load_module(self.source, package) if self.source else None
+        if package == "envpool" and not hasattr(module, name):
+            return registries.envpool_task(module, name)
         is_its_id = any(all(spec is not old for old in before) for spec in versions(name))
         is_its_own = callable(getattr(module, name, None))
         if is_its_own and (self.source.endswith(".py") or rules > 1 and not is_its_id):
@@ -175,49 +186,100 @@ class Named:
             if re.match(pattern, name) and not versions(name):
                 load_module(family, package)
         if not versions(name) and not is_its_own:
+            game = registries.pettingzoo_game(name) if "pettingzoo" in sys.modules else None
+            if game := game or (module and registries.game_module(module, name)):
+                return game
             register_from_packages(name)
         if versions(name):
             if module and not is_its_id and name.isidentifier() and not self.source.startswith("gymnasium"):
                 notice(f"{self.text} is read as Gymnasium's registered {versions(name)[-1].id}")
             return None
         if module is not None:
-            return self.attribute(module, list(gymnasium.registry))
+            return self.attribute(module, [*gymnasium.registry, *registries.pettingzoo_ids()])
+        known = [*gymnasium.registry, *registries.pettingzoo_ids()]
         raise Unusable(
-            f"Gymnasium has no such ID\n  fix: {suggestion(name, list(gymnasium.registry))}"
+            f"Gymnasium has no such ID\n  fix: {suggestion(name, known)}"
             "If a package registers it, install that and write module:ID; for your own, write path/file.py:NAME"
         )
 
     def target(self) -> Any:
         """What gets the arguments in the end."""
-        entry = versions(self.name)[-1].entry_point if self.is_registered else self.make
+        spec = versions(self.name)[-1] if self.is_registered else None
+        entry = spec.entry_point or spec.vector_entry_point if spec else self.make
         return load_env_creator(entry) if isinstance(entry, str) else entry
 
-    def __call__(self, stored: dict[str, Any], *inner: Any) -> Any:
+    def __call__(self, stored: dict[str, Any], *inner: Any, **added: Any) -> Any:
         try:
             # Gymnasium's wrappers insist on tuples.
             usual = tuple if self.is_wrapper else list
-            return self.make(*inner, **arguments.fitted(self.target(), stored, usual, self.objects))
+            return self.make(*inner, **added | arguments.fitted(self.target(), stored, usual, self.objects))
         except gymnasium.error.DependencyNotInstalled as error:
             raise Unusable(f"{sys.executable} lacks a package\n  fix: {error}") from None
         except TypeError as error:
+            if "num_envs" in added and "'num_envs'" in str(error):
+                raise Unusable(
+                    f"with rollout.vector it is called with `num_envs`, which it does not take ({error})\n"
+                    "  fix: name a class or a function that takes that, and gives a vector environment"
+                ) from None
             if explained := arguments.explain(error, self.target(), self.text if self.is_wrapper else None):
                 raise explained from None
             raise
 
 
-def factory(request: Request) -> Callable[[dict[str, Any], list[dict[str, Any]]], Any]:
-    """Imports all that is named, so that a mistake shows before any instance is made."""
-    if int(gymnasium.__version__.split(".")[0]) < 1:
-        raise Unusable(f"Gymnasium {gymnasium.__version__} is too old\n  fix: {install('gymnasium>=1')}")
-    sys.path.insert(0, os.getcwd())
-    objects = scripts.enter(request.code) if request.code else {}
-    base = Named(request.env, request.untrusted[0], False, request.rules, objects)
-    layers = [Named(wrapper, request.untrusted[1], True, request.rules, objects) for wrapper in request.wrappers]
+def takes(target: Any, name: str) -> bool:
+    try:
+        return name in inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return False
 
-    def make(env_arguments: dict[str, Any], wrapper_arguments: list[dict[str, Any]]) -> Any:
-        made = base(env_arguments)
-        for layer, own in zip(layers, wrapper_arguments):
-            made = layer(own, made)
+
+def is_single_wrapper(found: Any) -> bool:
+    return isinstance(found, type) and issubclass(found, gymnasium.Wrapper)
+
+
+class Factory:
+    """Making this imports all that is named, so that a mistake shows before any instance is made."""
+
+    def __init__(self, request: Request) -> None:
+        if int(gymnasium.__version__.split(".")[0]) < 1:
+            raise Unusable(f"Gymnasium {gymnasium.__version__} is too old\n  fix: {install('gymnasium>=1')}")
+        sys.path.insert(0, os.getcwd())
+        objects = scripts.enter(request.code) if request.code else {}
+        self.base = Named(request.env, request.untrusted[0], False, request.rules, objects)
+        self.layers = [Named(own, request.untrusted[1], True, request.rules, objects) for own in request.wrappers]
+        spec = versions(self.base.name)[-1] if self.base.is_registered else None
+        self.is_vector = request.is_vector or (spec.entry_point is None if spec else vector.is_vector(self.base.make))
+        if spec and self.is_vector:
+            self.base.make = partial(gymnasium.make_vec, self.base.name)
+
+    def vector(self, stored: dict[str, Any], inner: list[Any], count: int, seed: int) -> Any:
+        """`inner` are the wrappers that each of its environments gets."""
+        base = self.base
+        added: dict[str, Any] = {"num_envs": count}
+        if "num_envs" in stored:
+            raise Unusable("troupe passes `num_envs` itself\n  fix: leave it out of `env_args`, and set --envs")
+        if inner and not base.is_registered:
+            raise Unusable(
+                "one of `wrappers` is for a single environment, and this is a vector one\n"
+                "  fix: use one from gymnasium.wrappers.vector, or wrap each environment where you make it"
+            )
+        if inner:
+            added |= {"wrappers": inner, "vectorization_mode": "sync"}
+        entry = versions(base.name)[-1].vector_entry_point if base.is_registered else base.make
+        is_own = not inner and stored.get("vectorization_mode") in (None, "vector_entry_point")
+        # ALE clips rewards unless it is told not to, and returns are to be raw scores.
+        if is_own and "AtariVectorEnv" in str(entry):
+            added["reward_clipping"] = False
+        if not base.is_registered and takes(base.make, "seed"):
+            added["seed"] = seed
+        return registries.reseeded(base(stored, **added), seed)
+
+    def __call__(self, stored: dict[str, Any], for_wrappers: list[dict[str, Any]], count: int, seed: int) -> Any:
+        wrappers = [(layer.make, partial(layer, own)) for layer, own in zip(self.layers, for_wrappers)]
+        inner = []
+        while self.is_vector and wrappers and is_single_wrapper(wrappers[0][0]):
+            inner.append(wrappers.pop(0)[1])
+        made = self.vector(stored, inner, count, seed) if self.is_vector else self.base(stored)
+        for _, wrap in wrappers:
+            made = wrap(made)
         return made
-
-    return make

@@ -100,7 +100,8 @@ def observation_keys(space: Any) -> Iterator[tuple[Any, ...]]:
 def layers(env: Any) -> Iterator[Any]:
     while env is not None:
         yield env
-        env = vars(env).get("env") if hasattr(env, "unwrapped") else None
+        own = vars(env) if hasattr(env, "unwrapped") else {}
+        env = next((own[name] for name in ("env", "venv", "aec_env") if name in own), None)
 
 
 def takes_nothing(method: Any) -> bool:

@@ -63,13 +63,40 @@ def bounds(array: NDArray[Any], extreme: Callable[[Any], Any], path: str) -> lis
     return [float(bound) if np.isfinite(bound) else None for bound in flat.astype(np.float64)]
 
 
+def row_dtype(leaf: Any) -> np.dtype[Any]:
+    kind = leaf.dtype if isinstance(leaf, spaces.Box) else "i1" if isinstance(leaf, spaces.MultiBinary) else "i8"
+    return np.dtype(np.dtype(kind).name)
+
+
+def batch_encoder(space: Any, path: str, count: int) -> Callable[[Any], list[NDArray[np.uint8]]]:
+    """A function from so many observations, as one batch, to each leaf's bytes with a row for each."""
+    if not is_nested(space):
+        shape, dtype = (count, *space.shape), row_dtype(space)
+
+        def encode(value: Any) -> list[NDArray[np.uint8]]:
+            is_right = type(value) is np.ndarray and value.dtype == dtype and value.shape == shape
+            array = value if is_right else convert(value, shape, dtype, f"the batch of {path}")
+            return [np.ascontiguousarray(array).reshape(count, -1).view(np.uint8)]
+
+        return encode
+    inner = [(key, batch_encoder(part, f"{path}.{key}", count)) for key, part in parts(space)]
+
+    def encode_nested(value: Any) -> list[NDArray[np.uint8]]:
+        try:
+            found = [(part, value[key]) for key, part in inner]
+        except (LookupError, TypeError):
+            keys = [key for key, _ in inner]
+            raise Breach(f"the batch of {path} is not an array for each of {keys}, as its space says") from None
+        return [leaf for part, own in found for leaf in part(own)]
+
+    return encode_nested
+
+
 def encoder(space: Any, path: str) -> Encoder:
     """A function from an observation to its row of bytes."""
     if is_nested(space):
         return nested_encoder(space, path)
-    shape = space.shape
-    kind = space.dtype if isinstance(space, spaces.Box) else "i1" if isinstance(space, spaces.MultiBinary) else "i8"
-    dtype, array = np.dtype(np.dtype(kind).name), np.ndarray
+    shape, dtype, array = space.shape, row_dtype(space), np.ndarray
 
     def encode(value: Any) -> bytes:
         if type(value) is array and (value.dtype is dtype or value.dtype == dtype) and value.shape == shape:
@@ -106,6 +133,13 @@ def numbers(value: Any, path: str) -> NDArray[Any]:
     return array
 
 
+def scalar(value: Any, name: str) -> float:
+    array = numbers(value, name)
+    if array.size != 1:
+        raise Breach(f"{name} has shape {array.shape}, where one number is expected")
+    return float(array.item())
+
+
 def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: str) -> NDArray[Any]:
     """Floats may be rounded. Any other cast must keep every value."""
     array = numbers(value, path)
@@ -136,26 +170,33 @@ def decoder(space: Any) -> Callable[[NDArray[np.float32]], Iterable[Any]]:
 
 def decode(space: Any, columns: NDArray[np.float32]) -> list[Any]:
     """An action inside `space` from each row. A choice comes as its index."""
-    if isinstance(space, spaces.Discrete):
-        start = int(space.start)
-        return [start + int(index) for index in columns[:, 0].tolist()]
+    batch = decode_batch(space, columns)
+    return [unbatch(space, batch, row) for row in range(len(columns))]
+
+
+def decode_batch(space: Any, columns: NDArray[np.float32]) -> Any:
+    """All those actions at once, as a vector environment takes them."""
     if is_nested(space):
-        keys, decoded, first = [], [], 0
+        decoded, first = {}, 0
         for key, part in parts(space):
             last = first + action_width(part)
-            keys.append(key)
-            decoded.append(decode(part, columns[:, first:last]))
+            decoded[key] = decode_batch(part, columns[:, first:last])
             first = last
-        rows = [tuple(part[row] for part in decoded) for row in range(len(columns))]
-        return [dict(zip(keys, row)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)
+        return decoded if isinstance(space, spaces.Dict) else tuple(decoded.values())
     batch: NDArray[Any] = columns.reshape(len(columns), *space.shape)
-    if isinstance(space, spaces.MultiDiscrete):
+    if isinstance(space, CHOICES):
         batch = batch.astype(np.int64) + space.start
     elif isinstance(space, spaces.Box) and space.dtype != np.float32:
         batch = batch.astype(np.float64)
         batch = np.clip(batch if np.dtype(space.dtype).kind == "f" else np.rint(batch), space.low, space.high)
-    batch = batch.astype(space.dtype)
-    return [batch[row, ...] for row in range(len(batch))]
+    return batch.astype(space.dtype)
+
+
+def unbatch(space: Any, batch: Any, row: int) -> Any:
+    if is_nested(space):
+        inner = {key: unbatch(part, batch[key], row) for key, part in parts(space)}
+        return inner if isinstance(space, spaces.Dict) else tuple(inner.values())
+    return int(batch[row]) if isinstance(space, spaces.Discrete) else batch[row, ...]
 
 
 def leaves(space: Any, path: str) -> list[tuple[str, Any]]:

@@ -74,48 +74,11 @@ class Weights:
         torch._foreach_addcdiv_(values, first, roots, -rate / correction)
 
 
-class Trainer:
-    """Each method is a request, and takes the bytes that came after it."""
+class Engine:
+    """One plan's parameters and passes. Each method is a request, and takes the bytes that came after it."""
 
-    def __init__(self) -> None:
-        self.device = torch.device("cpu")
-        self.encoder: Encoder | None = None
-
-    def start(self, _: memoryview, is_gpu: bool, threads: int, tf32: bool, memory: float | None) -> Reply:
-        # A saturated softmax is full of denormal numbers, which many CPUs are slow on.
-        torch.set_flush_denormal(True)
-        torch.set_num_threads(threads)
-        if not is_gpu:
-            return {}, []
-        if not torch.cuda.is_available():
-            build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built with no CUDA"
-            raise Unusable(
-                f"PyTorch cannot use the GPU: in {sys.executable}, it is {torch.__version__} and {build}\n"
-                "  fix: install a PyTorch that suits the driver, or use --device cpu"
-            )
-        self.device = torch.device("cuda")
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        if memory is not None:
-            total = torch.cuda.get_device_properties(0).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, memory if memory <= 1 else memory / total))
-        return {}, []
-
-    def make(self, _: memoryview, request: dict[str, Any], seed: int | None) -> Reply:
-        """The module that stays is made from a fixed seed, so that all have the same plain attributes."""
-        os.chdir(request["directory"] or ".")
-        from . import scripts
-        from .encoder import Encoder
-
-        if request["code"]:
-            scripts.enter(request["code"])
-        initial = b""
-        if seed is not None:
-            seed_all(seed)
-            initial = flatten(list(Encoder(request, seed).tensors().values()))
-        seed_all(0)
-        self.encoder = Encoder(request, 0)
-        return {"encoder": self.encoder.describe()}, [initial]
+    def __init__(self, encoder: Encoder | None, device: torch.device) -> None:
+        self.encoder, self.device = encoder, device
 
     def plan(self, _: memoryview, shapes: list[list[list[int]]], passes: list[dict[str, Any] | None]) -> Reply:
         encoded = {node["set"] for own in passes if own for node in own["nodes"] if node["op"] == "encoder"}
@@ -175,12 +138,66 @@ class Trainer:
     def fetch(self, _: memoryview, number: int, vector: str) -> Reply:
         return {}, [flatten(self.sets[number].vector(vector))]
 
-    def splice(self, data: memoryview, size: int) -> Reply:
+
+class Trainer:
+    """Takes the requests that are for no one engine."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        # By their observation spaces.
+        self.encoders: dict[str, Encoder] = {}
+        self.engines: dict[int, Engine] = {}
+
+    def start(self, _: memoryview, is_gpu: bool, threads: int, tf32: bool, memory: float | None) -> Reply:
+        # A saturated softmax is full of denormal numbers, which many CPUs are slow on.
+        torch.set_flush_denormal(True)
+        torch.set_num_threads(threads)
+        if not is_gpu:
+            return {}, []
+        if not torch.cuda.is_available():
+            build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built with no CUDA"
+            raise Unusable(
+                f"PyTorch cannot use the GPU: in {sys.executable}, it is {torch.__version__} and {build}\n"
+                "  fix: install a PyTorch that suits the driver, or use --device cpu"
+            )
+        self.device = torch.device("cuda")
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        if memory is not None:
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory if memory <= 1 else memory / total))
+        return {}, []
+
+    def make(self, _: memoryview, request: dict[str, Any], seed: int | None) -> Reply:
+        """The module that stays is made from a fixed seed, so that all have the same plain attributes."""
+        os.chdir(request["directory"] or ".")
+        from . import scripts
+        from .encoder import Encoder
+
+        if request["code"]:
+            scripts.enter(request["code"])
+        initial = b""
+        if seed is not None:
+            seed_all(seed)
+            initial = flatten(list(Encoder(request, seed).tensors().values()))
+        seed_all(0)
+        encoder = self.encoders[json.dumps(request["space"])] = Encoder(request, 0)
+        return {"encoder": encoder.describe()}, [initial]
+
+    def seat(self, _: memoryview, number: int, space: Any, gone: list[int]) -> Reply:
+        """The first engine for a space has its module, and later ones copies."""
+        self.engines = {key: own for key, own in self.engines.items() if key not in gone}
+        encoder = self.encoders.get(json.dumps(space))
+        is_taken = any(own.encoder is encoder for own in self.engines.values())
+        self.engines[number] = Engine(copy.deepcopy(encoder) if is_taken else encoder, self.device)
+        return {}, []
+
+    def splice(self, data: memoryview, size: int, space: Any) -> Reply:
         from .splice import splice
 
-        assert self.encoder is not None
-        fill(list(self.encoder.tensors().values()), np.frombuffer(data[size + -size % 4 :], "f4"))
-        return {}, [splice(bytes(data[:size]), self.encoder)]
+        encoder = self.encoders[json.dumps(space)]
+        fill(list(encoder.tensors().values()), np.frombuffer(data[size + -size % 4 :], "f4"))
+        return {}, [splice(bytes(data[:size]), encoder)]
 
 
 def serve(channel: Channel) -> None:
@@ -190,11 +207,12 @@ def serve(channel: Channel) -> None:
         end = frame.index(b"\n") + 1
         request = json.loads(frame[:end])
         method = request.pop("do")
-        phase, during = phases.get(method, (PASS, "the encoder" if trainer.encoder else "PyTorch"))
+        phase, during = phases.get(method, (PASS, "the encoder" if trainer.encoders else "PyTorch"))
+        target = trainer.engines[request.pop("engine")] if "engine" in request else trainer
         cursor.enter(0, phase)
         try:
             # A copy that can be written to, since a module may work in place.
-            reply = getattr(trainer, method)(memoryview(bytearray(frame))[end + -end % 4 :], **request)
+            reply = getattr(target, method)(memoryview(bytearray(frame))[end + -end % 4 :], **request)
         except (Exception, SystemExit) as error:
             failure = fault(error, during)
             reply = {"failure": failure | {"kind": "unusable"} if phase == MAKE else failure}, []

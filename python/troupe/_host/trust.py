@@ -17,13 +17,18 @@ from typing import Any
 
 import gymnasium
 
-from . import sources
+from . import registries, sources
 
-SAFE_PACKAGES = ("gymnasium", "troupe", "ale_py", "minigrid")
+SAFE_PACKAGES = ("gymnasium", "troupe", "ale_py", "minigrid", "pettingzoo", "mpe2", "envpool")
+GAMES = ("pettingzoo.", "mpe2.")
+BASES = ("ParallelEnv", "AECEnv", "VectorEnv")
 
 
 def is_env_class(found: Any) -> bool:
-    return isinstance(found, type) and issubclass(found, gymnasium.Env)
+    if not isinstance(found, type):
+        return False
+    bases = [own for own in found.__mro__ if own.__module__.partition(".")[0] in SAFE_PACKAGES]
+    return issubclass(found, gymnasium.Env) or any(own.__name__ in BASES for own in bases)
 
 
 def source_file(module: str) -> Path | None:
@@ -92,6 +97,8 @@ def may_import(source: str, name: str) -> bool:
 
 def may_call(found: Any, module: Any, name: str) -> bool:
     """A local file that imports `os.system` does not make that local."""
+    if module.__name__.startswith(GAMES) and name in registries.GAME_FUNCTIONS:
+        return True
     if not isinstance(found, partial) or "." in name:
         module = sys.modules.get(getattr(found, "__module__", ""))
     return is_env_class(found) or sources.is_local(getattr(module, "__file__", None))

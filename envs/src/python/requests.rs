@@ -1,0 +1,77 @@
+//! Writing the larger requests. `python/troupe/_host/host.py` reads them.
+
+use bytemuck::cast_slice;
+use toml::{Table, Value};
+use troupe_common::config::Config;
+use troupe_common::config::literal::to_json;
+
+use super::Share;
+use crate::Group;
+use crate::arguments::fill_table;
+use crate::contract::Contract;
+
+pub(super) fn open(config: &Config, groups: &[&mut Group], share: &Share) -> Vec<u8> {
+    let instance = |&(position, index): &(usize, usize)| -> Value {
+        let group = &*groups[position];
+        let wrapper = |wrapper: &Table| {
+            Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect())
+        };
+        Value::Table(Table::from_iter([
+            ("index".into(), (index as i64).into()),
+            ("count".into(), (group.indices.len() as i64).into()),
+            ("seed".into(), group.seeds[index - group.indices.start].into()),
+            ("arguments".into(), fill_table(&config.env_args, index).into()),
+            ("wrappers".into(), Value::Array(config.wrappers.iter().map(wrapper).collect())),
+        ]))
+    };
+    format!("O{}", to_json(&Value::Array(share.iter().map(instance).collect()))).into_bytes()
+}
+
+/// A letter, the number of instances and their indices.
+pub(super) fn header(kind: u8, share: &Share) -> Vec<u8> {
+    let mut bytes = [&[kind][..], &(share.len() as u32).to_le_bytes()].concat();
+    bytes.extend(share.iter().flat_map(|&(_, index)| (index as u32).to_le_bytes()));
+    bytes
+}
+
+/// An action for each instance.
+pub(super) fn step(groups: &[&mut Group], share: &Share, contract: &Contract) -> Vec<u8> {
+    let width = contract.policies[0].actions.width();
+    let mut bytes = header(b'S', share);
+    for &(position, index) in share {
+        let group = &groups[position];
+        bytes.extend_from_slice(cast_slice(
+            &group.policies[0].actions[(index - group.indices.start) * width..][..width],
+        ));
+    }
+    bytes
+}
+
+/// For each instance: how many of its agents or environments move, how many numbers their actions have, which they
+/// are, and those actions.
+pub(super) fn moves(groups: &[&mut Group], share: &Share, contract: &Contract) -> Vec<u8> {
+    let mut bytes = header(b'M', share);
+    let mut movers: Vec<u32> = Vec::new();
+    let mut actions: Vec<f32> = Vec::new();
+    for &(position, index) in share {
+        let group = &groups[position];
+        for (slots, terms) in group.policies.iter().zip(&contract.policies) {
+            if !contract.lineup.is_multi_agent() {
+                movers.extend(&slots.acted);
+                actions.extend(&slots.actions);
+                continue;
+            }
+            let before = |env: usize| slots.acted.partition_point(|&slot| terms.locate(slot).0 < env);
+            let own = before(index - group.indices.start)..before(index - group.indices.start + 1);
+            let width = terms.actions.width();
+            movers.extend(slots.acted[own.clone()].iter().map(|&slot| terms.locate(slot).1 as u32));
+            actions.extend(&slots.actions[own.start * width..own.end * width]);
+        }
+        bytes.extend_from_slice(cast_slice(&[movers.len() as u32, actions.len() as u32]));
+        bytes.extend_from_slice(cast_slice(&movers));
+        bytes.extend_from_slice(cast_slice(&actions));
+        movers.clear();
+        actions.clear();
+    }
+    bytes
+}

@@ -1,0 +1,235 @@
+//! Batches from demonstrations, and the loss on the episodes that are held out of them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use troupe_common::config::Config;
+use troupe_common::metrics::Metrics;
+use troupe_common::parts::Parts;
+use troupe_common::seed::{Purpose, Rng};
+use troupe_common::trajectory::{GroupId, Trajectory, WeightsVersion};
+use troupe_common::{refuse, say};
+use troupe_graph::Later;
+use troupe_policy::{Acting, MakeEngine, Manner, Policy};
+
+use super::Run;
+use super::algorithms::Algorithms;
+use super::experience::Experience;
+use super::state::State;
+use crate::Spool;
+use crate::dispatch::{Batch, Delivered};
+use crate::recorder::HELD_OUT_LOSS;
+use crate::spool::Rows;
+
+/// One episode in so many is held out.
+const HELD_OUT_EVERY: usize = 10;
+/// No more episodes are held out once those have so many steps.
+const MOST_HELD_OUT: u64 = 50_000;
+/// Held-out sequences that go through the network together.
+const TOGETHER: usize = 64;
+const STATES: &str = "demonstrations.states";
+
+pub(super) struct Cloning<'a> {
+    config: &'a Config,
+    spool: Spool,
+    /// The episodes that are trained on, each with the steps of those before it.
+    trained: Vec<(u64, Range<u64>)>,
+    steps: u64,
+    held_out: Vec<Range<u64>>,
+    acting: Acting,
+    /// The memory of each of the batch's sequences.
+    states: Vec<f32>,
+}
+
+fn steps_in(episodes: &[Range<u64>]) -> u64 {
+    episodes.iter().map(|own| own.end - own.start).sum()
+}
+
+/// Those to train on, and those to hold out. Of a single episode, the last tenth is held out.
+fn split(episodes: &[Range<u64>]) -> [Vec<Range<u64>>; 2] {
+    if let [Range { start, end }] = *episodes {
+        let middle = end - (end - start).div_ceil(HELD_OUT_EVERY as u64);
+        return [start..middle, middle..end].map(|part| vec![part]);
+    }
+    let every = HELD_OUT_EVERY.min(episodes.len());
+    let mut parts = [Vec::new(), Vec::new()];
+    let mut held = 0;
+    for (number, episode) in (1..).zip(episodes) {
+        let is_held = number % every == 0 && held < MOST_HELD_OUT;
+        held += if is_held { episode.end - episode.start } else { 0 };
+        parts[usize::from(is_held)].push(episode.clone());
+    }
+    parts
+}
+
+impl<'a> Cloning<'a> {
+    pub fn new(config: &'a Config, spool: Spool, policy: &Policy, parts: &Parts, engine: MakeEngine) -> Result<Self> {
+        if spool.steps() < 2 {
+            refuse!("the demonstrations have {}\n  fix: record more", say::count(spool.steps() as usize, "step"));
+        }
+        let [trained, held_out] = split(&spool.episodes);
+        let held = match spool.episodes.len() {
+            1 => "its last tenth is".into(),
+            _ => format!(
+                "{} of them, with {} steps, {}",
+                held_out.len(),
+                steps_in(&held_out),
+                if held_out.len() == 1 { "is" } else { "are" }
+            ),
+        };
+        say::note(format_args!(
+            "cloning {} steps in {}; {held} held out",
+            spool.steps(),
+            say::count(spool.episodes.len(), "episode")
+        ));
+        let mut steps = 0;
+        let place = |own: Range<u64>| {
+            steps += own.end - own.start;
+            (steps - (own.end - own.start), own)
+        };
+        let trained = trained.into_iter().map(place).collect();
+        let width = config.envs * policy.network.state_width();
+        let states = if parts.named.is_empty() { vec![0.0; width] } else { parts.floats(STATES, width)? };
+        Ok(Self { config, spool, trained, steps, held_out, acting: policy.acting(engine)?, states })
+    }
+
+    /// The step at this position among those that are trained on, and whether it is its episode's last.
+    fn find(&self, position: u64) -> (u64, bool) {
+        let (before, episode) = &self.trained[self.trained.partition_point(|(before, _)| *before <= position) - 1];
+        let step = episode.start + position - before;
+        (step, step + 1 == episode.end)
+    }
+
+    /// With memory, the sequences go round the data side by side, evenly spaced. With none, steps are drawn at random.
+    fn draw(&self, update: u64) -> Vec<(u64, bool)> {
+        let [sequences, length] = [self.config.envs, self.config.rollout.length].map(|count| count as u64);
+        let mut rng = Rng::at(self.config.seed, Purpose::Demonstrations, &[update]);
+        let position = |row: u64| match self.states.is_empty() {
+            true => rng.below(self.steps as usize) as u64,
+            false => (row % sequences * self.steps / sequences + update * length + row / sequences) % self.steps,
+        };
+        (0..sequences * length).map(position).map(|position| self.find(position)).collect()
+    }
+
+    /// Takes the memories through these rows, and gives the sum of their actions' log-probabilities.
+    fn follow(acting: &mut Acting, rows: &Rows, range: Range<usize>, states: &mut [f32]) -> Result<f64> {
+        let network = acting.network.clone();
+        let span = |width: usize| range.start * width..range.end * width;
+        let observations = &rows.observations[span(network.inputs.row_bytes)];
+        acting.add(observations, &rows.masks[span(network.actions.mask_width)], states, |_| Rng(0));
+        acting.dictate(&rows.actions[span(network.actions.width())]);
+        let mut sum = 0.0;
+        for (i, decision) in acting.decide(Manner::Dictated)?.enumerate() {
+            states[i * decision.state.len()..][..decision.state.len()].copy_from_slice(decision.state);
+            sum += f64::from(decision.log_prob);
+        }
+        Ok(sum)
+    }
+
+    fn load(&mut self, algorithms: &Algorithms) -> Result<()> {
+        let policies = algorithms.policies();
+        self.acting.load(policies.first().parameters.get()?, policies.first().scaling())
+    }
+
+    fn trajectory(&mut self, update: u64) -> Result<Trajectory> {
+        let (steps, ends): (Vec<u64>, Vec<bool>) = self.draw(update).into_iter().unzip();
+        let mut rows = self.spool.read(steps)?;
+        let first_states = self.states.clone();
+        let (sequences, width) = (self.config.envs, self.acting.network.state_width());
+        for (step, ends) in ends.chunks(sequences).enumerate().filter(|_| width > 0) {
+            Self::follow(&mut self.acting, &rows, step * sequences..(step + 1) * sequences, &mut self.states)?;
+            self.states.chunks_mut(width).zip(ends).filter(|(_, ends)| **ends).for_each(|(own, _)| own.fill(0.0));
+        }
+        rows.observations.extend(self.spool.spaces.blank_row().repeat(sequences));
+        let mut trajectory = Trajectory {
+            observations: rows.observations.into(),
+            masks: rows.masks,
+            actions: rows.actions,
+            log_probs: vec![0.0; ends.len()],
+            rewards: vec![0.0; ends.len()],
+            truncated: vec![0; ends.len()],
+            terminated: ends.into_iter().map(u8::from).collect(),
+            last_states: self.states.clone(),
+            first_states,
+            ..Trajectory::default()
+        };
+        self.acting.network.trajectory_shape(self.config.rollout.length).split(&mut trajectory, sequences)?;
+        Ok(trajectory)
+    }
+
+    fn held_out_loss(&mut self) -> Result<f64> {
+        let width = self.acting.network.state_width();
+        // With no memory, each step is a sequence.
+        let singly = |own: &Range<u64>| own.clone().map(|step| step..step + 1);
+        let mut sequences =
+            if width > 0 { self.held_out.clone() } else { self.held_out.iter().flat_map(singly).collect() };
+        sequences.sort_by_key(|own| std::cmp::Reverse(own.end - own.start));
+        let mut sum = 0.0;
+        for together in sequences.chunks(TOGETHER) {
+            let mut states = vec![0.0; together.len() * width];
+            for offset in 0..together[0].end - together[0].start {
+                let going = together.iter().take_while(|own| own.start + offset < own.end);
+                let count = going.clone().count();
+                let rows = self.spool.read(going.map(|own| own.start + offset))?;
+                sum += Self::follow(&mut self.acting, &rows, 0..count, &mut states[..count * width])?;
+            }
+        }
+        Ok(-sum / steps_in(&self.held_out) as f64)
+    }
+}
+
+impl Experience for Cloning<'_> {
+    fn next_batch(&mut self, run: &mut Run, state: &State, algorithms: &Algorithms) -> Result<Option<Batch>> {
+        // It gives the error of an actor that has failed.
+        run.dispatch.news(Duration::ZERO)?;
+        if run.is_to_stop() {
+            return Ok(None);
+        }
+        if !self.states.is_empty() {
+            self.load(algorithms)?;
+        }
+        let trajectory = self.trajectory(state.progress.updates)?;
+        let delivered = Delivered {
+            group: GroupId(0),
+            envs: 0..self.config.envs,
+            version: WeightsVersion(state.progress.updates),
+            actor: "demonstrations".into(),
+            restarts: 0,
+            packed: Later::now(vec![algorithms.packers()[0].pack(&trajectory)?]),
+            trajectory: Arc::new(trajectory),
+        };
+        Ok(Some(Batch { delivered: vec![delivered], actors: 0, dropped: 0, transfer: Duration::ZERO }))
+    }
+
+    /// Seldom enough to take a tenth of the time at most.
+    fn assess(&mut self, state: &mut State, algorithms: &Algorithms, metrics: &mut Metrics) -> Result<()> {
+        let every = (self.config.steps / 50).max(3 * steps_in(&self.held_out));
+        if state.has_passed(every) || state.progress.steps >= self.config.steps || state.steps_before == 0 {
+            self.load(algorithms)?;
+            let loss = self.held_out_loss()?;
+            metrics.add(HELD_OUT_LOSS, loss);
+            state.progress.scores.held_out_loss = Some(loss).filter(|loss| loss.is_finite());
+        }
+        Ok(())
+    }
+
+    fn save(&self, parts: &mut Parts) {
+        parts.put_floats(STATES, &self.states);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_is_either_trained_on_or_held_out_and_some_are_each() {
+        for count in [1, 2, 9, 10, 25, 100_000] {
+            let episodes: Vec<Range<u64>> = (0..count).map(|number| 7 * number..7 * (number + 1)).collect();
+            let [trained, held] = split(&episodes).map(|own| steps_in(&own));
+            assert!(trained + held == 7 * count && (1..=trained.min(MOST_HELD_OUT + 7)).contains(&held), "{count}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A network with its weights and normalisers, and a run's policies together.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use troupe_common::config::Config;
+use troupe_common::error::Refusal;
+use troupe_common::lineup::Lineup;
+use troupe_common::origin::{Origin, Rules};
+use troupe_common::trajectory::TrajectoryShape;
+use troupe_common::{refuse, seed, sha256, sha256_of_all};
+use troupe_graph::Later;
+
+use crate::{Acting, MakeEngine, MakeNetwork, Moments, Network, Scaling};
+
+#[derive(Clone)]
+pub struct Policy {
+    pub network: Arc<Network>,
+    /// They may still be on their way back from a GPU.
+    pub parameters: Later<Vec<f32>>,
+    /// Of the features, where they are normalised.
+    pub observations: Option<Moments>,
+    /// Of discounted returns, by whose standard deviation rewards are scaled.
+    pub returns: Moments,
+    /// The text of the run's config, which says how to make its environment.
+    pub config: String,
+    /// Its evaluation mean, in `best.safetensors`.
+    pub score: Option<f64>,
+    pub origin: Origin,
+    /// The environment steps that its run had trained on, if the file says.
+    pub step: Option<u64>,
+}
+
+impl Policy {
+    /// One that has seen nothing. Its config and origin are left for the caller.
+    pub fn untrained(network: Arc<Network>, seed: u64, normalizes: bool) -> Self {
+        Self {
+            parameters: Later::now(network.initial_parameters(seed)),
+            observations: normalizes.then(|| Moments::new(network.inputs.features)),
+            returns: Moments::new(1),
+            config: String::new(),
+            score: None,
+            origin: Origin::under(network.inputs.rules, network.inputs.rules),
+            step: Some(0),
+            network,
+        }
+    }
+
+    pub fn acting(&self, make: MakeEngine) -> Result<Acting> {
+        let mut acting = Acting::new(self.network.clone(), make)?;
+        acting.load(self.parameters.get()?, self.scaling()).map(|()| acting)
+    }
+
+    pub fn weights_sum(&self) -> Result<String> {
+        Ok(sha256(bytemuck::cast_slice(self.parameters.get()?)))
+    }
+
+    pub fn scaling(&self) -> Scaling {
+        self.network.inputs.scaling(self.observations.as_ref())
+    }
+}
+
+/// All of a run's. They agree in their config, origin, score and step.
+#[derive(Clone)]
+pub struct Policies {
+    pub lineup: Arc<Lineup>,
+    pub each: Vec<Policy>,
+}
+
+impl Policies {
+    pub fn single(policy: Policy) -> Self {
+        Self { lineup: Lineup::single(policy.network.spaces.clone()).into(), each: vec![policy] }
+    }
+
+    pub fn first(&self) -> &Policy {
+        &self.each[0]
+    }
+
+    pub fn map(self, change: impl Fn(Policy) -> Policy) -> Self {
+        Self { each: self.each.into_iter().map(change).collect(), ..self }
+    }
+
+    pub fn weights_sum(&self) -> Result<String> {
+        let each = self.each.iter().map(|own| Ok(bytemuck::cast_slice(own.parameters.get()?)));
+        Ok(sha256_of_all(&each.collect::<Result<Vec<_>>>()?))
+    }
+
+    pub fn acting(&self, make: MakeEngine) -> Result<Vec<Acting>> {
+        self.each.iter().map(|own| own.acting(make)).collect()
+    }
+
+    /// The one with this name or that plays this agent, or else the only one.
+    pub fn pick(&self, name: Option<&str>) -> Result<&Policy, Refusal> {
+        let names = self.lineup.names().join(", ");
+        let fix = format!("name one of {names} with --policy, or policy= in Python");
+        let of_agent = |name| self.lineup.agents.iter().find(|agent| agent.name == name).map(|agent| agent.policy);
+        match name.map(|name| (name, self.lineup.position(name).or(of_agent(name)))) {
+            None if self.each.len() == 1 => Ok(self.first()),
+            None => refuse!("this run has {} policies\n  fix: {fix}", self.each.len()),
+            Some((_, Some(position))) => Ok(&self.each[position]),
+            Some((name, None)) => refuse!("this run has no policy or agent `{name}`\n  fix: {fix}"),
+        }
+    }
+}
+
+/// One for each policy.
+pub fn networks(
+    make: MakeNetwork,
+    config: &Config,
+    lineup: &Lineup,
+    rules: Rules,
+    directory: Option<&Path>,
+) -> Result<Vec<Arc<Network>>> {
+    let network = |policy| {
+        let own = Config { seed: seed::policy(config.seed, policy), ..config.clone() };
+        make(&own, lineup.spaces(policy), rules, directory).map(Arc::new).map_err(|error| match error.downcast() {
+            Ok(Refusal(why)) => Refusal(lineup.label(policy) + &why).into(),
+            Err(other) => other,
+        })
+    };
+    (0..lineup.policies.len()).map(network).collect()
+}
+
+pub fn trajectory_shapes(config: &Config, lineup: &Lineup, networks: &[Arc<Network>]) -> Vec<TrajectoryShape> {
+    let shape = |(policy, network): (usize, &Arc<Network>)| {
+        let mut shape = network.trajectory_shape(config.rollout.length);
+        shape.agents = lineup.members(policy).len();
+        shape.has_gaps = lineup.has_gaps(config);
+        shape
+    };
+    networks.iter().enumerate().map(shape).collect()
+}

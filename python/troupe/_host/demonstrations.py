@@ -1,0 +1,191 @@
+"""Checks demonstrations, and turns their steps into records. `src/demonstrations.rs` has the other end."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary
+from numpy.typing import NDArray
+
+from . import archives, masks, spaces
+from .archives import MASKS, REWARDS, Piece
+from .channel import Breach, Channel, Cursor, Unusable, fault, notice
+
+# An action may pass a bound by this share of it, as rounding to float32 can make it.
+SLACK = 1e-6
+
+
+def outline(space: Any) -> list[tuple[Any, ...]]:
+    """What must be equal in two spaces for one's values to be the other's."""
+    return [
+        (name, type(leaf), leaf.shape, masks.choices(leaf), np.ravel(getattr(leaf, "start", 0)).tolist())
+        for name, leaf in spaces.leaves(space, "")
+    ]
+
+
+def require(is_bad: NDArray[Any], array: NDArray[Any], piece: Piece, name: str, why: str) -> None:
+    if is_bad.any():
+        row = int(is_bad.reshape(len(is_bad), -1).any(1).argmax())
+        raise Unusable(
+            f"at episode {piece.episode}, step {piece.first_step + row} (both counted from 0), `{name}` has "
+            f"{np.ravel(array[row])[np.ravel(is_bad[row]).argmax()]}, {why}\n"
+            "  fix: correct that, or leave the episode out"
+        )
+
+
+def checked(piece: Piece, name: str, leaf: Any) -> NDArray[Any]:
+    """In the leaf's own shape. An axis of length 1 may be missing or added."""
+    array = spaces.numbers(piece.arrays[name], f"`{name}`")
+    if [side for side in array.shape[1:] if side != 1] != [side for side in leaf.shape if side != 1]:
+        raise Unusable(
+            f"from episode {piece.episode}, step {piece.first_step} on, a row of `{name}` has shape {array.shape[1:]}, "
+            f"and its space is {leaf!s:.200}\n  fix: use the environment and wrappers that it was recorded with"
+        )
+    array = array.reshape(len(array), *leaf.shape)
+    with np.errstate(all="ignore"):
+        if array.dtype.kind == "f":
+            require(~np.isfinite(array.astype(np.float32)), array, piece, name, "which is not a finite float32")
+        if not isinstance(leaf, Box):
+            first, count = (0, 2) if isinstance(leaf, MultiBinary) else (leaf.start, getattr(leaf, "nvec", None))
+            is_outside = (array < first) | (array >= first + (leaf.n if count is None else count)) | (array % 1 != 0)
+            require(is_outside, array, piece, name, f"which is outside {leaf!s:.200}")
+        elif name.startswith("actions"):
+            low, high = (bound + side * SLACK * (1 + abs(bound)) for bound, side in [(leaf.low, -1), (leaf.high, 1)])
+            require((array < low) | (array > high), array, piece, name, f"which is outside {leaf!s:.200}")
+        elif leaf.dtype.kind != "f" and array.dtype != leaf.dtype:
+            require(array.astype(leaf.dtype) != array, array, piece, name, f"which a {leaf.dtype} cannot hold")
+    return array
+
+
+class Recorder:
+    def __init__(self, described: dict[str, Any]) -> None:
+        self.is_masked = described["masked"]
+        self.observation_space, self.action_space = (
+            spaces.rebuild(described[key]) for key in ("observation", "action")
+        )
+        self.observations = spaces.leaves(self.observation_space, "observations")
+        self.actions = spaces.leaves(self.action_space, "actions")
+        self.mask_width = sum(masks.choices(self.action_space))
+
+    def check_spaces(self, own: dict[str, Any]) -> None:
+        for kind, ours in [("observation", self.observation_space), ("action", self.action_space)]:
+            theirs = spaces.rebuild(own[kind])
+            # Versions of one environment often differ in their observations' bounds, which nothing here depends on.
+            if (
+                outline(theirs) != outline(ours)
+                or kind == "action"
+                and not all(map(has_same_bounds, *map(boxes, (theirs, ours))))
+            ):
+                raise Unusable(
+                    f"its {kind} space is {theirs!s:.300}, and this run's is {ours!s:.300}\n"
+                    "  fix: use the environment, arguments and wrappers that it was recorded with"
+                )
+
+    def legal(self, piece: Piece, rows: int) -> NDArray[np.bool_] | None:
+        names = [name for name in piece.arrays if name.rpartition(".")[2] in masks.NAMES]
+        for name in sorted(names, key=lambda name: name != MASKS):
+            array = spaces.numbers(piece.arrays[name], f"`{name}`").reshape(rows, -1)
+            if array.shape[1] == self.mask_width:
+                require((array != 0) & (array != 1), array, piece, name, "where a mask has 0 or 1")
+                legal: NDArray[np.bool_] = array != 0
+                return legal
+            if name == MASKS:
+                raise Unusable(f"a row of `{MASKS}` has {array.shape[1]} entries\n  fix: give it {self.mask_width}")
+        if self.is_masked:
+            notice(f"the environment has action masks and the demonstrations have no `{MASKS}`, so all count as legal")
+        return np.ones((rows, self.mask_width), bool) if self.is_masked else None
+
+    def records(self, piece: Piece) -> bytes:
+        """Each step's observation, mask and action."""
+        rows = len(piece.arrays[self.actions[0][0]])
+        columns: list[NDArray[Any]] = [
+            checked(piece, name, leaf).astype(spaces.row_dtype(leaf), copy=False) for name, leaf in self.observations
+        ]
+        legal, first = self.legal(piece, rows), 0
+        columns += [legal] if self.is_masked and legal is not None else []
+        for name, leaf in self.actions:
+            taken = checked(piece, name, leaf)
+            numbers = (taken - getattr(leaf, "start", 0)).reshape(rows, -1)
+            if (counts := masks.choices(leaf)) and legal is not None:
+                chosen = np.take_along_axis(legal, first + np.cumsum([0, *counts[:-1]]) + numbers.astype(np.int64), 1)
+                require(~chosen, taken, piece, name, "which its action mask forbids")
+            first += sum(counts)
+            columns.append(numbers.astype(np.float32))
+        if REWARDS in piece.arrays:
+            rewards = spaces.numbers(piece.arrays[REWARDS], f"`{REWARDS}`")
+            require(~np.isfinite(rewards), rewards, piece, REWARDS, "which is not finite")
+        return np.concatenate(
+            [np.ascontiguousarray(own).reshape(rows, -1).view(np.uint8) for own in columns], 1
+        ).tobytes()
+
+
+def boxes(space: Any) -> list[Any]:
+    return [leaf for _, leaf in spaces.leaves(space, "") if isinstance(leaf, Box)]
+
+
+def has_same_bounds(first: Any, second: Any) -> bool:
+    return bool(np.allclose(first.low, second.low) and np.allclose(first.high, second.high))
+
+
+class Reader:
+    def __init__(self) -> None:
+        # Of the demonstrations in hand, for messages.
+        self.name = ""
+
+    def replies(
+        self, names: list[str], described: dict[str, Any] | None
+    ) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+        """The spaces, and then records until there are none."""
+        sources = []
+        for self.name in names:
+            sources += archives.find(self.name)
+        own_spaces = []
+        for source in sources:
+            self.name = source.name
+            own_spaces.append(source.spaces())
+        described = described or next(filter(None, own_spaces), None)
+        if described is None:
+            raise Unusable("it does not say what its spaces are\n  fix: name its environment with --env")
+        recorder = Recorder(described)
+        for source, own in zip(sources, own_spaces):
+            self.name = source.name
+            if own is not None:
+                recorder.check_spaces(own)
+        yield {"spaces": described}, []
+        ends: list[int] = []
+        records: list[bytes] = []
+        steps = size = 0
+        for source in sources:
+            self.name = source.name
+            for piece in source.pieces([name for name, _ in recorder.observations + recorder.actions]):
+                records.append(recorder.records(piece))
+                steps, size = steps + len(piece.arrays[recorder.actions[0][0]]), size + len(records[-1])
+                ends += [steps] * piece.is_last
+                if size >= archives.PIECE_BYTES:
+                    yield {"ends": ends}, records
+                    ends, records, size = [], [], 0
+        yield {"ends": ends}, records
+        yield {}, []
+
+
+def serve(channel: Channel) -> None:
+    cursor, reader = Cursor(), Reader()
+    request = json.loads(channel.receive() or "null")
+    try:
+        for reply in reader.replies(request["names"], request["spaces"]) if request else ():
+            channel.reply(*reply)
+            if not channel.receive():
+                return
+            cursor.enter(0, 0)
+    except ConnectionError:
+        pass
+    except (Exception, SystemExit) as error:
+        failure = fault(error, "reading it")
+        is_ours = isinstance(error, (Breach, Unusable))
+        failure["what"] = f"cannot use the demonstrations {reader.name}: {failure['what']}" + (
+            "" if is_ours else "\n  fix: if it is damaged, record or copy it again"
+        )
+        channel.reply({"failure": failure}, [])

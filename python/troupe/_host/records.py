@@ -1,0 +1,43 @@
+"""What a step of a vector or PettingZoo environment did for its slots. `envs/src/python/exchange.rs` reads it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Numbers = list[tuple[str, float]]
+
+
+def counted(numbers: Any) -> bytes:
+    return struct.pack("<I", len(numbers)) + np.asarray(numbers, np.uint32).tobytes()
+
+
+@dataclass
+class Record:
+    """A slot is an agent's position or, in a vector environment, an environment's."""
+
+    # The slots that learn what their last move led to, and that for each.
+    answered: Any = field(default_factory=list)
+    rewards: Any = field(default_factory=list)
+    terminated: Any = field(default_factory=list)
+    truncated: Any = field(default_factory=list)
+    # The last observation of each that is truncated and not terminated.
+    cut: list[bytes] = field(default_factory=list)
+    # The slots that are to act, and their observations and masks.
+    acting: Any = field(default_factory=list)
+    views: list[bytes] = field(default_factory=list)
+    # The environments whose episodes have ended, and the numbers in each one's `info`.
+    ended: Sequence[int] = ()
+    infos: list[Numbers] = field(default_factory=list)
+
+    def pack(self) -> bytes:
+        answers = [
+            np.asarray(self.rewards, np.float64),
+            *(np.asarray(x, bool) for x in (self.terminated, self.truncated)),
+        ]
+        parts = [counted(self.answered), *(own.tobytes() for own in answers), *self.cut]
+        return b"".join([*parts, counted(self.acting), *self.views, counted(self.ended)])

@@ -1,0 +1,129 @@
+//! `troupe sweep`: every combination of some settings and seeds, each as a run of its own.
+
+mod grid;
+mod jobs;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use troupe_common::config::{self, Config, Settings};
+use troupe_common::error::Refusal;
+use troupe_common::lineup::Lineup;
+use troupe_common::{refuse, say};
+use troupe_envs::Supplies;
+use troupe_launch::Launcher;
+use troupe_learner::budget;
+
+use self::grid::Planned;
+use crate::torch::{Processor, Torch};
+use crate::{Troupe, check, cli, train};
+
+/// Keys and tables that decide what an environment is like, and whether it can be made.
+const OF_THE_ENVIRONMENT: [&str; 10] = [
+    "env",
+    "env_args",
+    "wrappers",
+    "policies",
+    "curriculum",
+    "rollout.vector",
+    "network.critic",
+    "self_play.pool",
+    "eval.env_args",
+    "eval.wrappers",
+];
+
+/// The sweep's folder, and its runs.
+fn plan(options: &cli::Sweep) -> Result<(String, Vec<Planned>), Refusal> {
+    let cli::Train { run, ranks, .. } = &options.train;
+    let base = run.typed(&ranks.place)?;
+    let Some(out) = base.text("out").filter(|out| !matches!(*out, "" | "auto")) else {
+        refuse!("a sweep needs a folder for its runs\n  fix: add --out DIR")
+    };
+    if troupe_runs::Folder(out.into()).is_a_runs() {
+        refuse!("{out} is one run's folder\n  fix: name another with --out, for the sweep's runs to go under");
+    }
+    let own_seed =
+        base.get("seed").map_or("0".into(), |seed| config::count(seed).map_or(seed.to_string(), |own| own.to_string()));
+    let mut runs = grid::runs(&base, &options.grid, &grid::seeds(options.seeds.as_ref().unwrap_or(&own_seed))?)?;
+    for Planned { name, settings } in &mut runs {
+        settings.set("out", Path::new(out).join(&name).to_string_lossy().as_ref().into());
+        *settings = run.complete(std::mem::take(settings)).map_err(|why| blame(name, why))?;
+        settings.resolve().map_err(|why| blame(name, why))?;
+    }
+    Ok((out.into(), runs))
+}
+
+fn blame(name: &Path, why: impl std::fmt::Display) -> Refusal {
+    Refusal(format!("no run was started, because of {}: {why:#}", name.display()))
+}
+
+/// Finds what would refuse a run once it had started. Each distinct environment is made once.
+struct Rehearsal<'a> {
+    program: &'a Troupe,
+    supplies: Supplies,
+    torch: Torch,
+    lineups: HashMap<String, Lineup>,
+}
+
+impl Rehearsal<'_> {
+    fn check(&mut self, settings: &Settings) -> Result<()> {
+        let config = troupe_runs::foresee(settings, &settings.resolve()?, &self.program.networks)?;
+        if let Some(file) = config.data.iter().find(|name| name.ends_with(".npz") && !Path::new(name).exists()) {
+            refuse!("there is no file {file}\n  fix: check the path, which counts from the working directory");
+        }
+        if !config.has_env() {
+            return Ok(());
+        }
+        let mut own = config.settings();
+        own.retain(|key| OF_THE_ENVIRONMENT.iter().any(|known| key == *known || key.starts_with(&format!("{known}."))));
+        if !self.lineups.contains_key(&own.to_toml()) {
+            config.for_evaluation().map(|other: Config| check::lineup(&other, &self.supplies)).transpose()?;
+            self.lineups.insert(own.to_toml(), check::lineup(&config, &self.supplies)?);
+        }
+        let lineup = &self.lineups[&own.to_toml()];
+        let networks = check::networks(self.program, &self.torch, &config, lineup)?;
+        Ok(budget::check(&config, Some((lineup, &networks)), 1)?)
+    }
+}
+
+pub fn main(program: &Troupe, options: &cli::Sweep, launcher: Option<&Launcher>) -> Result<u8> {
+    if let Some(number) = options.only {
+        let settings = || {
+            let mut runs = plan(options)?.1;
+            if number >= runs.len() {
+                refuse!("--only {number} is past the sweep's last run\n  fix: use 0 to {}", runs.len() - 1);
+            }
+            Ok(runs.swap_remove(number).settings)
+        };
+        return train::run(program, &options.train, settings, launcher);
+    }
+    match launcher {
+        Some(Launcher { rank: 1.., .. }) => return Ok(0),
+        Some(launcher) if launcher.has_others() => {
+            refuse!(
+                "each of the launcher's ranks would run the whole sweep\n  fix: use --jobs N with no launcher, or --only I"
+            )
+        }
+        _ => {}
+    }
+    if options.jobs > 1 && (options.train.listen.is_some() || options.train.run.metrics_listen.is_some()) {
+        refuse!("several runs cannot listen at one address\n  fix: leave out --listen and --metrics-listen, or --jobs");
+    }
+    let (out, runs) = plan(options)?;
+    let python = options.train.run.environment.python.resolve();
+    let mut rehearsal = Rehearsal {
+        program,
+        supplies: Supplies { python: python.clone(), registered: program.envs.clone() },
+        torch: Torch::new(python.clone(), Processor::ONE_CORE, false),
+        lineups: HashMap::new(),
+    };
+    say::note(format_args!("checking {}", say::count(runs.len(), "run")));
+    runs.iter().try_for_each(|run| rehearsal.check(&run.settings).map_err(|why| blame(&run.name, why)))?;
+    drop(rehearsal);
+    if options.list {
+        let line = |(number, run): (usize, &Planned)| format!("{number} {}", Path::new(&out).join(&run.name).display());
+        return say::result(runs.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")).map(|()| 0);
+    }
+    jobs::run_all(options, Path::new(&out), &runs, &python, launcher)
+}
