@@ -97,8 +97,9 @@ bench-micro:
 	cargo bench --locked --workspace --bench '*'
 
 bench-learning: build venv
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check matplotlib==3.11.2
 	$(PYTHON) bench/learning.py
+	$(PYTHON) bench/agents.py
+	PYTHONPATH=python TROUPE_PROGRAM=$(CURDIR)/$(TROUPE) $(PYTHON) bench/cloning.py
 
 bench-scale: build venv
 	$(PYTHON) bench/scale.py

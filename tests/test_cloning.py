@@ -44,9 +44,9 @@ def test_a_recording_is_cloned_with_no_environment_and_replays_in_the_real_one()
     ("env", "more"),
     [
         ("tasks:Sides --env-arg observation=nested --env-arg action=mixed", ""),
-        ("tasks:Sides --env-arg observation=image --env-arg action=integers", ""),
+        ("tasks:Sides --env-arg observation=last --env-arg action=integers", ""),
         ("tasks:Sides", "--set network.encoder=encoders:Stateful"),
-        ("tasks:Masked", "--set network.memory=gru"),
+        ("tasks:Masked --env-arg source=info", "--set network.memory=gru"),
     ],
 )
 def test_any_space_is_recorded_and_cloned(env, more):

@@ -98,14 +98,14 @@ def test_jobs_share_out_the_gpus_and_the_cores():
 
 
 def test_seeds_that_go_on_from_their_own_earlier_run_are_one_group_and_those_from_one_run_another():
-    Process("sweep --seeds 0-2 --steps 1 --out first").ends()
-    Process("sweep --seeds 0-2 --steps 1 --init-from 'first/seed-{seed}' --out later/own").ends()
+    Process("sweep --seeds 0-3 --steps 1 --out first").ends()
+    Process("sweep --seeds 1-3 --steps 1 --init-from 'first/seed-{seed}' --out later/own").ends()
     Process("sweep --seeds 3-4 --steps 1 --init-from first/seed-0 --out later/shared").ends()
     assert [(group["count"], group["settings"]) for group in report("later")["groups"]] == [
         (2, {"init_from": '"first/seed-0"'}),
         (3, {"init_from": '"first/seed-{seed}"'}),
     ]
-    assert [group["count"] for group in report("first later/own")["groups"]] == [3, 3]
+    assert [group["count"] for group in report("first later/own")["groups"]] == [4, 3]
     assert [group["count"] for group in report("later/own")["groups"]] == [3]
 
 
@@ -124,12 +124,12 @@ def test_methods_are_named_by_what_was_chosen_and_have_interquartile_means_acros
 
 
 def test_names_stay_text_in_the_csv_and_the_svg():
-    Path("=cmd|<b>&.py").write_text("from games import Chain as Env")
+    Path("=cmd|<b>&.py").write_text("import games\ndef Env(label): return games.Chain()")
     for number, value in enumerate(["@SUM(A1)", "-2"]):
-        train(f"--env '=cmd|<b>&.py:Env' --env-arg 'cut={value}' --steps 1 --actors 1", out=f"runs/{number}")
+        train(f"--env '=cmd|<b>&.py:Env' --env-arg 'label={value}' --steps 1 --actors 1", out=f"runs/{number}")
     assert report("runs --csv table.csv --svg figure.svg")["groups"][0]["interval"] is None
     rows = list(csv.DictReader(open("table.csv")))
-    assert [(row["env"], row["env_args.cut"]) for row in rows] == [("'=cmd|<b>&.py:Env", own) for own in ("-2", "'@SUM(A1)")]
+    assert [(row["env"], row["env_args.label"]) for row in rows] == [("'=cmd|<b>&.py:Env", own) for own in ("-2", "'@SUM(A1)")]
     assert "=cmd|<b>&.py:Env" in [own.text for own in ElementTree.parse("figure.svg").findall(".//{*}text")]
 
 

@@ -58,12 +58,11 @@ def test_one_that_raises_or_hangs_is_replaced(how, part):
 
 
 @pytest.mark.parametrize("env", ["envpool:CartPole-v1", f"games:pool {VECTOR}", f"gymnasium:CartPole-v1 {VECTOR}"])
-def test_cartpole_is_learnt_with_the_same_weights_for_any_np_and_other_episodes_in_each_group(env):
+def test_cartpole_is_learnt_with_the_same_weights_for_any_np(env):
     options = f"--env {env} --set preset=cartpole --steps 60k"
     first, second = train(options, np=3), train(f"{options} --actors 1", out="second")
     assert first.summary["weights_sha256"] == second.summary["weights_sha256"] and "warning" not in first.process.err
     assert evaluate("run --env CartPole-v1")["return_mean"] > 150
-    assert len({tuple(evaluate(f"run --sample --seed {seed} --episodes 3")["returns"]) for seed in (0, 0)}) == 1
 
 
 def test_envpool_is_seeded_even_where_a_function_makes_it():

@@ -76,6 +76,13 @@ opened=$(awk '$2 != "cuInit" { print $1 }' calls.log | sort -u | paste -sd ,)
 holds gpu/placement.json "[.ranks[] | select(.gpu_uuid) | [.role, .pid]] == [[\"learner\", $opened]]"
 ok "one rank gets the double's GPU, and no other process opens a context"
 
+sweep=(--seeds 0-1 --grid "train.lr=1e-3,3e-3" --steps 20k --device cpu --out study)
+last=$(($("$TROUPE" sweep "${sweep[@]}" --list | wc -l) - 1))
+run array 300 sbatch --wait --array="0-$last" --cpus-per-task=4 --gres=none "$root/deploy/sweep.sbatch" "${sweep[@]}"
+"$TROUPE" report study --json >report.json
+holds report.json '[.groups[] | [.count, .unfinished]] == [[2, 0], [2, 0]]'
+ok "deploy/sweep.sbatch trains a sweep as an array"
+
 # Slurm looks at time limits twice a minute, so this signal comes 15 to 45 s into the job.
 job=$(sbatch --parsable --ntasks=4 --time=2 --signal=B:USR1@75 "$root/deploy/train.sbatch" long --python "$python" \
     --env "$root/tests/cluster/slow_env.py:Slow" --envs 6 --set rollout.length=32 --steps 19200)

@@ -28,6 +28,7 @@ FAMILIES = [
     (r"ALE/|\w+(NoFrameskip|Deterministic)-v\d", "ale_py", "ale-py"),
     (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
     (r"(classic|butterfly|sisl|atari)/", "pettingzoo", "pettingzoo"),
+    (r"mpe/", "mpe2", "mpe2"),
 ]
 PARTICLES = r"simple(_\w+)?_v\d+"
 
