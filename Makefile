@@ -86,8 +86,9 @@ bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.
 	bench/install.sh
 	touch $@
 
-bench: build bench/.venv/installed
-	bench/.venv/bin/python bench/speed.py
+# `make bench ONLY="envpool spread"` runs those workloads alone.
+bench: build bench/.venv/installed target/first-release/troupe
+	bench/.venv/bin/python bench/speed.py $(ONLY)
 
 bench-pong: build venv
 	$(PYTHON) bench/pong.py

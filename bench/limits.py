@@ -1,5 +1,6 @@
 """What one core can do at best: the f32 FLOP/s for `matrix`, or the steps/s for an environment's ID."""
 
+import importlib
 import os
 import sys
 import time
@@ -31,6 +32,18 @@ def stepping(name: str) -> float:
         games = AtariVectorEnv(name[4:-3].lower(), num_envs=8, num_threads=1)
         games.reset()
         return 8 * rate(lambda: games.step(random.integers(6, size=8)))
+    source, _, name = name.rpartition(":")
+    if source == "envpool":
+        import envpool
+
+        pool = envpool.make_gymnasium(name, num_envs=256, num_threads=1)
+        pool.reset()
+        return 256 * rate(lambda: pool.step(random.integers(2, size=256)))
+    if source == "mpe2":
+        game = importlib.import_module(f"mpe2.{name}").parallel_env()
+        game.reset(seed=0)
+        moves = [{agent: game.action_space(agent).sample() for agent in game.agents} for _ in range(100)]
+        return 100 * rate(lambda: [game.reset() for own in moves if game.step(own) and not game.agents])
     env = gymnasium.make(name, disable_env_checker=True)
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(100)]

@@ -66,10 +66,11 @@ def troupe(
     launcher: list[str] = MPI,
     deadline: float = 3600,
     then: Callable[[str], object] = str,
+    program: str = TROUPE,
 ) -> Measured:
     """`then` is given the run's folder, before that is removed."""
     with tempfile.TemporaryDirectory() as folder:
-        measured = measure([*launcher, TROUPE, "train", *options, "--out", folder], deadline)
+        measured = measure([*launcher, program, "train", *options, "--out", folder], deadline)
         measured.summary = json.loads(Path(folder, "summary.json").read_text())
         measured.metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         then(folder)

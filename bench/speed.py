@@ -1,6 +1,6 @@
 """Runs each workload for troupe and each peer in turn, prints the tables of docs/performance.md and draws its chart.
 
-Arguments pick workloads: cartpole, halfcheetah, pong, sac, solve. Those left out keep their last results.
+Arguments pick workloads by name, or `solve`. Those left out keep their last results.
 """
 
 import json
@@ -12,13 +12,13 @@ from statistics import median
 from typing import Any
 
 from chart import draw
-from measure import MPI, OUT, ROOT, Measured, measure, settings, troupe
+from measure import MPI, OUT, ROOT, TROUPE, Measured, measure, settings, troupe
 from workloads import EPOCHS, MINIBATCHES, SAC_BATCH, SOLVED, WORKLOADS
 
-RUNS, SEEDS = 3, 5
+RUNS = SEEDS = 5
 CORES = len(os.sched_getaffinity(0))
 # For each run, after its warm-up.
-SECONDS = {"cartpole": 4, "halfcheetah": 4, "pong": 10, "sac": 6}
+SECONDS = {"cartpole": 4, "python": 4, "envpool": 5, "spread": 6, "halfcheetah": 4, "pong": 10, "sac": 6}
 # Each peer's script and its setups. The first round tries them all, and later ones keep the fastest.
 PEERS = {
     "Stable-Baselines3": ("sb3", ["one", "all"]),
@@ -26,9 +26,13 @@ PEERS = {
     "rejax": ("rejax", ["jit"]),
     "PufferLib": ("pufferlib", ["one", "all", "workers"]),
     "Sample Factory": ("sample_factory", ["serial", "async"]),
+    "RLlib": ("rllib", ["local", "runners"]),
 }
-# rejax takes only environments written in JAX. Sample Factory's start alone outlasts the others' `solve`.
+# rejax takes only environments written in JAX. Sample Factory's and RLlib's start alone outlasts the others' `solve`.
 LEFT_OUT = {("rejax", "halfcheetah"), ("rejax", "pong"), ("Sample Factory", "solve")}
+LEFT_OUT |= {("RLlib", "solve"), ("RLlib", "pong")}
+RELEASE = str(ROOT / "target/first-release/troupe")
+IN_THE_RELEASE = ("cartpole", "python", "halfcheetah", "pong")
 # For each trainer, each run's figure and its peak memory in bytes.
 Runs = dict[str, list[tuple[float, int]]]
 
@@ -43,6 +47,9 @@ def peer(name: str, workload: str, setup: str, number: int) -> Measured:
 def peers_of(workload: str) -> list[str]:
     if workload == "sac":
         return ["Stable-Baselines3", "SBX"]
+    # On `cartpole`, the others already have Gymnasium's CartPole or one that is faster.
+    if workload in ("python", "envpool", "spread"):
+        return ["Stable-Baselines3"]
     return [name for name in PEERS if name != "SBX" and (name, workload) not in LEFT_OUT]
 
 
@@ -59,7 +66,7 @@ def limits(name: str) -> dict[str, float]:
 
 def options_for(name: str) -> list[str]:
     work = WORKLOADS[name]
-    options = ["--env", work.env, "--envs", str(work.envs), "--steps", "1e9", "--stop-after", str(1.8 * SECONDS[name])]
+    options = ["--env", work.env, "--envs", str(work.envs), "--steps", "1e9", "--stop-after", f"{2 * SECONDS[name]}s"]
     options += ["--device", "cpu", "--python", sys.executable, *settings(rollout__length=work.length)]
     if name == "sac":
         return options + settings(algo="sac", preset="none", replay__start=0, replay__batch=SAC_BATCH)
@@ -73,19 +80,28 @@ def options_for(name: str) -> list[str]:
 def throughput(name: str) -> dict[str, Any]:
     runs: Runs = {}
     setups = {trainer: PEERS[trainer][1] for trainer in peers_of(name)}
-    launchers = {"troupe": MPI}
-    if name == "halfcheetah":
-        launchers["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)]
-    for _ in range(RUNS):
-        for trainer, launcher in launchers.items():
-            run = troupe(options_for(name), launcher)
-            runs.setdefault(trainer, []).append((run.summary["steps_per_s"], max(run.memory)))
-        for trainer in setups:
-            tried = {setup: peer(trainer, name, setup, SECONDS[name]) for setup in setups[trainer]}
-            rate, best = max((float(run.stdout.split()[-1]), setup) for setup, run in tried.items())
-            setups[trainer] = [best]
-            runs.setdefault(trainer, []).append((rate, max(tried[best].memory)))
-    return {"runs": runs, "setups": {trainer: best for trainer, (best,) in setups.items()}, **limits(name)}
+    builds = {"troupe": (MPI, TROUPE), "troupe, one actor a core": ([*MPI[:-1], str(CORES + 1)], TROUPE)}
+    if name in IN_THE_RELEASE:
+        builds["release 0.1"] = MPI, RELEASE
+
+    def once(trainer: str) -> tuple[float, int]:
+        if trainer in builds:
+            is_pool = name == "envpool" and "a core" in trainer
+            groups = settings(rollout__group=WORKLOADS[name].envs // CORES) if is_pool else []
+            run = troupe(options_for(name) + groups, builds[trainer][0], program=builds[trainer][1])
+            return run.summary["steps_per_s"], max(run.memory)
+        tried = {setup: peer(trainer, name, setup, SECONDS[name]) for setup in setups[trainer]}
+        rate, best = max((float(run.stdout.split()[-1]), setup) for setup, run in tried.items())
+        setups[trainer] = [best]
+        return rate, max(tried[best].memory)
+
+    bounds = []
+    for number in range(RUNS):
+        for trainer in [*builds, *setups][:: (-1) ** number]:
+            runs.setdefault(trainer, []).append(once(trainer))
+        bounds += [limits(name)] if number % 2 == 0 else []
+    middle = sorted(bounds, key=lambda own: own["limit"])[len(bounds) // 2]
+    return {"runs": runs, "setups": {trainer: best for trainer, (best,) in setups.items()}, **middle}
 
 
 def solve() -> dict[str, Any]:
@@ -110,7 +126,7 @@ def print_table(name: str, result: dict[str, Any]) -> None:
     for trainer, runs in result["runs"].items():
         figures, memory = zip(*runs)
         middle, least, most = (f"{pick:,.{digits}f}" for pick in (median(figures), min(figures), max(figures)))
-        lead = f"{(median(figures) / ours) ** (1 if name == 'solve' else -1):.1f}" if trainer in PEERS else ""
+        lead = f"{(median(figures) / ours) ** (1 if name == 'solve' else -1):.2f}"
         setup = result["setups"].get(trainer, "")
         print(f"| {trainer} | {setup} | {middle} | {least}–{most} | {lead} | {max(memory) / 1e6:,.0f} MB |")
     if "limit" in result:

@@ -160,7 +160,7 @@ def test_pettingzoos_own_games_train_and_play_from_a_copied_policy(env, policies
     ("options", "status", "parts"),
     [
         ("games:Relay --set policies.a=early", 2, ["no policy covers the agent `late`"]),
-        ("games:Relay --set 'policies.a=[\"*\", \"lat\"]'", 2, ["`lat`", "matches no agent", "early, late"]),
+        ('games:Relay --set \'policies.a=["*", "lat"]\'', 2, ["`lat`", "matches no agent", "early, late"]),
         ("games:Signal --set 'policies.a=*'", 2, ["unlike spaces", "`base`", "`scout`"]),
         ("games:Signal --algo dqn", 2, ["policy `base`", "one discrete choice"]),
         ("games:Relay --env-arg stranger=True", 1, ["'stranger'", "possible_agents"]),

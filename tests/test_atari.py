@@ -79,3 +79,9 @@ def test_the_small_preset_trains_and_a_crop_off_the_screen_is_named():
     assert run.summary["status"] == "finished" and "40 × 40" in run.process.err
     wrappers = 'wrappers=[{ name = "troupe:Atari", crop = [34, 400] }]'
     Process(f"train {options} --set '{wrappers}' --out other").errs(None, "crop is [34, 400]", "from 0 to 210")
+
+
+@pytest.mark.parametrize(("game", "is_cut"), [("Pong", False), ("Breakout", False), ("Freeway", True)])
+def test_a_crop_that_hides_part_of_a_game_gets_a_warning(game, is_cut):
+    run = train(f"--env ALE/{game}-v5 --set preset=atari-small --envs 1 --steps 512 --actors 1")
+    assert ("something moves outside rows 34 to 194" in run.process.err) == is_cut

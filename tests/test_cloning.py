@@ -21,7 +21,11 @@ def corridor_walks(episodes=12, length=12):
     """An expert's, as a user would save them."""
     places = np.tile(np.arange(length), episodes)
     ends = np.arange(1, episodes + 1) * length
-    return {"observations": np.eye(32, dtype=np.float32)[places], "actions": Corridor.KEYS[places], "episode_ends": ends}
+    return {
+        "observations": np.eye(32, dtype=np.float32)[places],
+        "actions": Corridor.KEYS[places],
+        "episode_ends": ends,
+    }
 
 
 def test_a_recording_is_cloned_with_no_environment_and_replays_in_the_real_one():
@@ -61,7 +65,9 @@ def test_a_memory_is_carried_along_episodes_and_through_a_resume():
     sides = np.random.default_rng(0).integers(2, size=60)
     observations = np.zeros((60, 6, 32), np.float32)
     observations[np.arange(60), 0, sides] = 1
-    np.savez("cue", observations=observations.reshape(-1, 32), actions=sides.repeat(6), episode_ends=np.arange(1, 61) * 6)
+    np.savez(
+        "cue", observations=observations.reshape(-1, 32), actions=sides.repeat(6), episode_ends=np.arange(1, 61) * 6
+    )
     options = "--algo bc --data cue.npz --env games:Corridor --set train.lr_schedule=constant --set rollout.length=4"
     assert train(f"{options} --steps 20k", out="blind").summary["held_out_loss"] > 0.5
     whole = train(f"{options} --set network.memory=lstm --steps 20k", out="whole", np=3).summary
@@ -78,7 +84,9 @@ def test_minaris_own_collection_is_read_by_id_and_by_folder(monkeypatch, tmp_pat
             observation, _, _, is_over, _ = env.step(1.5 * observation[:1])
     with warnings.catch_warnings(action="ignore"):
         env.create_dataset("test/swing-v0")
-    runs = [train(f"{CLONE} --steps 100k --data {own}", out=own[0]) for own in ("test/swing-v0", "minari/test/swing-v0")]
+    runs = [
+        train(f"{CLONE} --steps 100k --data {own}", out=own[0]) for own in ("test/swing-v0", "minari/test/swing-v0")
+    ]
     assert runs[0].summary["weights_sha256"] == runs[1].summary["weights_sha256"]
     assert troupe.load(runs[0].path).predict(observation)[0] == pytest.approx(1.5 * observation[:1], abs=0.1)
     Process(f"train {CLONE} --data test/swing-v0 --env Acrobot-v1").errs(2, "observation space is Box", "(6,)")
@@ -90,7 +98,9 @@ def test_files_as_people_save_them_give_the_weights_of_a_clean_one():
     seen, actions, ends = clean.values()
     longer = np.insert(seen, ends, 1, axis=0)
     np.savez("clean", **clean)
-    np.savez_compressed("doubles", **clean | {"observations": np.asfortranarray(seen, float), "actions": actions[:, None] * 1.0})
+    np.savez_compressed(
+        "doubles", **clean | {"observations": np.asfortranarray(seen, float), "actions": actions[:, None] * 1.0}
+    )
     np.savez("longer", **clean | {"observations": longer, "rewards": np.zeros(len(actions))})
     np.savez("counted", **clean | {"observations": longer, "episode_ends": ends + np.arange(1, 13)})
     os.mkdir("halves")
@@ -138,11 +148,16 @@ def test_a_file_with_no_spaces_needs_an_environment_and_a_cut_one_is_named():
     Process(f"train {CLONE} --data nowhere.npz").errs(2, "no such file")
 
 
-@pytest.mark.parametrize("more", ["", "--algo impala --set network.shared=true", "--algo appo --set network.memory=gru"])
+@pytest.mark.parametrize(
+    "more", ["", "--algo impala --set network.shared=true", "--algo appo --set network.memory=gru"]
+)
 def test_rewards_carry_a_clone_past_where_they_lead_alone_and_the_policy_waits_for_its_critic(more):
     np.savez("walks", **corridor_walks())
     task, network = "--env games:Corridor-v0 --set rollout.length=32", more.partition(" --set")[2]
-    train(f"--algo bc --data walks.npz {task} --steps 4k --set train.minibatches=16 {network and '--set' + network}", out="clone")
+    train(
+        f"--algo bc --data walks.npz {task} --steps 4k --set train.minibatches=16 {network and '--set' + network}",
+        out="clone",
+    )
     run = train(f"{task} --init-from clone --steps 40k {more} --set save.every=1k --set log.every=1k")
     clone, waiting = load_file("clone/policy.safetensors"), load_file("run/saved/step-000000003072.safetensors")
     moved = {name.split(".")[0] for name, own in clone.items() if (own != waiting[name]).any()}

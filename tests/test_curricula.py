@@ -62,7 +62,9 @@ def test_evaluation_has_its_own_arguments_and_wrappers_and_a_mistake_in_them_is_
     run = train(f"{options} --set eval.env_args.length=30")
     assert (run.summary["return_mean"], run.summary["eval_return_mean"], run.summary["eval_success_rate"]) == (1, 0, 0)
     assert evaluate("run")["lengths"] == [7] * 10 and evaluate("run --env-arg length=1")["return_mean"] == 1
-    Process(f"train {options} --steps 1e9 --set eval.every=1e8 --set eval.env_args.size=3").errs(2, "eval.env_args", "size")
+    Process(f"train {options} --steps 1e9 --set eval.every=1e8 --set eval.env_args.size=3").errs(
+        2, "eval.env_args", "size"
+    )
 
 
 def test_a_state_that_cannot_be_kept_is_named():
@@ -74,7 +76,9 @@ def test_a_state_that_cannot_be_kept_is_named():
     Process("train --env hoard.py:Large --actors 1").errs(1, "2.0 MB", "limit is 1 MB")
     Process("train --env hoard.py:Half --actors 1").errs(2, "no load_state_dict()")
     stack = "--set 'wrappers=[{name=\"FrameStackObservation\", stack_size=2}]'"
-    assert "FrameStackObservation has no state_dict()" in train(f"--env games:SavedCorridor --steps 1 {stack}").process.err
+    assert (
+        "FrameStackObservation has no state_dict()" in train(f"--env games:SavedCorridor --steps 1 {stack}").process.err
+    )
 
 
 def test_kept_policies_are_picked_by_step_everywhere():
@@ -82,7 +86,11 @@ def test_kept_policies_are_picked_by_step_everywhere():
     run, short = train(f"--steps 21k {options}"), train(f"--steps 10k {options}", out="short")
     assert [int(own.stem[5:]) for own in sorted(run.path.glob("saved/*"))] == [5120, 10240, 15360, 20480]
     assert [line["step"] for line in run.metrics] == [5120, 10240, 15360, 20480, 21504]
-    assert evaluate("run --at 10k")["returns"] == evaluate("short")["returns"] == troupe.evaluate("run", at=10240)["returns"]
+    assert (
+        evaluate("run --at 10k")["returns"]
+        == evaluate("short")["returns"]
+        == troupe.evaluate("run", at=10240)["returns"]
+    )
     assert troupe.load("run", at="10k").value([0.0] * 4) == troupe.load("short").value([0.0] * 4)
     first, second = (train(f"--steps 1 --init-from {own}", out=own[0]) for own in ("run --at 1e4", short.path.name))
     assert first.summary["weights_sha256"] == second.summary["weights_sha256"]

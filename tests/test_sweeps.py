@@ -76,7 +76,9 @@ def test_every_combination_is_checked_before_the_first_starts(options, parts):
 
 
 def test_one_failed_run_does_not_stop_the_rest_and_only_picks_one_under_a_launcher():
-    options = "--env tasks:Faulty --env-arg how=raise --env-arg always=true --grid env_args.index=1,0 --steps 3k --out study"
+    options = (
+        "--env tasks:Faulty --env-arg how=raise --env-arg always=true --grid env_args.index=1,0 --steps 3k --out study"
+    )
     assert Process(f"sweep {options} --list").ends().out.splitlines()[1] == "1 study/env_args.index=0/seed-0"
     process = Process(f"sweep {options}").errs(1, "1 of 2 runs failed: env_args.index=1/seed-0")
     assert "the simulator broke" in process.out and list(finished()) == [Path("study/env_args.index=0/seed-0")]
@@ -118,7 +120,9 @@ def test_methods_are_named_by_what_was_chosen_and_have_interquartile_means_acros
     scaled = (scores - scores.min((1, 2), keepdims=True)) / np.ptp(scores, (1, 2), keepdims=True)
     for method, own in zip(found["across_tasks"], scaled.swapaxes(0, 1)):
         assert method["interquartile_mean"] == pytest.approx(stats.trim_mean(own.ravel(), 0.25))
-        expected = stats.bootstrap(own, lambda *tasks: stats.trim_mean(np.ravel(tasks), 0.25), method="percentile", rng=0)
+        expected = stats.bootstrap(
+            own, lambda *tasks: stats.trim_mean(np.ravel(tasks), 0.25), method="percentile", rng=0
+        )
         assert method["interval"] == pytest.approx(expected.confidence_interval, abs=0.04)
     assert len(found["across_tasks"]) == 2
 
@@ -129,7 +133,9 @@ def test_names_stay_text_in_the_csv_and_the_svg():
         train(f"--env '=cmd|<b>&.py:Env' --env-arg 'label={value}' --steps 1 --actors 1", out=f"runs/{number}")
     assert report("runs --csv table.csv --svg figure.svg")["groups"][0]["interval"] is None
     rows = list(csv.DictReader(open("table.csv")))
-    assert [(row["env"], row["env_args.label"]) for row in rows] == [("'=cmd|<b>&.py:Env", own) for own in ("-2", "'@SUM(A1)")]
+    assert [(row["env"], row["env_args.label"]) for row in rows] == [
+        ("'=cmd|<b>&.py:Env", own) for own in ("-2", "'@SUM(A1)")
+    ]
     assert "=cmd|<b>&.py:Env" in [own.text for own in ElementTree.parse("figure.svg").findall(".//{*}text")]
 
 

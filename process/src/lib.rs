@@ -3,6 +3,7 @@
 //! This crate knows nothing of what the children do.
 #![allow(unsafe_code)]
 
+mod following;
 pub mod python;
 
 use std::io;
@@ -44,6 +45,7 @@ pub fn is_alive(pid: u32) -> bool {
 /// when the calling *thread* ends. So call this from a thread that lives as long as the child should.
 /// It starts with SIGUSR1 ignored, since Slurm sends that to every process of a step, however young.
 pub fn spawn(command: &mut Command, apart: Apart, handed: &[BorrowedFd], on_death: Signal) -> io::Result<Child> {
+    following::release();
     let first_free = FIRST_HANDED + handed.len() as RawFd;
     // Copies above the targets, so that placing one cannot close another.
     let copy = |fd| -> io::Result<OwnedFd> {

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use troupe_common::config::Span;
 use troupe_common::error;
 
+use crate::following::Following;
 use crate::{self as process, Apart, Signal};
 
 macro_rules! modules {
@@ -50,7 +51,7 @@ const MODULES: &[(&str, &str)] = &modules![
     "trust",
     "vector"
 ];
-const CURSOR_BYTES: usize = 24;
+const CURSOR_BYTES: usize = 32;
 const TICK: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 2000;
 /// How long environments have to close when the process is ended.
@@ -95,8 +96,9 @@ pub struct Worker {
     /// A socket for each way. On a shared one, each read would wake the other end from its own.
     requests: UnixStream,
     replies: UnixStream,
-    /// The running call's index, phase and number, and after them any traceback from `faulthandler`.
+    /// The running call's index, phase and number, the core of the last step, and then any traceback from `faulthandler`.
     cursor: File,
+    following: Following,
     tail: Arc<Mutex<VecDeque<u8>>>,
     phases: Vec<Phase>,
     interrupt: Arc<AtomicBool>,
@@ -137,8 +139,9 @@ impl Worker {
         let tail = Arc::<Mutex<VecDeque<u8>>>::default();
         let kept = tail.clone();
         std::thread::Builder::new().spawn(move || forward(output, &kept))?;
+        let (following, buffer) = (Following::new(child.id()), vec![0; 1 << 16]);
         let mut worker =
-            Self { child, requests, replies, cursor, tail, phases, interrupt, buffer: vec![0; 1 << 16], filled: 0 };
+            Self { child, requests, replies, cursor, following, tail, phases, interrupt, buffer, filled: 0 };
         worker.send(&[&serde_json::to_vec(&(module, needs, MODULES))?]);
         Ok(worker)
     }
@@ -186,9 +189,13 @@ impl Worker {
         }
     }
 
+    /// For the one process that this thread takes many short turns with. Call it after each.
+    pub fn follow(&mut self) {
+        self.following.keep_up(|| words(&self.cursor)[3] as usize);
+    }
+
     fn place(&self) -> (usize, usize, u64) {
-        let mut words = [0u64; 3];
-        let _ = self.cursor.read_exact_at(bytemuck::bytes_of_mut(&mut words), 0);
+        let words = words(&self.cursor);
         (words[0] as usize, words[1] as usize % self.phases.len(), words[2])
     }
 
@@ -224,6 +231,12 @@ impl Worker {
             let _ = socket.shutdown(std::net::Shutdown::Both);
         }
     }
+}
+
+fn words(cursor: &File) -> [u64; CURSOR_BYTES / 8] {
+    let mut words = [0; _];
+    let _ = cursor.read_exact_at(bytemuck::bytes_of_mut(&mut words), 0);
+    words
 }
 
 /// A reply's notes, which are JSON after their length as a u32, and the bytes after them.

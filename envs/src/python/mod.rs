@@ -218,6 +218,9 @@ impl Host for Python {
             if is_plain { requests::step(groups, share, contract) } else { requests::moves(groups, share, contract) }
         };
         self.exchange(groups, request, |reply, _, index, group| reply.stepped(index, group, contract));
+        if !self.config.rollout.isolate {
+            self.workers.values_mut().for_each(Worker::follow);
+        }
     }
 
     fn call(&mut self, group: &mut Group, first: usize, calls: &[Call], contract: &Contract) {

@@ -15,6 +15,8 @@ from .masks import layers
 Frames = NDArray[np.uint8]
 # Wrappers that `gymnasium.make` adds, and that change no step.
 INERT = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
+# The first steps, in which the rows that a crop hides are watched. A score changes in few of them.
+WATCHED, MOST_CHANGES = 400, 60
 
 
 def notice_raw(env: Any) -> None:
@@ -75,6 +77,7 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
         if not 0 <= top < bottom <= height:
             raise Unusable(f"crop is {[top, bottom]}\n  fix: give two rising rows of the screen, from 0 to {height}")
         self.kept, self.contrast = slice(top, bottom), contrast
+        self.to_watch, self.changes, self.hidden = WATCHED if crop else 0, 0, b""
         self.metadata = {**env.metadata, "render_fps": 60 / skip}
         self.screens = np.zeros((2, height, width), np.uint8)
         self.rows, self.columns = area_weights(size, bottom - top), area_weights(size, width).T.copy()
@@ -89,6 +92,16 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
             background = np.bincount((resized + 0.5).astype(np.uint8).ravel()).argmax()
             resized = np.minimum(np.abs(resized - float(background)) * self.contrast, 255)
         return resized.reshape(self.frames.shape[1:]) + 0.5
+
+    def watch_crop(self) -> None:
+        before, self.hidden = self.hidden, np.delete(self.screens[0], self.kept, axis=0).tobytes()
+        self.changes += self.hidden != before
+        self.to_watch -= 1
+        if self.changes == MOST_CHANGES:
+            notice(
+                f"something moves outside rows {self.kept.start} to {self.kept.stop}, which troupe:Atari's `crop` "
+                "keeps, so the policy may not see all of the game\n  fix: set `wrappers` with a wider crop, or none"
+            )
 
     def wait(self) -> bool:
         """One no-op, which some games have no action for. Returns whether that ended the episode."""
@@ -127,4 +140,6 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
             info = self.game._get_info()
         self.frames[:-1] = self.frames[1:]
         self.frames[-1] = self.frame()
+        if self.to_watch:
+            self.watch_crop()
         return self.frames.copy(), total, terminated, truncated, info

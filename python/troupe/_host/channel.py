@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import difflib
 import faulthandler
 import json
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 
 Fault = dict[str, Any]
 CURSOR_FD = 4
-CURSOR_BYTES = 24
+CURSOR_BYTES = 32
 MOST_NOTICES = 100
 _noticed: set[str] = set()
 _unsent: list[str] = []
@@ -67,6 +68,7 @@ class Cursor:
     def __init__(self) -> None:
         os.set_inheritable(CURSOR_FD, False)
         self.words = memoryview(mmap.mmap(CURSOR_FD, CURSOR_BYTES)).cast("q")
+        self.core = ctypes.PyDLL(None).sched_getcpu
         os.lseek(CURSOR_FD, CURSOR_BYTES, os.SEEK_SET)
         faulthandler.enable(CURSOR_FD, all_threads=False)
         faulthandler.register(signal.SIGUSR2, CURSOR_FD, all_threads=False)
@@ -75,6 +77,10 @@ class Cursor:
         self.words[0] = index
         self.words[1] = phase
         self.words[2] += 1
+
+    def note_core(self) -> None:
+        """The actor may follow this process there."""
+        self.words[3] = self.core()
 
 
 class Channel:

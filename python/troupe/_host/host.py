@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+import sys
 import traceback
 from functools import partial
 from typing import Any
@@ -27,6 +28,13 @@ def requested(request: bytes) -> tuple[tuple[int, ...], int]:
     """The indices that a request is for, and where the rest of it starts."""
     (count,) = struct.unpack_from("<I", request, 1)
     return struct.unpack_from(f"<{count}I", request, 5), 5 + 4 * count
+
+
+def stop_mujocos_timers() -> None:
+    """Each new MjData starts its profiler, which takes a tenth of a step. A clock that the user has set stays."""
+    mujoco: Any = sys.modules.get("mujoco")
+    if hasattr(mujoco, "set_mjcb_time") and mujoco.get_mjcb_time() is None:
+        mujoco.set_mjcb_time(None)
 
 
 class Round:
@@ -99,6 +107,7 @@ class Host:
         instance = self.instances[index] = self.hosted(env, request["count"])
         sources.named_modules.add(type(getattr(env, "unwrapped", env)).__module__)
         self.watch.add(env)
+        stop_mujocos_timers()
         self.cursor.enter(index, RESET)
         view: bytes = self.watch.call(env, instance.start, request["seed"])
         if not self.details:
@@ -130,6 +139,7 @@ class Host:
             except (Exception, SystemExit) as error:
                 notes.setdefault("faults", []).append((index, fault(error, PHASES[words[1]])))
             words[1] = STEP
+        self.cursor.note_core()
         self.channel.reply(notes, records)
 
     def conclude(self, index: int, instance: Instance, result: Any, notes: dict[str, Any]) -> tuple[bytes, ...]:
@@ -175,6 +185,7 @@ class Host:
                 notes["infos"] += record.infos
             except (Exception, SystemExit) as error:
                 notes["faults"].append((index, fault(error, PHASES[STEP])))
+        self.cursor.note_core()
         self.channel.reply({key: own for key, own in notes.items() if own}, records)
 
     def save(self, request: bytes) -> None:

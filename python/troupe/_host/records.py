@@ -35,9 +35,7 @@ class Record:
     infos: list[Numbers] = field(default_factory=list)
 
     def pack(self) -> bytes:
-        answers = [
-            np.asarray(self.rewards, np.float64),
-            *(np.asarray(x, bool) for x in (self.terminated, self.truncated)),
-        ]
-        parts = [counted(self.answered), *(own.tobytes() for own in answers), *self.cut]
-        return b"".join([*parts, counted(self.acting), *self.views, counted(self.ended)])
+        rewards = np.asarray(self.rewards, np.float64).tobytes()
+        flags = np.asarray(self.terminated, bool).tobytes() + np.asarray(self.truncated, bool).tobytes()
+        parts = [counted(self.answered), rewards, flags, *self.cut, counted(self.acting), *self.views]
+        return b"".join(parts) + counted(self.ended)

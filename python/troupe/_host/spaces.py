@@ -185,11 +185,12 @@ def decode_batch(space: Any, columns: NDArray[np.float32]) -> Any:
         return decoded if isinstance(space, spaces.Dict) else tuple(decoded.values())
     batch: NDArray[Any] = columns.reshape(len(columns), *space.shape)
     if isinstance(space, CHOICES):
-        batch = batch.astype(np.int64) + space.start
+        batch = batch.astype(np.int64)
+        batch += space.start
     elif isinstance(space, spaces.Box) and space.dtype != np.float32:
         batch = batch.astype(np.float64)
         batch = np.clip(batch if np.dtype(space.dtype).kind == "f" else np.rint(batch), space.low, space.high)
-    return batch.astype(space.dtype)
+    return batch.astype(space.dtype, copy=not isinstance(space, CHOICES))
 
 
 def unbatch(space: Any, batch: Any, row: int) -> Any:

@@ -144,7 +144,7 @@ class Vector(Hosted):
         """Adds what the acting environments see."""
         columns = self.encode_all(observations)
         record.acting = self.all
-        if not self.is_acting.all():
+        if np.count_nonzero(self.is_acting) < self.count:
             record.acting = self.all[self.is_acting]
             columns = [own[self.is_acting] for own in columns]
         if self.read_mask is None:
@@ -166,6 +166,8 @@ class Vector(Hosted):
             return row + bytes(self.mask_width)
 
     def each(self, values: Any, name: str) -> NDArray[Any]:
+        if type(values) is np.ndarray and values.shape == (self.count,) and values.dtype.kind in "bf":
+            return values
         array = spaces.numbers(values, name)
         if array.size != self.count:
             raise Breach(f"{name} has shape {array.shape}, and num_envs is {self.count}")
@@ -177,10 +179,13 @@ class Vector(Hosted):
 
     def answers(self, rewards: Any, terminated: Any, truncated: Any) -> tuple[Record, Flags]:
         """With where an episode has ended."""
-        ends = [self.each(terminated, "terminated").astype(bool), self.each(truncated, "truncated").astype(bool)]
+        ends = (
+            np.asarray(self.each(terminated, "terminated"), bool),
+            np.asarray(self.each(truncated, "truncated"), bool),
+        )
         columns = [self.all, self.each(rewards, "the reward"), *ends]
         has_ended: Flags = ends[0] | ends[1]
-        if not self.is_acting.all():
+        if np.count_nonzero(self.is_acting) < self.count:
             columns = [own[self.is_acting] for own in columns]
             has_ended &= self.is_acting
         return Record(*columns), has_ended
@@ -189,7 +194,7 @@ class Vector(Hosted):
         """The last two give one environment's last observation, and the info of its step."""
         for position in record.answered.tolist() if self.run.summed else ():
             self.sums.add(position, info_of(position))
-        if has_ended.any():
+        if np.count_nonzero(has_ended):
             record.ended = self.all[has_ended].tolist()
             record.infos = [self.sums.close(position, info_of(position)) for position in record.ended]
             cut = record.answered[record.truncated > record.terminated].tolist()
