@@ -42,11 +42,13 @@ def slow_learner() -> str:
 
 
 def many_actors() -> str:
-    options = [*CARTPOLE, "--steps", "1M", *settings(rollout__group=1)]
-    many, one = (troupe([*options, "--actors", count], launcher=[]) for count in ("256", "1"))
-    assert len(many.summary["actors"]) == 256 and many.summary["weights_sha256"] == one.summary["weights_sha256"]
-    rate, memory = many.summary["steps_per_s"], max(many.memory) / 1e6
-    return f"256 actors give one actor's weights: {rate:,.0f} steps/s, {many.seconds:.1f} s, {memory:,.0f} MB"
+    options = [*CARTPOLE, "--envs", "1000", "--steps", "8M", *settings(rollout__group=1)]
+    many, one = (troupe([*options, "--actors", count], launcher=[]) for count in ("1000", "1"))
+    assert len(many.summary["actors"]) == 1000 and many.summary["weights_sha256"] == one.summary["weights_sha256"]
+    # The first half has their start, and the last looks may have their end.
+    early, late = many.memory[len(many.memory) // 2], max(many.memory)
+    rate = many.summary["steps_per_s"]
+    return f"1,000 actors give one actor's weights at {rate:,.0f} steps/s; memory grows {late / early - 1:.1%}"
 
 
 def large_model() -> str:
@@ -116,6 +118,27 @@ def cost_per_step() -> str:
     return f"{usual / wide - 1:+.0%} at ten times the environments, {usual / long - 1:+.0%} at ten times the length"
 
 
+def tenfold(options: list[str], usual: list[str], large: list[str]) -> str:
+    small, big = (troupe([*options, "--actors", "1", "--python", sys.executable, *own], []) for own in (usual, large))
+    slower, more = small.summary["steps_per_s"] / big.summary["steps_per_s"], max(big.memory) - max(small.memory)
+    return f"a step takes {slower:.2f} times as long, and {max(small.memory) / 1e6:.0f} MB grow by {more / 1e6:.0f}"
+
+
+def replay_size() -> str:
+    options = ["--algo", "dqn", "--steps", "1.5M", "--envs", "32", *settings(replay__ratio=0.03)]
+    return tenfold(options, settings(replay__size="100k"), settings(replay__size="1M"))
+
+
+def agents() -> str:
+    options = ["--env", f"{ROOT}/bench/crowd.py:Crowd", "--steps", "40k", "--envs", "4"]
+    return tenfold(options, ["--env-arg", "agents=10"], ["--env-arg", "agents=100"])
+
+
+def pool() -> str:
+    options = ["--env", "classic/tictactoe-v3", "--steps", "250k", *settings(self_play__every=2000, eval__every=0)]
+    return tenfold(options, settings(self_play__pool=10), settings(self_play__pool=100))
+
+
 def full_replay() -> str:
     """Pong, with few gradient steps so that the buffer turns over as fast as it can."""
 
@@ -146,6 +169,9 @@ ALL: list[Callable[[], str]] = [
     actors,
     straggler,
     cost_per_step,
+    replay_size,
+    agents,
+    pool,
     full_replay,
 ]
 

@@ -1,10 +1,10 @@
-"""`make chaos`: seeded kills, pauses and partitions of one run of services. It needs root.
+"""`make chaos`: seeded kills, pauses and partitions of runs of services. It needs root.
 
 The learner and each actor have a network namespace of their own. After each fault the run must
 advance again, its folder must be readable, and it must have lost at most one checkpoint interval.
 At the end, its weights must be those of a run that nothing happened to.
 
-    tests/chaos.py [FAULTS [SEED]]
+    tests/chaos.py [SCENARIO [FAULTS [SEED]]]
 """
 
 import collections
@@ -22,13 +22,29 @@ from pathlib import Path
 
 import psutil
 
-from harness import Folder, Process, train, until
+from harness import ROOT, Folder, Process, train, until
 
-FAULTS, SEED = [*map(int, sys.argv[1:]), *[100, 0][len(sys.argv) - 1 :]]
 INTERVAL = 0.3
 # Writing a checkpoint, and the update that is running when one falls due, come on top of the interval.
 SLACK = 0.3
-RUN = "--lag 1 --set train.lr_schedule=constant --set train.lr=1e-4 --set 'network.hidden=[128, 128]'"
+COMMON = "--lag 1 --set train.lr_schedule=constant --set train.lr=1e-4 --set train.threads=1"
+SHORT = (
+    "--set eval.every=0 --set rollout.group=4 --set rollout.length=16 --set train.epochs=1 --set train.minibatches=2"
+)
+# Each one's faults and options. All these environments save their state.
+SCENARIOS = {
+    "ppo": (130, "--set 'network.hidden=[128, 128]'"),
+    "sac": (80, "--env Pendulum-v1 --algo sac --set replay.size=20k"),
+    "self-play": (
+        60,
+        f"--env games:SavedNim --set self_play.pool=5 --set self_play.every=5k {SHORT}",
+    ),
+    "encoder": (
+        30,
+        f"--env games:SavedCorridor-v0 --set network.encoder=encoders:Stateful {SHORT}",
+    ),
+}
+KINDS = ["kill a role", "kill a service", "kill in a checkpoint", "pause", "partition"]
 TIMES = f"--set checkpoint.every={INTERVAL} --set timeout.actor=1s --set timeout.learner=3s"
 HOSTS = [f"troupe-chaos-{os.getpid()}-{i}" for i in range(4)]
 TOKEN = {"TROUPE_TOKEN": os.urandom(16).hex()}
@@ -52,22 +68,26 @@ def wire():
 
 
 class Chaos:
-    def __init__(self):
-        self.random, self.run = random.Random(SEED), Folder()
+    def __init__(self, name, seed):
+        self.name, self.options = name, f"{COMMON} {SCENARIOS[name][1]}"
+        self.random, self.run = random.Random(seed), Folder(name)
         self.services = [self.start(host) for host in range(4)]
         self.torn, self.losses = 0, []
 
     def start(self, host):
-        learner = f"learner {RUN} {TIMES} --steps 1e12 --listen 10.77.0.1:50051 --out run"
+        learner = f"learner {self.options} {TIMES} --steps 1e12 --listen 10.77.0.1:50051 --out {self.name}"
         command = "actor --learner 10.77.0.1:50051" if host else learner
         return Process(command, env=TOKEN, before=["ip", "netns", "exec", HOSTS[host]])
 
     def role(self, host):
         return until(psutil.Process(self.services[host].popen.pid).children)[0]
 
-    def kill(self, host, whole, in_checkpoint=False):
-        """Kills a role, which its supervisor restarts, or the `whole` service, which is started again."""
-        role = self.role(host)
+    def worker(self, host):
+        """One of a role's Python processes. The learner's is PyTorch's."""
+        return self.random.choice(until(self.role(host).children))
+
+    def kill(self, host, role, whole, in_checkpoint):
+        """Kills a role or a worker, which troupe restarts, or the `whole` service, which is started again."""
         if in_checkpoint:
             deadline, is_writing = time.monotonic() + 30, lambda: any(self.run.path.glob("checkpoints/*.partial"))
             until(lambda: not is_writing())
@@ -87,8 +107,7 @@ class Chaos:
             assert lost <= INTERVAL + SLACK, f"{lost:.2f} s of training were lost"
             self.losses.append(lost)
 
-    def pause(self, host):
-        role = self.role(host)
+    def pause(self, role):
         role.suspend()
         time.sleep(self.random.uniform(0.1, 3))
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -115,19 +134,22 @@ class Chaos:
                 line, body = path.read_bytes().split(b"\n", 1)
                 assert line.split()[2].decode() == hashlib.sha256(body).hexdigest(), path
         steps = [line["step"] for line in self.run.metrics]
-        assert steps == sorted(set(steps)) and Process("status run").ends().out.startswith("running")
+        assert steps == sorted(set(steps)) and Process(f"status {self.name}").ends().out.startswith("running")
 
-    def rage(self):
+    def rage(self, faults):
         counts = collections.Counter()
         self.recover()
-        for number in range(FAULTS):
-            kind = self.random.choice(["kill a role", "kill a service", "kill in a checkpoint", "pause", "partition"])
+        for number in range(faults):
+            kind = self.random.choice(KINDS + 2 * ["kill a worker", "pause a worker"] * (self.name == "encoder"))
             host = 0 if kind == "kill in a checkpoint" else self.random.choice([0, 0, 1, 2, 3])
-            print(f"{number + 1}: {kind}, host {host}", flush=True)
+            print(f"{self.name} {number + 1}: {kind}, host {host}", flush=True)
+            victim = self.worker(host) if kind.endswith("worker") else self.role(host)
             if kind.startswith("kill"):
-                self.kill(host, kind == "kill a service", kind == "kill in a checkpoint")
+                self.kill(host, victim, kind == "kill a service", kind == "kill in a checkpoint")
+            elif kind.startswith("pause"):
+                self.pause(victim)
             else:
-                getattr(self, kind)(host)
+                self.partition(host)
             self.recover()
             counts[kind] += 1
         self.services[0].popen.send_signal(signal.SIGUSR1)
@@ -136,10 +158,9 @@ class Chaos:
             actor.ends(1).says("it was stopped by a signal")
         summary = self.run.summary
         print(f"{dict(counts)}; {self.torn} kills tore a checkpoint; at most {max(self.losses, default=0):.2f} s lost")
-        unbroken = train(f"{RUN} --steps {summary['steps']}", out="unbroken").summary
-        assert summary["restarts"] > 0 or summary["weights_sha256"] == unbroken["weights_sha256"]
-        same = "the same as" if summary["weights_sha256"] == unbroken["weights_sha256"] else "not"
-        print(f"ok: {summary['steps']} steps, {summary['restarts']} restarted groups, weights {same} an unbroken run's")
+        unbroken = train(f"{self.options} --steps {summary['steps']}", out=f"{self.name}-unbroken").summary
+        assert (summary["restarts"], summary["weights_sha256"]) == (0, unbroken["weights_sha256"])
+        print(f"ok: {self.name} has the weights of an unbroken run after {summary['steps']} steps", flush=True)
 
 
 if __name__ == "__main__":
@@ -149,6 +170,10 @@ if __name__ == "__main__":
             lambda: [shell(f"ip netns delete {host}") for host in HOSTS if Path("/run/netns", host).exists()]
         )
         wire()
-        chaos = Chaos()
-        cleanup.callback(lambda: [service.popen.kill() for service in chaos.services])
-        chaos.rage()
+        os.environ["PYTHONPATH"] = str(ROOT / "tests")
+        os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        for name in sys.argv[1:2] or SCENARIOS:
+            faults, seed = [*map(int, sys.argv[2:]), *[SCENARIOS[name][0], 0][len(sys.argv[2:]) :]]
+            chaos = Chaos(name, seed)
+            cleanup.callback(lambda own=chaos: [service.popen.kill() for service in own.services])
+            chaos.rage(faults)

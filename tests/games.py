@@ -203,7 +203,7 @@ class Match(Like, ParallelEnv):
 
 
 class Turns(Like, AECEnv):
-    """Each of the two is a `Chain`, and is paid only when the other has moved. Blind ones see only their first position."""
+    """Each is a `Chain`, and is paid only when the other has moved. Blind ones see only their first position."""
 
     possible_agents = ["first", "second"]
 

@@ -2,16 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 
-import numpy as np
 import onnxruntime
 import pytest
-import troupe
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import troupe
 from games import CHAIN_VALUES, hot
-from harness import EXACT, QUICK, Folder, Process, evaluate, train, until
+from harness import EXACT, QUICK, ROOT, Folder, Process, evaluate, train, until
 
 SELF_PLAY = "--set self_play.pool=3 --set self_play.every=500 --set rollout.length=7 --set train.epochs=2 --lag 1"
 
@@ -172,3 +172,12 @@ def test_pettingzoos_own_games_train_and_play_from_a_copied_policy(env, policies
 )
 def test_agents_and_policies_that_do_not_fit_are_refused_by_name(options, status, parts):
     Process(f"train --env {options} --actors 1").errs(status, *parts)
+
+
+def test_a_stored_run_of_two_policies_with_a_pool_and_saved_games_plays_and_resumes():
+    shutil.copytree(ROOT / "tests/fixtures/format-2-agents", "run")
+    stored = Folder().summary
+    assert evaluate("run --opponent random --episodes 100")["wins"] > 65
+    run = train(f"--steps {stored['steps'] + 1} --actors 1")
+    assert (run.summary["updates"], run.summary["restarts"]) == (stored["updates"] + 1, 0)
+    assert list(run.metrics[-1]["policies"]) == ["a", "b"] and "pool_score" in run.metrics[-1]

@@ -8,9 +8,9 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
-import troupe
 from safetensors.numpy import load_file
 
+import troupe
 from games import Corridor
 from harness import QUICK, Folder, Process, evaluate, train, until
 

@@ -5,8 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-import troupe
 
+import troupe
 from harness import QUICK, Folder, Process, evaluate, train, until
 
 LEVELS = (

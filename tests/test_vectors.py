@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tomllib
-import troupe
 
+import troupe
 from games import CHAIN_VALUES, hot
 from harness import EXACT, QUICK, Process, evaluate, train
 

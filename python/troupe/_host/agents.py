@@ -74,7 +74,7 @@ class Agent:
 class Game(Hosted):
     """It resets as soon as no agent is left."""
 
-    kept = ("playing", "last_numbers")
+    kept: tuple[str, ...] = ("playing", "last_numbers")
 
     def __init__(self, env: Any, run: Request) -> None:
         super().__init__(env, run)

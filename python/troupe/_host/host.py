@@ -189,7 +189,7 @@ class Host:
         self.channel.reply({key: own for key, own in notes.items() if own}, records)
 
     def save(self, request: bytes) -> None:
-        faults, records = [], []
+        faults, records = [], list[bytes]()
         for index in requested(request)[0]:
             self.cursor.enter(index, SAVE)
             try:

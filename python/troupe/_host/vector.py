@@ -183,7 +183,7 @@ class Vector(Hosted):
             np.asarray(self.each(terminated, "terminated"), bool),
             np.asarray(self.each(truncated, "truncated"), bool),
         )
-        columns = [self.all, self.each(rewards, "the reward"), *ends]
+        columns: list[Any] = [self.all, self.each(rewards, "the reward"), *ends]
         has_ended: Flags = ends[0] | ends[1]
         if np.count_nonzero(self.is_acting) < self.count:
             columns = [own[self.is_acting] for own in columns]
