@@ -327,3 +327,9 @@ class SavedCorridor(Corridor):
 
 for kind in (Corridor, SavedCorridor):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)
+
+
+def normalised(num_envs):
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    return VecNormalize(chains(num_envs, "baselines"))

@@ -134,6 +134,7 @@ def test_self_play_goes_with_other_settings(more):
 def test_turns_with_self_play_and_a_state_learn_on_a_gpu_as_on_a_cpu():
     for number, options in enumerate([f"games:Nim {SELF_PLAY}", "games:Signal --set network.critic=state"]):
         options = f"--env {options} --steps 300 --set rollout.length=7 --set network.hidden=8 --actors 1"
+        options += " --set network.activation=relu"
         gpu = train(f"{options} --device cuda --set train.precision=f32", out=f"gpu{number}")
         cpu = train(f"{options} --device cpu", out=f"cpu{number}")
         assert gpu.summary["device"] == "cuda:0"

@@ -46,6 +46,13 @@ def test_a_saved_environment_with_a_curriculum_ends_as_an_unbroken_run_after_a_k
     assert run.metrics[-1]["info"]["cost.time"] == run.metrics[-1]["length_mean"]
 
 
+def test_a_resume_with_other_levels_plays_those():
+    options = f"--env games:Corridor-v0 {LEVELS} --actors 1 --set curriculum.threshold=0.1"
+    assert train(f"{options} --set curriculum.levels=[1,2] --steps 3k").summary["level"] == 1
+    run = train(f"{options} --set curriculum.levels=[3] --steps 12k")
+    assert run.summary["level"] == 0 and run.metrics[-1]["length_mean"] >= 3 and "set_length(3)" in run.process.err
+
+
 def test_a_missing_method_or_metric_is_named_early_and_the_corrected_command_goes_on():
     command = f"train --env games:Corridor-v0 {LEVELS} --actors 1 --steps 5k --out run"
     Process(f"{command} --set curriculum.call=set_lenght").errs(1, "did you mean `set_length`")

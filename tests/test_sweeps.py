@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import signal
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
@@ -127,6 +128,16 @@ def test_methods_are_named_by_what_was_chosen_and_have_interquartile_means_acros
     assert len(found["across_tasks"]) == 2
 
 
+def test_settings_that_change_nothing_and_a_seed_that_counts_twice_get_warnings():
+    first = Process("sweep --steps 1 --seeds 0-1 --set replay.batch=8 --out study").ends().err
+    assert first.count("`replay.batch` = 8 has no effect") == 1
+    for command in ("sweep --seeds 0-1 --out study", "train --out study/seed-0"):
+        assert "not applied: train.lr: 0.002 → 0.1" in Process(f"{command} --steps 1 --set train.lr=0.1").ends().err
+    assert "warning" not in Process("report study").ends().err
+    shutil.copytree("study/seed-0", "study/backup")
+    assert "same settings and seed" in Process("report study").ends().err
+
+
 def test_names_stay_text_in_the_csv_and_the_svg():
     Path("=cmd|<b>&.py").write_text("import games\ndef Env(label): return games.Chain()")
     for number, value in enumerate(["@SUM(A1)", "-2"]):
@@ -148,4 +159,5 @@ def test_every_command_of_the_study_page_runs(monkeypatch):
     # The page's own sizes take minutes.
     Path("study.sh").write_text(re.sub(r"--steps \S+", "--steps 24k", commands).replace("0-2", "0-1"))
     Process("-eu study.sh", program="bash").ends()
-    assert len(list(csv.DictReader(open("table.csv")))) == 3 and ElementTree.parse("curves.svg")
+    assert [row["group"].count(" = ") for row in csv.DictReader(open("table.csv"))] == [2, 2, 2]
+    assert "curriculum.call = set_length" in "".join(ElementTree.parse("curves.svg").getroot().itertext())

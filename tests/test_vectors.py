@@ -75,6 +75,11 @@ def test_envpool_is_seeded_even_where_a_function_makes_it():
     assert len(first["actions"]) == first["episode_ends"][-1] == first["rewards"].sum()
 
 
+@pytest.mark.parametrize("env", [f"normalised {VECTOR}", """Chain --set 'wrappers=[{name="NormalizeReward"}]'"""])
+def test_a_wrapper_that_normalises_gets_a_warning(env):
+    assert "not saved with the policy" in train(f"--env games:{env} --steps 1 --actors 1").process.err
+
+
 def test_ales_own_reports_raw_scores():
     small = "--set 'network.convolutions=[[4, 8, 8]]' --set network.hidden=8 --set train.epochs=1"
     run = train(f"--env ALE/SpaceInvaders-v5 {VECTOR} --envs 2 --steps 2500 --actors 1 {small}")
@@ -87,6 +92,7 @@ def test_ales_own_reports_raw_scores():
     [
         (f"--env games:four_chains {VECTOR}", ["num_envs=16", "has 4"]),
         ("--env games:four_chains --env-arg num_envs=4", ["gives a vector environment", "rollout.vector"]),
+        ("--env games:four_chains", ["rollout.vector = true"]),
         (f"--env games:Chain {VECTOR}", ["`num_envs`", "does not take"]),
         (f"--env CartPole-v1 {VECTOR}", ["gymnasium:CartPole-v1"]),
         ("--env envpool:Cartpole-v1", ["did you mean `CartPole-v1`"]),

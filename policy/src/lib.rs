@@ -39,7 +39,7 @@ pub use self::image::{Image, Pixels};
 pub use self::inputs::{Encoding, InputLayout, Scaling};
 pub use self::moments::Moments;
 pub use self::network::Network;
-pub use self::policies::{Policies, Policy, networks, trajectory_shapes};
+pub use self::policies::{Policies, Policy, circumstances, networks, trajectory_shapes};
 
 /// How the program makes a run's network. An encoder's code is found from the directory, if there is one.
 pub type MakeNetwork<'a> = &'a dyn Fn(&Config, &Spaces, Rules, Option<&Path>) -> Result<Network>;

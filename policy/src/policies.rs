@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use troupe_common::config::Config;
+use troupe_common::config::{Circumstances, Config};
 use troupe_common::error::Refusal;
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Origin, Rules};
@@ -130,4 +130,14 @@ pub fn trajectory_shapes(config: &Config, lineup: &Lineup, networks: &[Arc<Netwo
         shape
     };
     networks.iter().enumerate().map(shape).collect()
+}
+
+/// What decides which of a run's settings have an effect.
+pub fn circumstances(networks: &[Arc<Network>], is_on_gpu: bool, is_python: bool) -> Circumstances {
+    Circumstances {
+        has_images: networks.iter().any(|own| own.inputs.images().next().is_some()),
+        has_real_actions: networks.iter().any(|own| own.actions.reals() > 0),
+        is_on_gpu,
+        is_python,
+    }
 }

@@ -39,6 +39,10 @@ const CHANGEABLE: [&str; 17] = [
 const WARMUP_UPDATES: u64 = 20;
 const CLONES_KL: f64 = 0.01;
 
+/// Keys and tables that would have left a finished run as it is.
+const OF_NO_CONSEQUENCE: [&str; 8] =
+    ["steps", "stop_at_return", "stop_after", "out", "device", "place", "timeout", "checkpoint"];
+
 pub struct Claim {
     pub folder: Folder,
     pub config: Config,
@@ -107,9 +111,24 @@ fn adopt(settings: &Settings, config: &mut Config, blueprints: &[Blueprint]) -> 
     Ok(is_clone)
 }
 
+/// Whether the run in `folder` has nothing left to do. If so, it names the settings that would have changed it.
+pub fn is_done(folder: &Folder, config: &Config) -> bool {
+    let is_done = folder.summary().is_ok_and(|summary| summary.is_done(config));
+    let changes = folder.config().ok().filter(|_| is_done).map(|stored| stored.differences(config)).unwrap_or_default();
+    let matters = |key: &str| !OF_NO_CONSEQUENCE.contains(&key.split('.').next().unwrap_or(key));
+    let changes: Vec<String> = changes.into_iter().filter(|(key, _)| matters(key)).map(|(_, text)| text).collect();
+    if !changes.is_empty() {
+        say::warning(format_args!(
+            "the run in {folder} has ended, so this is not applied: {}\n  fix: name another folder with --out, or raise --steps",
+            changes.join("; ")
+        ));
+    }
+    is_done
+}
+
 /// The summary of a run that has nothing left to do.
 fn done(folder: &Folder, config: &Config, policy: &Policies) -> Result<Option<Summary>, Refusal> {
-    let done = folder.summary().ok().filter(|summary| summary.is_done(config));
+    let done = folder.summary().ok().filter(|_| is_done(folder, config));
     if done.is_some() && !folder.has(POLICY) {
         folder.write_policy(POLICY, policy).map_err(Refusal::of)?;
         say::note(format_args!(

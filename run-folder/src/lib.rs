@@ -16,7 +16,7 @@ mod series;
 mod summary;
 
 pub use self::checkpoint::{Checkpoint, Version};
-pub use self::claim::{Claim, claim, foresee};
+pub use self::claim::{Claim, claim, foresee, is_done};
 pub use self::files::{replace, retry};
 pub use self::folder::{Folder, Undo};
 pub use self::policies::{is_policy_name, open_policy, run_folder_of};

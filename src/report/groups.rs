@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use troupe_common::config::Config;
+use troupe_common::say;
 use troupe_runs::Folder;
 
 use super::runs::Run;
@@ -16,6 +17,8 @@ const INCIDENTAL: [&str; 5] = ["seed", "out", "device", "place", "stop_after"];
 const SOURCES: [&str; 2] = ["init_from", "data"];
 /// Those that other defaults follow from, beside the environment and the algorithm.
 const SIZES: [&str; 4] = ["steps", "envs", "rollout.length", "self_play.pool"];
+/// Of more keys than this, a name has only those that it takes to tell the groups apart.
+const FEW: usize = 3;
 const MOST_IN_A_NAME: usize = 5;
 
 type Texts = BTreeMap<String, String>;
@@ -31,7 +34,8 @@ pub struct Group {
 
 impl Group {
     pub fn env(&self) -> &str {
-        &self.runs[0].config.env
+        let config = &self.runs[0].config;
+        if config.has_env() { &config.env } else { "demonstrations" }
     }
 
     /// Each run's last value, where it has one.
@@ -138,7 +142,22 @@ fn chosen(groups: &[Group]) -> Vec<String> {
         keys.extend(left.extract_if(.., is_set));
     }
     keys.sort_by_key(|key| (key != "algo", key.clone()));
-    keys
+    if keys.len() <= FEW {
+        return keys;
+    }
+    let told_apart = |keys: &[String]| {
+        let values = |group: &Group| keys.iter().map(|key| group.settings.get(key).cloned()).collect::<Vec<_>>();
+        groups.iter().map(|group| (group.env(), values(group))).collect::<BTreeSet<_>>().len()
+    };
+    let mut telling = Vec::new();
+    for key in keys {
+        let before = told_apart(&telling);
+        telling.push(key);
+        if told_apart(&telling) == before {
+            telling.pop();
+        }
+    }
+    telling
 }
 
 /// Numbers in the order of their size, and before any text.
@@ -160,6 +179,13 @@ pub fn group(runs: Vec<Run>) -> Vec<Group> {
     let (keys, chosen) = (differing(groups.iter()), chosen(&groups));
     for group in &mut groups {
         group.runs.sort_by_key(|run| run.config.seed);
+        if let Some([first, second]) = group.runs.windows(2).find(|pair| pair[0].config.seed == pair[1].config.seed) {
+            say::warning(format_args!(
+                "{} and {} have the same settings and seed, so their group's interval is too narrow\n  \
+                 fix: leave one out",
+                first.name, second.name
+            ));
+        }
         group.settings =
             keys.iter().map(|key| (key.clone(), group.settings.remove(key).unwrap_or("unset".into()))).collect();
     }

@@ -101,14 +101,11 @@ pub fn run_all(
     options: &cli::Sweep,
     out: &Path,
     runs: &[Planned],
+    mut waiting: Vec<&Planned>,
     python: &Path,
     launcher: Option<&Launcher>,
 ) -> Result<u8> {
-    let is_done = |run: &&Planned| {
-        let folder = Folder(out.join(&run.name));
-        run.settings.resolve().is_ok_and(|config| folder.summary().is_ok_and(|summary| summary.is_done(&config)))
-    };
-    let mut waiting: Vec<&Planned> = runs.iter().rev().filter(|run| !is_done(run)).collect();
+    waiting.reverse();
     let mut ended = runs.len() - waiting.len();
     let mut free = places(options.jobs.min(waiting.len().max(1)), runs, python);
     say::note(format_args!(

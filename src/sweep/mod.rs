@@ -3,7 +3,7 @@
 mod grid;
 mod jobs;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,6 +14,7 @@ use troupe_common::{refuse, say};
 use troupe_envs::Supplies;
 use troupe_launch::Launcher;
 use troupe_learner::budget;
+use troupe_policy::circumstances;
 
 use self::grid::Planned;
 use crate::torch::{Processor, Torch};
@@ -64,16 +65,22 @@ struct Rehearsal<'a> {
     supplies: Supplies,
     torch: Torch,
     lineups: HashMap<String, Lineup>,
+    /// Each is said once, and not only in the runs' logs.
+    warned: HashSet<String>,
 }
 
 impl Rehearsal<'_> {
-    fn check(&mut self, settings: &Settings) -> Result<()> {
+    /// Says whether the run has nothing left to do.
+    fn check(&mut self, settings: &Settings) -> Result<bool> {
         let config = troupe_runs::foresee(settings, &settings.resolve()?, &self.program.networks)?;
+        if config.out.clone().is_some_and(|out| troupe_runs::is_done(&troupe_runs::Folder(out), &config)) {
+            return Ok(true);
+        }
         if let Some(file) = config.data.iter().find(|name| name.ends_with(".npz") && !Path::new(name).exists()) {
             refuse!("there is no file {file}\n  fix: check the path, which counts from the working directory");
         }
         if !config.has_env() {
-            return Ok(());
+            return Ok(false);
         }
         let mut own = config.settings();
         own.retain(|key| OF_THE_ENVIRONMENT.iter().any(|known| key == *known || key.starts_with(&format!("{known}."))));
@@ -83,7 +90,12 @@ impl Rehearsal<'_> {
         }
         let lineup = &self.lineups[&own.to_toml()];
         let networks = check::networks(self.program, &self.torch, &config, lineup)?;
-        Ok(budget::check(&config, Some((lineup, &networks)), 1)?)
+        budget::check(&config, Some((lineup, &networks)), 1)?;
+        let is_python = self.supplies.is_python(&config.env);
+        let [on_cpu, on_gpu] = [false, true].map(|gpu| config.unused(&circumstances(&networks, gpu, is_python)));
+        let warnings = on_cpu.into_iter().filter(|text| on_gpu.contains(text)).chain(config.warnings());
+        warnings.filter(|text| self.warned.insert(text.clone())).for_each(say::warning);
+        Ok(false)
     }
 }
 
@@ -117,13 +129,18 @@ pub fn main(program: &Troupe, options: &cli::Sweep, launcher: Option<&Launcher>)
         supplies: Supplies { python: python.clone(), registered: program.envs.clone() },
         torch: Torch::new(python.clone(), Processor::ONE_CORE, false),
         lineups: HashMap::new(),
+        warned: HashSet::new(),
     };
     say::note(format_args!("checking {}", say::count(runs.len(), "run")));
-    runs.iter().try_for_each(|run| rehearsal.check(&run.settings).map_err(|why| blame(&run.name, why)))?;
+    let mut waiting = Vec::new();
+    for run in &runs {
+        let is_done = rehearsal.check(&run.settings).map_err(|why| blame(&run.name, why))?;
+        waiting.extend((!is_done).then_some(run));
+    }
     drop(rehearsal);
     if options.list {
         let line = |(number, run): (usize, &Planned)| format!("{number} {}", Path::new(&out).join(&run.name).display());
         return say::result(runs.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")).map(|()| 0);
     }
-    jobs::run_all(options, Path::new(&out), &runs, &python, launcher)
+    jobs::run_all(options, Path::new(&out), &runs, waiting, &python, launcher)
 }

@@ -232,12 +232,13 @@ impl Settings {
             let path = error.path().to_string();
             let key = path.split('[').next().unwrap_or_default();
             let typed = self.0.get(key).map(Value::to_string).unwrap_or_default();
-            let default = DEFAULTS.0.get(key).map(Value::to_string).unwrap_or_default();
+            let example = DEFAULTS.0.get(key).map(|own| format!("the default is {own}"));
+            let example = example.unwrap_or("a name goes in quotes".into());
             let cause = error.inner().message().replace("unknown variant", "there is no");
             let cause =
                 cause.replace("usize", "a whole number of 0 or more").replace("u64", "a whole number of 0 or more");
             Refusal(format!(
-                "`{key}` cannot be {typed}: {}\n  fix: correct it; the default is {default}",
+                "`{key}` cannot be {typed}: {}\n  fix: correct it; {example}",
                 cause.replace("f64", "a number")
             ))
         })

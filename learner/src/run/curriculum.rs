@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use troupe_common::calls::Call;
 use troupe_common::config::{Config, Curriculum};
 use troupe_common::metrics::mean;
 use troupe_common::say;
@@ -34,11 +35,12 @@ fn enter(curriculum: &Curriculum, progress: &mut Progress, position: usize) {
     progress.calls.push(call);
 }
 
-/// Sets the first level or, where the call for the present one was taken back, that one again.
+/// Sets the first level or, where the call for the present one was taken back or has been changed, that one again.
 pub(super) fn begin(Config { curriculum, .. }: &Config, progress: &mut Progress) {
     progress.level.take_if(|_| curriculum.call.is_none());
+    let is_same = |made: &Call, level: &Level| curriculum.call(level.position, made.version).as_ref() == Some(made);
     match &progress.level {
-        Some(level) if level.call < progress.calls.len() => {}
+        Some(level) if progress.calls.get(level.call).is_some_and(|made| is_same(made, level)) => {}
         level => {
             let position = level.as_ref().map_or(0, |level| level.position);
             enter(curriculum, progress, position.min(curriculum.levels.len().saturating_sub(1)));

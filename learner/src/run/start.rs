@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use troupe_common::config::{Circumstances, Config, Schedule};
+use troupe_common::config::{Config, Schedule};
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{self, Details, Origin};
 use troupe_common::parts::Parts;
 use troupe_common::{say, seed};
-use troupe_policy::{Blueprint, Network, Policies, Policy};
+use troupe_policy::{Blueprint, Network, Policies, Policy, circumstances};
 use troupe_runs::{Checkpoint, open_policy};
 
 use super::algorithms::Algorithms;
@@ -147,12 +147,9 @@ fn review(
         say::note(format_args!("{}{}; {} parameters", lineup.label(policy), network.spaces, network.len()));
         network.notes().iter().for_each(say::note);
     }
-    let circumstances = Circumstances {
-        has_images: networks.iter().any(|own| own.inputs.images().next().is_some()),
-        has_real_actions: networks.iter().any(|own| own.actions.reals() > 0),
-        is_on_gpu: learner.gpu_uuid.is_some(),
-        is_python: !details.is_in_rust,
-    };
-    config.unused(&circumstances).iter().for_each(say::warning);
+    config
+        .unused(&circumstances(networks, learner.gpu_uuid.is_some(), !details.is_in_rust))
+        .iter()
+        .for_each(say::warning);
     Ok(())
 }

@@ -62,6 +62,8 @@ def explain(error: TypeError, target: Any, wrapper: str | None) -> Unusable | No
     text, names = str(cause), re.findall(r"'([^']+)'", str(cause))
     if "required" in text and names and wrapper:
         fix = f"add {', '.join(f'{name} = …' for name in names)} to the table of {wrapper} in `wrappers`"
+    elif "required" in text and "num_envs" in names:
+        fix = "if it gives a vector environment, set rollout.vector = true, and troupe passes `num_envs`"
     elif "required" in text and names:
         forms = [f"{name}.KEY" if re.search("config|cfg|options|params", name) else name for name in names]
         fix = "pass " + " ".join(f"--env-arg {form}=VALUE" for form in forms)

@@ -42,7 +42,8 @@ def checked(piece: Piece, name: str, leaf: Any) -> NDArray[Any]:
     if [side for side in array.shape[1:] if side != 1] != [side for side in leaf.shape if side != 1]:
         raise Unusable(
             f"from episode {piece.episode}, step {piece.first_step} on, a row of `{name}` has shape {array.shape[1:]}, "
-            f"and its space is {leaf!s:.200}\n  fix: use the environment and wrappers that it was recorded with"
+            f"and its space is {leaf!s:.200}\n  fix: save a row for each step, with a choice as its number and not "
+            "one-hot, or use the environment and wrappers that it was recorded with"
         )
     array = array.reshape(len(array), *leaf.shape)
     with np.errstate(all="ignore"):

@@ -12,14 +12,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from . import agents, atari, loading, saving, sharing, sources, spaces, vector
-from .channel import Breach, Channel, Cursor, Unusable, fault
+from . import agents, atari, loading, masks, saving, sharing, sources, spaces, vector
+from .channel import Breach, Channel, Cursor, Unusable, fault, notice
 from .instance import Hosted, Instance
 from .spaces import scalar
 
 IMPORT, MAKE, RESET, STEP, CLOSE, RENDER, CALL, SAVE, RESTORE = range(9)
 PHASES = ["importing it", "creating it", "reset()", "step()", "close()", "render()", "a call"]
 PHASES += ["state_dict()", "load_state_dict()"]
+NORMALISERS = {"VecNormalize", "NormalizeObservation", "NormalizeReward"}
 # A reward, with neither flag set.
 GOING_ON = struct.Struct("<dxx").pack
 
@@ -28,6 +29,14 @@ def requested(request: bytes) -> tuple[tuple[int, ...], int]:
     """The indices that a request is for, and where the rest of it starts."""
     (count,) = struct.unpack_from("<I", request, 1)
     return struct.unpack_from(f"<{count}I", request, 5), 5 + 4 * count
+
+
+def notice_normalisers(env: Any) -> None:
+    for name in {type(layer).__name__ for layer in masks.layers(env)} & NORMALISERS:
+        notice(
+            f"{name} keeps running statistics that are not saved with the policy, and rewards that it scales are "
+            "reported as scaled\n  fix: leave it out; troupe normalises observations and rewards itself"
+        )
 
 
 def stop_mujocos_timers() -> None:
@@ -114,6 +123,7 @@ class Host:
             self.saves = saving.can_save(env)
             self.details = {"code": sources.checksums(), "dtypes": instance.dtypes()}
             atari.notice_raw(env)
+            notice_normalisers(env)
         return view
 
     def step(self, request: bytes) -> None:
