@@ -14,14 +14,12 @@ from statistics import mean
 from measure import OUT, ROOT, TROUPE, measure, settings, troupe
 
 GAMES = 1000
-# Each row's options, and what is counted of its games against random play, if anything.
+BLANKED = f"{ROOT}/bench/blanked.py:Blanked"
+# Each row's options, and what is counted of its evaluation. With none, the last training episodes count.
 ROWS = {
     "simple_spread_v3": (["--env", "simple_spread_v3", "--steps", "1M"], None),
-    "simple_speaker_listener_v4": (["--env", "simple_speaker_listener_v4", "--steps", "150k"], None),
-    "the same, with the message blanked": (
-        ["--env", f"{ROOT}/bench/blanked.py:Blanked", "--steps", "150k", *settings(preset="particles")],
-        None,
-    ),
+    "simple_speaker_listener_v4": (["--env", "simple_speaker_listener_v4"], "return_mean"),
+    "the same, with the message blanked": (["--env", BLANKED, *settings(preset="speaker-listener")], "return_mean"),
     "tic-tac-toe, losses": (["--env", "classic/tictactoe-v3"], "losses"),
     "Connect Four, wins": (["--env", "classic/connect_four-v3"], "wins"),
 }
@@ -35,7 +33,7 @@ def result(name: str, seed: int) -> tuple[float, float]:
 
         def evaluate(folder: str) -> None:
             if counted:
-                against = ["--opponent", "random", "--episodes", str(GAMES), "--json"]
+                against = ["--opponent", "random"] * (counted != "return_mean") + ["--episodes", str(GAMES), "--json"]
                 counts.append(json.loads(measure([TROUPE, "eval", folder, *against, *python]).stdout)[counted])
 
         alone = ["--seed", str(seed), "--actors", "1", "--device", "cpu", *settings(train__threads=1)]

@@ -95,7 +95,7 @@ def test_only_a_critic_that_sees_the_state_explains_it_and_each_policy_is_export
 def test_every_algorithm_trains_policies_apart_and_resumes_them(more):
     options = f"--env games:Match --set policies.l=left --set policies.r='r*' --set network.hidden=16 {QUICK} {more}"
     first = train(f"{options} --steps 300").summary["gradient_steps"]
-    run, algo = train(options), " ".join(more.split()[:2]) * more.startswith("--algo")
+    run, algo = train(options), more.partition("--steps")[0]
     assert evaluate("run")["policy_returns"] == {"l": 3, "r": 3} and run.summary["gradient_steps"] > first
     train(f"--env games:Match --init-from run --steps 1 --actors 1 {algo}", out="on")
 

@@ -108,7 +108,7 @@ def test_seeds_that_go_on_from_their_own_earlier_run_are_one_group_and_those_fro
         (2, {"init_from": '"first/seed-0"'}),
         (3, {"init_from": '"first/seed-{seed}"'}),
     ]
-    assert [group["count"] for group in report("first later/own")["groups"]] == [4, 3]
+    assert [group["count"] for group in report("first later/own")["groups"]] == [3, 4]
     assert [group["count"] for group in report("later/own")["groups"]] == [3]
 
 

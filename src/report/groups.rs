@@ -174,6 +174,7 @@ fn natural(first: &str, second: &str) -> Ordering {
     }
 }
 
+/// Environments keep the order that they were named in, and each one's groups are sorted by their settings.
 pub fn group(runs: Vec<Run>) -> Vec<Group> {
     let mut groups = gather(runs);
     let (keys, chosen) = (differing(groups.iter()), chosen(&groups));
@@ -189,10 +190,12 @@ pub fn group(runs: Vec<Run>) -> Vec<Group> {
         group.settings =
             keys.iter().map(|key| (key.clone(), group.settings.remove(key).unwrap_or("unset".into()))).collect();
     }
+    let envs: Vec<String> = groups.iter().map(|group| group.env().into()).collect();
+    let named = |group: &Group| envs.iter().position(|env| env == group.env());
     groups.sort_by(|a, b| {
-        chosen
-            .iter()
-            .fold(a.env().cmp(b.env()), |so_far, key| so_far.then_with(|| natural(&a.settings[key], &b.settings[key])))
+        chosen.iter().fold(named(a).cmp(&named(b)), |so_far, key| {
+            so_far.then_with(|| natural(&a.settings[key], &b.settings[key]))
+        })
     });
     let mut taken = BTreeSet::new();
     for (number, group) in (1..).zip(&mut groups) {

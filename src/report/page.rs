@@ -75,6 +75,11 @@ pub fn figure(report: &Report) -> Markup {
     }
 }
 
+/// A metric that goes by its own name keeps its case.
+fn heading((name, words): (&str, &str)) -> String {
+    if name == words { words.into() } else { words[..1].to_uppercase() + &words[1..] }
+}
+
 fn curves(report: &Report, env: &str) -> Markup {
     let first = report.columns[0];
     let others = report.columns[1..].iter().map(|&column| (column, BY_STEP));
@@ -84,7 +89,7 @@ fn curves(report: &Report, env: &str) -> Markup {
         div.charts {
             @for (column, axis) in [(first, BY_STEP), (first, BY_TIME)].into_iter().chain(others) {
                 @if let Some(chart) = report.chart(env, column, axis) {
-                    svg viewBox={ "0 0 " (SIZE[0]) " " (SIZE[1]) } role="img" aria-label={ (column.1) " by " (axis.0) } { (chart) }
+                    svg viewBox={ "0 0 " (SIZE[0]) " " (SIZE[1]) } role="img" aria-label={ (heading(column)) " by " (axis.0) } { (chart) }
                 }
             }
         }
