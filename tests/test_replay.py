@@ -148,7 +148,7 @@ def test_it_learns_from_any_observation_and_loads_exports_and_reports(algo, obse
     assert evaluate("run")["return_mean"] > 0.8
     agree(run, has_value=algo == "dqn")
     Process("report run --html page.html").ends()
-    assert "Return by step" in Path("page.html").read_text()
+    assert "Return by environment steps" in Path("page.html").read_text()
 
 
 def test_pytorch_trains_an_encoder_and_its_update_matches_the_native_one():
