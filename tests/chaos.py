@@ -80,11 +80,20 @@ class Chaos:
         return Process(command, env=TOKEN, before=["ip", "netns", "exec", HOSTS[host]])
 
     def role(self, host):
-        return until(psutil.Process(self.services[host].popen.pid).children)[0]
+        """A supervisor also adopts the orphans of a role that died."""
+        supervisor = psutil.Process(self.services[host].popen.pid)
+
+        def roles():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return [
+                    own for own in supervisor.children() if own.status() != "zombie" and own.exe() == supervisor.exe()
+                ]
+
+        return until(roles)[0]
 
     def worker(self, host):
         """One of a role's Python processes. The learner's is PyTorch's."""
-        return self.random.choice(until(self.role(host).children))
+        return self.random.choice(until(lambda: self.role(host).children()))
 
     def kill(self, host, role, whole, in_checkpoint):
         """Kills a role or a worker, which troupe restarts, or the `whole` service, which is started again."""
@@ -99,6 +108,8 @@ class Chaos:
         if whole:
             self.services[host].ends(None)
             self.services[host], resumes = self.start(host), 0
+        if host and not whole:
+            until(lambda: not role.is_running())
         if host == 0:
             update = int(
                 re.findall(r"resuming from update (\d+)", self.services[0].says("resuming from", resumes + 1).err)[-1]
