@@ -80,15 +80,15 @@ def options_for(name: str) -> list[str]:
 def throughput(name: str) -> dict[str, Any]:
     runs: Runs = {}
     setups = {trainer: PEERS[trainer][1] for trainer in peers_of(name)}
-    builds = {"troupe": (MPI, TROUPE), "troupe, one actor a core": ([*MPI[:-1], str(CORES + 1)], TROUPE)}
+    builds = {"troupe": (MPI, TROUPE)}
+    if name in ("python", "halfcheetah"):
+        builds["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)], TROUPE
     if name in IN_THE_RELEASE:
         builds["release 0.1"] = MPI, RELEASE
 
     def once(trainer: str) -> tuple[float, int]:
         if trainer in builds:
-            is_pool = name == "envpool" and "a core" in trainer
-            groups = settings(rollout__group=WORKLOADS[name].envs // CORES) if is_pool else []
-            run = troupe(options_for(name) + groups, builds[trainer][0], program=builds[trainer][1])
+            run = troupe(options_for(name), builds[trainer][0], program=builds[trainer][1])
             return run.summary["steps_per_s"], max(run.memory)
         tried = {setup: peer(trainer, name, setup, SECONDS[name]) for setup in setups[trainer]}
         rate, best = max((float(run.stdout.split()[-1]), setup) for setup, run in tried.items())

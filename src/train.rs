@@ -1,5 +1,6 @@
 //! `troupe train`: the ranks meet, the learner's rank makes ready, and each supervises its role.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
@@ -77,6 +78,7 @@ impl Stage {
             has_own_groups: settings.get("rollout.group").is_some_and(|own| own.as_str() != Some("auto")),
             folder: claim.folder.clone(),
             actors: placement.ranks.len() - 1,
+            cores: BTreeMap::new(),
             placement,
             token: None,
             identity: None,
@@ -211,6 +213,7 @@ fn prepare(
     let mut stage = Stage::set(program, (&meeting.settings, &meeting.config), listeners, placement, started)?;
     if let Prepared::Ready(stage) = &mut stage {
         (stage.job.token, stage.job.identity) = (Some(token), identity);
+        stage.job.cores = troupe_launch::cores::by_host(&meeting.all_hardware);
     }
     Ok(stage)
 }

@@ -36,7 +36,13 @@ fn dense(criterion: &mut Criterion) {
         });
         group.bench_function("weight gradient", |run| {
             run.iter(|| {
-                cpu.weight_gradient(layer, x.words().table(inputs), dy.words().table(outputs), gradient.words_mut())
+                cpu.weight_gradient(
+                    layer,
+                    x.words().table(inputs),
+                    dy.words().table(outputs),
+                    true,
+                    gradient.words_mut(),
+                )
             })
         });
         group.bench_function("input gradient", |run| {

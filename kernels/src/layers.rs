@@ -25,6 +25,10 @@ impl Affine {
     pub fn bias(self) -> Range<usize> {
         self.weight().end..self.weight().end + self.outputs
     }
+
+    pub fn whole(self) -> Range<usize> {
+        self.offset..self.bias().end
+    }
 }
 
 /// A square window that slides over an image, with no padding. A patch is `[y][x][channel]`.

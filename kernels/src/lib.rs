@@ -114,6 +114,8 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     /// Whether [`Weights::packed`] is used.
     const PACKS: bool;
+    /// Whether [`Kernels::weight_gradient`] can replace what is there. If not, a gradient is cleared first.
+    const REPLACES_GRADIENTS: bool;
     /// Whether a row's result has the same bits, whichever rows come with it.
     const KEEPS_ROWS_APART: bool;
 
@@ -195,8 +197,8 @@ pub trait Kernels: Send + Sync + Sized + 'static {
         dx: ViewMut<Self>,
     );
 
-    /// Adds `dyᵀ x` and the column sums of `dy` to the layer's part of `gradient`.
-    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>);
+    /// Puts `dyᵀ x` and the column sums of `dy` in the layer's part of `gradient`, or adds them to it.
+    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, accumulate: bool, gradient: WordsMut<Self>);
 
     /// `y = ReLU(filters ∗ images + b)`, with a row for each position on each image. Here and in its
     /// gradients, `spare` must have [`Convolution::spare_words`] for each image.

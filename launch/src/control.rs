@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Once;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,6 +21,7 @@ const BEAT: Duration = Duration::from_millis(200);
 pub struct Control {
     socket: UnixStream,
     pub stop: StopSignal,
+    progress: Once,
 }
 
 impl Control {
@@ -51,12 +53,12 @@ impl Control {
             process::kill_all(std::process::id(), Apart::Session);
             std::process::exit(1);
         })?;
-        Ok((Self { socket, stop }, job))
+        Ok((Self { socket, stop, progress: Once::new() }, job))
     }
 
-    /// Says that a restart would now lose little, which renews the number of restarts allowed.
+    /// Says that a restart would now lose little, which renews the number of restarts allowed. Once is enough.
     pub fn progress(&self) {
-        let _ = (&self.socket).write_all(&[PROGRESS]);
+        self.progress.call_once(|| drop((&self.socket).write_all(&[PROGRESS])));
     }
 
     pub fn done(&self) {

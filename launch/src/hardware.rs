@@ -54,6 +54,8 @@ pub struct Hardware {
     /// Equal for ranks that share a loopback interface.
     pub network: String,
     pub cores: usize,
+    /// The cores that it may run on, which are more than `cores` under a quota.
+    pub affinity: Vec<usize>,
     /// The launcher's cores, if the rank is bound to fewer.
     pub bound_within: Option<usize>,
     /// `CUDA_VISIBLE_DEVICES`.
@@ -82,6 +84,7 @@ impl Hardware {
             host: host(),
             network: format!("{} {} {}", host(), boot.trim(), namespace.display()),
             cores: crate::cores::usable(),
+            affinity: crate::cores::affinity(),
             bound_within,
             mask: variable("CUDA_VISIBLE_DEVICES"),
             local_rank: ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"]

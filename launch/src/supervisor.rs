@@ -185,10 +185,6 @@ impl Supervisor {
                 Ok(count @ 1..) => {
                     (silent, is_up, is_done) = (Duration::ZERO, true, is_done || heard[..count].contains(&DONE));
                     *restarts *= u32::from(!heard[..count].contains(&PROGRESS));
-                    // Progress is told after each rollout, which need not wake us each time.
-                    if !is_done {
-                        std::thread::sleep(TICK / 5);
-                    }
                 }
                 // Ticks are counted, and not the clock, so that a pause of the whole job is no silence.
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => silent += TICK,

@@ -1,5 +1,6 @@
 //! What a learner is started with.
 
+use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::time::{Duration, SystemTime};
 
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tonic::transport::{Server, ServerTlsConfig};
 use troupe_common::config::{self, Config};
 use troupe_common::origin::Details;
-use troupe_common::roles::StopSignal;
+use troupe_common::roles::{Role, StopSignal};
 use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_runs::{Folder, GpuMode, Placement};
@@ -27,6 +28,8 @@ pub struct Job {
     pub placement: Placement,
     /// Actors that the first leases wait for.
     pub actors: usize,
+    /// Of each host that has launched actors.
+    pub cores: BTreeMap<String, usize>,
     pub token: Option<String>,
     pub identity: Option<Identity>,
     /// When the command started, which `stop_after` counts from.
@@ -41,6 +44,14 @@ impl Job {
         job.config.rollout.group.take_if(|_| !self.has_own_groups);
         job.config.rollout.group = Some(job.config.groups().size);
         job
+    }
+
+    /// Whether some host has more launched actors at work than cores.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let actors = |host: &String| {
+            self.placement.ranks.iter().filter(|own| own.role == Role::Actor && own.host == *host).count()
+        };
+        self.config.oversubscribes() && self.cores.iter().any(|(host, &cores)| actors(host) > cores)
     }
 
     /// Whether it was started alone, by `troupe learner`.

@@ -12,6 +12,7 @@ use troupe_common::say;
 use troupe_common::trajectory::Episode;
 use troupe_runs::{Contribution, Folder, Outcome, Progress, Scores, Series, Status, Summary, retry};
 
+use crate::Job;
 use crate::timing::Times;
 
 pub const EVALUATION_MEAN: &str = "eval_return_mean";
@@ -84,6 +85,7 @@ impl Stretch {
 
 pub struct Recorder<'a> {
     config: &'a Config,
+    is_crowded: bool,
     folder: Folder,
     pub status: Arc<Mutex<Status>>,
     series: Option<Series>,
@@ -104,11 +106,12 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(config: &'a Config, folder: Folder, status: Status, progress: &Progress) -> Self {
+    pub fn new(job: &'a Job, status: Status, progress: &Progress) -> Self {
         let now = Instant::now();
         let recorder = Self {
-            config,
-            folder,
+            config: &job.config,
+            is_crowded: job.is_crowded(),
+            folder: job.folder.clone(),
             status: Arc::new(Mutex::new(status)),
             series: None,
             started: now,
@@ -170,7 +173,7 @@ impl<'a> Recorder<'a> {
         if progress.steps > first_step {
             summary.steps_per_s = self.measured.steps_per_s(progress);
             summary.learner_wait = times.learner_wait();
-            let advice = || times.advice(self.config, self.actors, summary.device != "cpu");
+            let advice = || times.advice(self.config, self.actors, summary.device != "cpu", self.is_crowded);
             summary.bottleneck = (!self.config.clones()).then(advice);
         }
     }

@@ -30,7 +30,7 @@ impl Times {
     }
 
     /// One sentence: what held the run back, and which setting changes that.
-    pub fn advice(self, config: &Config, actors: usize, on_gpu: bool) -> String {
+    pub fn advice(self, config: &Config, actors: usize, on_gpu: bool, is_crowded: bool) -> String {
         let wait = self.learner_wait();
         let overlap = if config.lag == Lag::Fixed(0) && (0.25..0.75).contains(&wait) {
             "with spare cores, --lag 1 overlaps acting and learning, and "
@@ -60,8 +60,13 @@ impl Times {
             )
         } else {
             let cause = if self.environment > self.inference { "the environments" } else { "the actors' inference" };
+            let fewer = if is_crowded {
+                ", and so would rollout.oversubscribe=false unless a step waits for something"
+            } else {
+                ""
+            };
             format!(
-                "the learner waited {:.0}% of the time for {cause}: {overlap}{more} on more cores would shorten it",
+                "the learner waited {:.0}% of the time for {cause}: {overlap}{more} on more cores would shorten it{fewer}",
                 100.0 * wait
             )
         }
@@ -79,11 +84,13 @@ mod tests {
                 &Config { lag: Lag::Fixed(0), ..Config::default() },
                 3,
                 false,
+                inference > 1.0,
             )
         };
         assert!(advice(0.5, 0.2, 1.0).starts_with("learning took 90%"));
         assert!(advice(8.0, 0.5, 9.0).contains("for the environments: more actors"));
         assert!(advice(1.0, 5.0, 6.0).contains("inference: with spare cores, --lag 1"));
+        assert_eq!([0.5, 5.0].map(|own| advice(8.0, own, 9.0).contains("rollout.oversubscribe")), [false, true]);
         assert!(advice(0.5, 0.5, 9.0).contains("--lag free"));
     }
 }

@@ -141,10 +141,21 @@ fn kill_each(is_target: impl Fn(&Stat) -> bool) {
     }
 }
 
-/// Kills all that is left in the session or group that `leader` leads.
+/// Frees the process's entry, if it has ended and this process is its parent.
+fn reap(stat: &Stat) {
+    if stat.state == 'Z' && stat.ppid == unistd::getpid().as_raw() {
+        let _ = nix::sys::wait::waitpid(Pid::from_raw(stat.pid), Some(nix::sys::wait::WaitPidFlag::WNOHANG));
+    }
+}
+
+/// Kills all that is left in the session or group that `leader` leads. The caller waits for the leader itself.
 pub fn kill_all(leader: u32, apart: Apart) {
     kill_each(|stat| {
-        stat.state != 'Z' && leader as i32 == if apart == Apart::Group { stat.pgrp } else { stat.session }
+        let is_member = leader as i32 == if apart == Apart::Group { stat.pgrp } else { stat.session };
+        if is_member && stat.pid != leader as i32 && leader != std::process::id() {
+            reap(stat);
+        }
+        is_member && stat.state != 'Z'
     });
 }
 
@@ -158,9 +169,8 @@ pub fn adopt_orphans() -> impl Drop {
             let session = look_up(std::process::id()).map(|own| own.session);
             kill_each(|stat| {
                 let is_ours = stat.ppid == unistd::getpid().as_raw() && Some(stat.session) != session;
-                if is_ours && stat.state == 'Z' {
-                    let _ =
-                        nix::sys::wait::waitpid(Pid::from_raw(stat.pid), Some(nix::sys::wait::WaitPidFlag::WNOHANG));
+                if is_ours {
+                    reap(stat);
                 }
                 is_ours
             });

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::SystemTime;
 
-use troupe_common::config::{Config, Settings};
+use troupe_common::config::{Config, Settings, is_among};
 use troupe_common::error::Refusal;
 use troupe_common::origin::Rules;
 use troupe_common::{refuse, say};
@@ -15,8 +15,9 @@ use crate::folder::{CONFIG, POLICY};
 use crate::{Checkpoint, Folder, Summary, lock, open_policy, run_folder_of};
 
 /// Keys and tables that a resume may change.
-const CHANGEABLE: [&str; 17] = [
+const CHANGEABLE: [&str; 18] = [
     "steps",
+    "rollout.oversubscribe",
     "save",
     "data",
     "curriculum",
@@ -40,8 +41,17 @@ const WARMUP_UPDATES: u64 = 20;
 const CLONES_KL: f64 = 0.01;
 
 /// Keys and tables that would have left a finished run as it is.
-const OF_NO_CONSEQUENCE: [&str; 8] =
-    ["steps", "stop_at_return", "stop_after", "out", "device", "place", "timeout", "checkpoint"];
+const OF_NO_CONSEQUENCE: [&str; 9] = [
+    "rollout.oversubscribe",
+    "steps",
+    "stop_at_return",
+    "stop_after",
+    "out",
+    "device",
+    "place",
+    "timeout",
+    "checkpoint",
+];
 
 pub struct Claim {
     pub folder: Folder,
@@ -115,7 +125,7 @@ fn adopt(settings: &Settings, config: &mut Config, blueprints: &[Blueprint]) -> 
 pub fn is_done(folder: &Folder, config: &Config) -> bool {
     let is_done = folder.summary().is_ok_and(|summary| summary.is_done(config));
     let changes = folder.config().ok().filter(|_| is_done).map(|stored| stored.differences(config)).unwrap_or_default();
-    let matters = |key: &str| !OF_NO_CONSEQUENCE.contains(&key.split('.').next().unwrap_or(key));
+    let matters = |key: &str| !is_among(&OF_NO_CONSEQUENCE, key);
     let changes: Vec<String> = changes.into_iter().filter(|(key, _)| matters(key)).map(|(_, text)| text).collect();
     if !changes.is_empty() {
         say::warning(format_args!(
@@ -215,9 +225,7 @@ fn merged(folder: &Folder, stored: &Config, settings: &Settings, asked: &Config)
 }
 
 fn refuse_changes(folder: &Folder, old: &Config, new: &Config) -> Result<(), Refusal> {
-    let is_fixed = |key: &str| {
-        matches!(key, "replay.n_step" | "self_play.pool") || !CHANGEABLE.contains(&key.split('.').next().unwrap_or(key))
-    };
+    let is_fixed = |key: &str| matches!(key, "replay.n_step" | "self_play.pool") || !is_among(&CHANGEABLE, key);
     let fixed: Vec<String> =
         old.differences(new).into_iter().filter(|(key, _)| is_fixed(key)).map(|(_, text)| text).collect();
     if !fixed.is_empty() {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::notices::Circumstances;
 pub use self::resolve::Settings;
+pub use self::text::is_among;
 pub use self::values::{GpuMemory, Lag, Span, count};
 use self::values::{automatic, optional};
 use crate::calls::Call;
@@ -174,6 +175,8 @@ pub struct Rollout {
     pub group: Option<usize>,
     pub isolate: bool,
     pub vector: bool,
+    #[serde(with = "automatic")]
+    pub oversubscribe: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -371,6 +374,11 @@ impl Config {
         };
         let size = self.rollout.group.unwrap_or(self.envs.div_ceil(16).max(least));
         Groups { envs: self.envs, size: size.min(self.envs) }
+    }
+
+    /// Whether a host may put more launched actors to work than it has cores, as environments that wait need.
+    pub fn oversubscribes(&self) -> bool {
+        self.rollout.oversubscribe.unwrap_or_else(|| !presets::only_computes(&self.env))
     }
 
     /// Whether it learns from demonstrations.

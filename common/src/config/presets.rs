@@ -39,3 +39,11 @@ pub(super) fn name(named: &str, env: &str) -> Result<&'static str, Refusal> {
         }
     }
 }
+
+/// Whether it is one of the public simulators, which keep a core busy. Nothing else can be known before it is stepped,
+/// and by then it cannot move to another actor.
+pub(super) fn only_computes(env: &str) -> bool {
+    const SIMULATORS: [&str; 7] =
+        ["lunarlander", "halfcheetah", "hopper", "mujoco", "atari", "spread", "speaker-listener"];
+    env.starts_with("envpool:") || name("auto", env).is_ok_and(|family| SIMULATORS.contains(&family))
+}

@@ -252,7 +252,9 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
         (_, Value::Table(_)) if key == "eval.wrappers" => Some(vec![value.clone()].into()),
         (Value::Integer(_), _) => values::count(value).map(Value::from),
         (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
-        (Value::Boolean(_), Value::String(text)) => text.trim().to_lowercase().parse::<bool>().ok().map(Value::from),
+        (_, Value::String(text)) if default.is_bool() || key == "rollout.oversubscribe" => {
+            text.trim().to_lowercase().parse::<bool>().ok().map(Value::from)
+        }
         (Value::Array(_), Value::String(_) | Value::Integer(_) | Value::Table(_)) => Some(vec![value.clone()].into()),
         (Value::String(_), Value::String(text)) if !matches!(key, "out" | "init_from" | "network.custom") => {
             text.trim().parse::<f64>().ok().map(|number| values::count(value).map_or(number.into(), Value::from))

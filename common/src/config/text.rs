@@ -9,14 +9,16 @@ use super::{Backend, Config, Settings, Train, literal};
 use crate::error::Refusal;
 
 /// Keys that the first release would refuse, and that matter only to the learner.
-const LEARNERS_OWN: [&str; 5] = ["train.precision", "train.graphs", "train.warmup", "log.every", "save.every"];
+const LEARNERS_OWN: [&str; 6] =
+    ["rollout.oversubscribe", "train.precision", "train.graphs", "train.warmup", "log.every", "save.every"];
 /// Keys and tables that it would refuse too, and that matter only with a replay buffer.
 const OFF_POLICY: [&str; 4] = ["replay", "explore", "train.tau", "train.target_every"];
 /// The rest of those that it would refuse.
 const LATER: [&str; 7] =
     ["data", "rollout.vector", "self_play", "curriculum", "eval.env_args", "eval.wrappers", "log.sum"];
 
-fn is_among(keys: &[&str], key: &str) -> bool {
+/// Whether the key or its table is listed.
+pub fn is_among(keys: &[&str], key: &str) -> bool {
     keys.contains(&key) || key.split_once('.').is_some_and(|(table, _)| keys.contains(&table))
 }
 

@@ -50,16 +50,29 @@ struct Inputs<'a, K: Kernels> {
     shared: &'a Shared<'a, K>,
     listed: Words<'a, K>,
     earlier: Words<'a, K>,
+    /// Whether it adds to the gradient.
+    accumulate: bool,
 }
 
 impl<K: Kernels> Shared<'_, K> {
+    /// All but the parts that the first block will replace.
+    fn clear(&self, mut gradient: WordsMut<K>) {
+        let mut from = 0;
+        for part in self.schedule.started.iter().filter(|_| K::REPLACES_GRADIENTS) {
+            self.kernels.zero(gradient.reborrow().part(from..part.start));
+            from = part.end;
+        }
+        self.kernels.zero(gradient.skip(from));
+    }
+
     pub fn run(&self, scratch: &mut Scratch<K>, lane: &mut Lane<K>, block_rows: usize) {
-        self.kernels.zero(lane.gradient.reborrow());
+        self.clear(lane.gradient.reborrow());
         for first in (0..lane.listed.len()).step_by(block_rows) {
             let listed = lane.listed.part(first..lane.listed.len().min(first + block_rows));
             for stage in &self.schedule.stages {
                 let (earlier, own) = scratch.matrices.words_mut().split_at(stage.first_column * padded(listed.len()));
-                let inputs = Inputs { shared: self, listed, earlier: earlier.shared() };
+                let accumulate = !(K::REPLACES_GRADIENTS && stage.starts_gradient && first == 0);
+                let inputs = Inputs { shared: self, listed, earlier: earlier.shared(), accumulate };
                 let spare = scratch.spare.words_mut();
                 match &stage.work {
                     Work::Layer(var, homes) => inputs.layer(*var, homes, own, spare, lane.gradient.reborrow()),
@@ -169,7 +182,7 @@ impl<'a, K: Kernels> Inputs<'a, K> {
             }
             Op::WeightGradient(layer) => {
                 let x = if layer.inputs > 0 { input(1) } else { input(0).cols(0..0) };
-                kernels.weight_gradient(layer, x, input(0), gradient);
+                kernels.weight_gradient(layer, x, input(0), self.accumulate, gradient);
             }
             Op::Convolution { parameters, convolution } => {
                 for run in self.runs(convolution) {
@@ -221,6 +234,7 @@ impl<'a, K: Kernels> Inputs<'a, K> {
                         core.layer,
                         kept.before.cols(0..core.size()),
                         from_state.shared(),
+                        true,
                         gradient,
                     );
                 }

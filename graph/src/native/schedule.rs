@@ -1,6 +1,7 @@
 //! A pass as stages: layers one by one, and all the row maths between two of them as one program.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use troupe_kernels::rows::{Maths, Place, RowProgram, Source, Step};
 use troupe_kernels::{Affine, Convolution, Picture, Window};
@@ -40,6 +41,8 @@ pub(super) enum Work {
 pub(super) struct Stage {
     pub work: Work,
     pub first_column: usize,
+    /// Whether it is the first to write its layer's part of the gradient.
+    pub starts_gradient: bool,
 }
 
 #[derive(Default)]
@@ -50,7 +53,19 @@ pub(super) struct Schedule {
     pub columns: usize,
     /// The columns that it writes, and their widths.
     pub written: Vec<(usize, usize)>,
+    /// The parts of the gradient that a stage starts, in order.
+    pub started: Vec<Range<usize>>,
     homes: HashMap<Var, Home>,
+}
+
+/// The part of the gradient that it writes.
+fn gradient_part(var: Var) -> Option<Range<usize>> {
+    match *var.op() {
+        Op::WeightGradient(layer) => Some(layer.whole()),
+        Op::FilterGradient(convolution) => Some(convolution.layer.whole()),
+        Op::RecurrenceGradient { core, .. } => Some(core.layer.whole()),
+        _ => None,
+    }
 }
 
 /// Whether it comes from an operation on whole matrices, or is a part of such a value.
@@ -118,7 +133,14 @@ impl Schedule {
         };
         self.homes.insert(var, home);
         if let Some(columns) = columns {
-            self.stages.push(Stage { work: Work::Layer(var, inputs), first_column: self.columns });
+            let is_new = |own: &Range<usize>| {
+                self.layers().filter_map(gradient_part).all(|other| other.end <= own.start || own.end <= other.start)
+            };
+            let started = gradient_part(var).filter(|own| matches!(var.op(), Op::WeightGradient(_)) && is_new(own));
+            let starts_gradient = started.is_some();
+            self.started.extend(started);
+            self.started.sort_by_key(|part| part.start);
+            self.stages.push(Stage { work: Work::Layer(var, inputs), first_column: self.columns, starts_gradient });
             self.columns += columns;
         }
     }
@@ -146,7 +168,11 @@ impl Schedule {
         }
         lowering.program.summaries = summaries.iter().map(|&var| lowering.step(var)).collect();
         let Lowering { bindings, program, .. } = lowering;
-        self.stages.push(Stage { work: Work::Rows(self.programs.len(), bindings), first_column: self.columns });
+        self.stages.push(Stage {
+            work: Work::Rows(self.programs.len(), bindings),
+            first_column: self.columns,
+            starts_gradient: false,
+        });
         self.programs.push(program);
         self.homes.extend(homes);
         self.columns += stride;

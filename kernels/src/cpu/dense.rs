@@ -82,13 +82,27 @@ impl Cpu {
         }
     }
 
-    pub(super) fn dense_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: &mut [f32]) {
+    pub(super) fn dense_weight_gradient(
+        &self,
+        layer: Affine,
+        x: View<Self>,
+        dy: View<Self>,
+        accumulate: bool,
+        gradient: &mut [f32],
+    ) {
         let (rows, Affine { inputs, outputs, .. }, x, dy) = (x.rows, layer, x.operand(), dy.operand());
+        let is_thin = inputs <= FEW_INPUTS && outputs > inputs;
+        if !accumulate {
+            gradient[if is_thin { layer.whole() } else { layer.bias() }].fill(0.0);
+        }
         self.isa.run(ColumnSums { rows, x: dy, totals: &mut gradient[layer.bias()] });
-        let (weight, start, finish) = (&mut gradient[layer.weight()], Start::Zero, Add);
-        if inputs > FEW_INPUTS || outputs <= inputs {
-            let (size, a) = ([outputs, inputs, rows], dy.transposed());
-            return self.isa.run(Product { size, a, b: x, c: weight, c_rows: inputs, start, finish });
+        let (weight, start) = (&mut gradient[layer.weight()], Start::Zero);
+        if !is_thin {
+            let (size, a, c_rows) = ([outputs, inputs, rows], dy.transposed(), inputs);
+            return match accumulate {
+                true => self.isa.run(Product { size, a, b: x, c: weight, c_rows, start, finish: Add }),
+                false => self.isa.run(Product { size, a, b: x, c: weight, c_rows, start, finish: Put }),
+            };
         }
         let mut transposed = [0.0; FEW_INPUTS * TRANSPOSED];
         for (first, part) in (0..).step_by(TRANSPOSED).zip(weight.chunks_mut(TRANSPOSED * inputs.max(1))) {

@@ -4,6 +4,7 @@ mod buffer;
 mod convolution;
 mod dense;
 mod functions;
+mod gather;
 mod operands;
 mod pool;
 mod product;
@@ -17,7 +18,6 @@ use anyhow::{Context, Result};
 pub use self::buffer::Aligned;
 use self::pool::Pool;
 pub use self::simd::Isa;
-use self::simd::Lanes;
 use crate::rows::{RowCall, RowProgram, Totals};
 use crate::{
     Activation, AdamStep, Affine, Capacity, Convolution, Courier, Cursor, Delivery, Images, Kernels, Later, Normaliser,
@@ -57,6 +57,7 @@ impl Kernels for Cpu {
     type Recording = std::convert::Infallible;
 
     const PACKS: bool = true;
+    const REPLACES_GRADIENTS: bool = true;
     const KEEPS_ROWS_APART: bool = true;
 
     fn capacity(&self) -> Capacity {
@@ -133,20 +134,9 @@ impl Kernels for Cpu {
         );
     }
 
-    fn gather(&self, from: View<Self>, rows: View<Self>, normaliser: Option<Normaliser<Self>>, mut to: ViewMut<Self>) {
+    fn gather(&self, from: View<Self>, rows: View<Self>, normaliser: Option<Normaliser<Self>>, to: ViewMut<Self>) {
         assert_eq!(to.size(), (rows.rows, from.cols));
-        let Some(Normaliser { means, scales, choice, clip }) = normaliser else {
-            return (0..to.rows).for_each(|i| to.row(i).copy_from_slice(from.row(rows.listed(i))));
-        };
-        // With the baseline's short vectors, a narrow row does not fall to a loop of single numbers.
-        for i in 0..to.rows {
-            let row = rows.listed(i);
-            let chosen = choice.map_or(0, |choice| choice.floats()[row].to_bits() as usize);
-            let statistics = means.row(chosen).iter().zip(scales.row(chosen));
-            for ((to, x), (mean, scale)) in to.row(i).iter_mut().zip(from.row(row)).zip(statistics) {
-                *to = ((x - mean) * scale).at_least(-clip).at_most(clip);
-            }
-        }
+        self.isa.run(gather::Gather { from, rows, normaliser, to });
     }
 
     fn spare_words(program: &rows::Program, rows: usize) -> usize {
@@ -205,9 +195,16 @@ impl Kernels for Cpu {
         self.dense_input_gradient(layer, weights, dy, accumulate, through, dx);
     }
 
-    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+    fn weight_gradient(
+        &self,
+        layer: Affine,
+        x: View<Self>,
+        dy: View<Self>,
+        accumulate: bool,
+        gradient: WordsMut<Self>,
+    ) {
         assert_eq!((x.cols, dy.size()), (layer.inputs, (x.rows, layer.outputs)));
-        self.dense_weight_gradient(layer, x, dy, gradient.into_floats());
+        self.dense_weight_gradient(layer, x, dy, accumulate, gradient.into_floats());
     }
 
     fn convolve(

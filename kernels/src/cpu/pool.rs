@@ -54,14 +54,18 @@ impl Pool {
         if tasks.len() < 2 || workers.len() < 2 || self.busy.swap(true, SeqCst) {
             return tasks.iter_mut().enumerate().for_each(|(i, task)| work(&mut workers[0], i, task));
         }
-        let (worker_count, task_count, next) = (workers.len(), tasks.len(), AtomicUsize::new(0));
+        let (worker_count, task_count) = (workers.len(), tasks.len());
+        let [taken, front, back] = [0; 3].map(AtomicUsize::new);
         let (workers, tasks) = (AtomicPtr::new(workers.as_mut_ptr()), AtomicPtr::new(tasks.as_mut_ptr()));
         let burst: Burst = &|thread| {
-            while thread < worker_count
-                && let i = next.fetch_add(1, SeqCst)
-                && i < task_count
-            {
-                // SAFETY: both are in range. Each thread has its own number, and `next` gives each task out once.
+            while thread < worker_count && taken.fetch_add(1, SeqCst) < task_count {
+                // From both ends, so that a task tends to stay with the thread whose cache has its memory.
+                let i = if thread % 2 == 0 {
+                    front.fetch_add(1, SeqCst)
+                } else {
+                    task_count - 1 - back.fetch_add(1, SeqCst)
+                };
+                // SAFETY: both are in range. Each thread has its own number, and `taken` keeps the ends from meeting.
                 let (worker, task) =
                     unsafe { (&mut *workers.load(SeqCst).add(thread), &mut *tasks.load(SeqCst).add(i)) };
                 work(worker, i, task);

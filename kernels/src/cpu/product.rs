@@ -17,6 +17,9 @@ const HEIGHT: usize = 6;
 /// A `B` of more floats than this is taken to lie beyond a core's own caches.
 const FAR: usize = 1 << 16;
 
+/// A tile of this many steps lasts long enough to hide a cache miss.
+const LONG: usize = 32;
+
 /// What the sums start from.
 #[derive(Clone, Copy)]
 pub(super) enum Start<'a> {
@@ -122,6 +125,8 @@ impl<L: Axis, B: Right, R: Axis, F: Finish> Product<'_, L, B, R, F> {
             let place = |i: usize, j: usize| c.add(c_rows.at(row + i) + j * V::LANES);
             match if steps.start == 0 { self.start } else { Start::Output } {
                 _ if F::ADDS => (0..ROWS).for_each(|i| prefetch(place(i, 0), WIDTH * V::LANES)),
+                // So that the stores find their lines, which in a gradient may be far away.
+                Start::Zero if k >= LONG => (0..ROWS).for_each(|i| prefetch(place(i, 0), WIDTH * V::LANES)),
                 Start::Zero => {}
                 Start::Bias(bias) => each!(|i, j| sums[i][j] = V::load(bias.as_ptr().add(col + j * V::LANES), lanes)),
                 Start::Output => each!(|i, j| sums[i][j] = V::load(place(i, j), lanes)),

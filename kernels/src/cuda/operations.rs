@@ -116,6 +116,7 @@ impl Kernels for Cuda {
     type Recording = Recording;
 
     const PACKS: bool = false;
+    const REPLACES_GRADIENTS: bool = false;
     /// cuBLAS picks its kernels by the shape of a product.
     const KEEPS_ROWS_APART: bool = false;
 
@@ -331,7 +332,15 @@ impl Kernels for Cuda {
         }
     }
 
-    fn weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+    fn weight_gradient(
+        &self,
+        layer: Affine,
+        x: View<Self>,
+        dy: View<Self>,
+        accumulate: bool,
+        gradient: WordsMut<Self>,
+    ) {
+        assert!(accumulate);
         assert_eq!((x.cols, dy.size()), (layer.inputs, (x.rows, layer.outputs)));
         if !is_small(layer) {
             return self.large_weight_gradient(layer, x, dy, gradient);

@@ -1,5 +1,6 @@
 //! The loop that turns each event into a change of the leases, and sends actors what the leases then decide.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use troupe_runs::{Folder, Version};
 
 use super::agreement::Agreement;
 use super::evaluation::Evaluation;
-use super::leases::{ActorId, LeaseId, Leases, Order, Phase};
+use super::leases::{ActorId, Host, LeaseId, Leases, Order, Phase};
 use super::messenger::Messenger;
 use super::reception::Reception;
 use super::roster::{Peer, Roster};
@@ -34,6 +35,8 @@ const MOST_FAILURES: u32 = 5;
 
 pub struct Dispatcher {
     config: Config,
+    /// By name, unless the run oversubscribes them.
+    hosts: BTreeMap<String, Host>,
     folder: Folder,
     welcome: v1::Welcome,
     versions: Vec<Arc<Version>>,
@@ -52,8 +55,10 @@ impl Dispatcher {
     pub fn new(job: &Job, leases: Leases, expected: Expected, messenger: Messenger) -> Self {
         let config = &job.config;
         let roster = Roster::new(messenger.status().placement.clone());
+        let hosts = job.cores.iter().map(|(name, &cores)| (name.clone(), Host { name: name.as_str().into(), cores }));
         Self {
             config: config.clone(),
+            hosts: hosts.filter(|_| !config.oversubscribes()).collect(),
             folder: job.folder.clone(),
             welcome: v1::Welcome {
                 run_id: job.run_id.clone(),
@@ -264,7 +269,7 @@ impl Dispatcher {
             Received::Ready(v1::Ready { evaluates, .. }) => {
                 peer.is_ready = true;
                 peer.evaluates = evaluates;
-                self.leases.join(id);
+                self.leases.join(id, peer.member.rank.and(self.hosts.get(&peer.member.host).cloned()));
                 if self.waits.has_started() {
                     say::note(format_args!(
                         "{} has joined; the run now has {}",

@@ -88,8 +88,16 @@ struct Group {
     streak: (u32, u64),
 }
 
+/// A host on which no more actors work than it has cores.
+#[derive(Clone)]
+pub struct Host {
+    pub name: Arc<str>,
+    pub cores: usize,
+}
+
 #[derive(Default)]
 struct Actor {
+    host: Option<Host>,
     /// Not those that it is releasing.
     groups: BTreeSet<usize>,
     has_opened: bool,
@@ -150,8 +158,21 @@ impl Leases {
         self.actors.entry(actor).or_default().version = Some(version);
     }
 
-    pub fn join(&mut self, actor: ActorId) {
-        self.actors.entry(actor).or_default();
+    pub fn join(&mut self, actor: ActorId, host: Option<Host>) {
+        self.actors.entry(actor).or_default().host = host;
+    }
+
+    /// Those that have a core, with their numbers of groups. The rest stand by, until one of their host's is lost.
+    pub fn loads(&self) -> BTreeSet<(usize, ActorId)> {
+        let mut working = HashMap::<&str, usize>::new();
+        let holding = |holds: bool| self.actors.iter().filter(move |(_, actor)| actor.groups.is_empty() != holds);
+        let with_core = holding(true).chain(holding(false)).filter(|(_, actor)| {
+            let Some(Host { name, cores }) = &actor.host else { return true };
+            let count = working.entry(name).or_default();
+            *count += 1;
+            *count <= *cores
+        });
+        with_core.map(|(&id, actor)| (actor.groups.len(), id)).collect()
     }
 
     /// Frees all that it held, and says how many groups that was.
@@ -279,8 +300,7 @@ impl Leases {
 
     /// Gives free groups to the actors with fewest, and takes idle ones from any with two more than another.
     pub fn share_out(&mut self, mut new_id: impl FnMut() -> LeaseId) -> Vec<(ActorId, Order)> {
-        let mut loads: BTreeSet<(usize, ActorId)> =
-            self.actors.iter().map(|(&id, actor)| (actor.groups.len(), id)).collect();
+        let mut loads = self.loads();
         let add_to_least = |loads: &mut BTreeSet<(usize, ActorId)>| {
             let (load, actor) = loads.pop_first()?;
             loads.insert((load + 1, actor)).then_some(actor)

@@ -76,13 +76,21 @@ impl Waits {
 
     pub fn start_if_all_are_there(&mut self, roster: &Roster, leases: &Leases) {
         if leases.actors() + roster.resigned.len() >= self.quorum {
-            self.start(leases.actors());
+            self.start(leases);
         }
     }
 
-    fn start(&mut self, actors: usize) {
-        let groups = self.groups;
-        if actors > 0 && !std::mem::replace(&mut self.has_started, true) && actors > groups.count() && !self.clones {
+    fn start(&mut self, leases: &Leases) {
+        let (groups, actors, with_core) = (self.groups, leases.actors(), leases.loads().len());
+        if actors == 0 || std::mem::replace(&mut self.has_started, true) || self.clones {
+            return;
+        }
+        if with_core < actors.min(groups.count()) {
+            say::note(format_args!(
+                "{with_core} of {actors} actors work and the rest stand by, because more than one on a core would be slower; \
+                 --set rollout.oversubscribe=true would use them all"
+            ));
+        } else if actors > groups.count() {
             let fix = if groups.envs < actors {
                 format!("--envs {actors} --set rollout.group=1")
             } else {
@@ -140,7 +148,7 @@ impl Waits {
                 )),
                 _ => say::warning(format_args!("{late}; starting with {}", say::count(actors, "actor"))),
             }
-            self.start(actors);
+            self.start(now.leases);
         }
         let stalled = self.last_move.elapsed();
         let awaited = (stalled > FIRST_NOTICE && !messenger.has_failed()).then(|| self.awaited(now));

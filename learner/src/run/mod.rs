@@ -73,7 +73,7 @@ fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bo
     let resumed = beginning.checkpoint();
     let undo = Undo::new(&job.folder, resumed.is_some());
     let progress = resumed.map_or_else(Progress::default, |checkpoint| checkpoint.progress.clone());
-    let recorder = Recorder::new(&job.config, job.folder.clone(), first_status(job), &progress);
+    let recorder = Recorder::new(job, first_status(job), &progress);
     retry(|| recorder.write_first_files()).map_err(Refusal::of)?;
     let dispatch = Dispatch::start(job, listeners, resumed, beginning.expected(), recorder.status.clone())?;
     beginning.announce(&job.config)?;

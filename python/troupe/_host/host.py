@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import json
 import struct
 import sys
@@ -40,10 +42,12 @@ def notice_normalisers(env: Any) -> None:
 
 
 def stop_mujocos_timers() -> None:
-    """Each new MjData starts its profiler, which takes a tenth of a step. A clock that the user has set stays."""
+    """Each new MjData starts its profiler, which takes a sixth of a step. A clock that the user has set stays."""
     mujoco: Any = sys.modules.get("mujoco")
-    if hasattr(mujoco, "set_mjcb_time") and mujoco.get_mjcb_time() is None:
-        mujoco.set_mjcb_time(None)
+    if hasattr(mujoco, "get_mjcb_time") and mujoco.get_mjcb_time() is None:
+        # `set_mjcb_time(None)` would only put the default clock back.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._callbacks.__file__), "mjcb_time").value = None
 
 
 class Round:

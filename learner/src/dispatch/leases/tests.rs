@@ -63,7 +63,7 @@ fn whatever_actors_do_each_batch_has_each_group_once_with_the_weights_of_its_lag
             match (rng.below(40), anyone) {
                 (0, Some(actor)) if !is_calm => drop((world.leases.leave(actor), world.inboxes.remove(&actor))),
                 (1, _) | (_, None) if count == 0 || !is_calm && count < 5 => {
-                    world.leases.join(ActorId(turn));
+                    world.leases.join(ActorId(turn), (seed % 3 == 0).then(|| Host { name: "small".into(), cores: 2 }));
                     world.inboxes.insert(ActorId(turn), Default::default());
                 }
                 (2..12, _) => world.leases.publish(WeightsVersion(world.leases.next_update)),
@@ -85,7 +85,10 @@ fn whatever_actors_do_each_batch_has_each_group_once_with_the_weights_of_its_lag
             world.plan();
             assert!(world.leases.waiting.values().map(Vec::len).sum::<usize>() <= 4 * config.envs, "seed {seed}");
         }
-        let loads = || world.leases.actors.values().map(|actor| actor.groups.len());
-        assert!(world.leases.next_update > 30 && loads().max().unwrap() <= loads().min().unwrap() + 1, "seed {seed}");
+        let mut loads: Vec<usize> = world.leases.actors.values().map(|actor| actor.groups.len()).collect();
+        loads.sort();
+        let (spare, working) = loads.split_at(if seed % 3 == 0 { loads.len().saturating_sub(2) } else { 0 });
+        assert!(spare.iter().all(|&load| load == 0) && working[working.len() - 1] <= working[0] + 1, "seed {seed}");
+        assert!(world.leases.next_update > 30, "seed {seed}");
     }
 }
