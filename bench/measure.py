@@ -26,6 +26,8 @@ class Measured:
     stdout: str
     # Bytes resident over all its processes, about once a second.
     memory: list[int]
+    # When each of those looks began.
+    looks: list[float]
     summary: dict[str, Any] = field(default_factory=dict)
     metrics: list[dict[str, Any]] = field(default_factory=list)
 
@@ -44,13 +46,14 @@ def measure(command: list[str], deadline: float = 3600) -> Measured:
     # These make OpenBLAS ignore the CPU that it runs on.
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began, memory = time.perf_counter(), list[int]()
+        began, memory, looks = time.perf_counter(), list[int](), list[float]()
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
         exited = os.pidfd_open(process.pid)
         # Each look takes a core from the trainer, so they soon become rare.
         while not select.select([exited], [], [], min(1, 0.25 * (1 + len(memory))))[0]:
             if time.perf_counter() - began > deadline:
                 process.terminate()
+            looks.append(time.perf_counter() - began)
             memory.append(look(process))
         seconds = time.perf_counter() - began
         os.close(exited)
@@ -58,7 +61,7 @@ def measure(command: list[str], deadline: float = 3600) -> Measured:
         err.seek(0)
         if process.wait() != 0:
             raise SystemExit(f"{' '.join(command)} failed:\n{err.read()}")
-        return Measured(seconds, out.read(), memory or [0])
+        return Measured(seconds, out.read(), memory or [0], looks)
 
 
 def troupe(

@@ -42,13 +42,16 @@ def slow_learner() -> str:
 
 
 def many_actors() -> str:
-    options = [*CARTPOLE, "--envs", "1000", "--steps", "8M", *settings(rollout__group=1)]
+    options = [*CARTPOLE, "--envs", "1000", "--steps", "2M", *settings(rollout__group=1)]
     many, one = (troupe([*options, "--actors", count], launcher=[]) for count in ("1000", "1"))
     assert len(many.summary["actors"]) == 1000 and many.summary["weights_sha256"] == one.summary["weights_sha256"]
-    # The first half has their start, and the last looks may have their end.
-    early, late = many.memory[len(many.memory) // 2], max(many.memory)
-    rate = many.summary["steps_per_s"]
-    return f"1,000 actors give one actor's weights at {rate:,.0f} steps/s; memory grows {late / early - 1:.1%}"
+    began, rate = many.metrics[0]["seconds"], many.summary["steps_per_s"]
+    settled = many.metrics[len(many.metrics) // 5]["seconds"]
+    training = [size for when, size in zip(many.looks, many.memory) if when > settled]
+    return (
+        f"1,000 actors start in {began:.0f} s, and give one actor's weights at {rate:,.0f} steps/s; "
+        f"{training[0] / 1e6:,.0f} MB grow by {max(training) / training[0] - 1:.1%}"
+    )
 
 
 def large_model() -> str:
@@ -130,12 +133,13 @@ def replay_size() -> str:
 
 
 def agents() -> str:
-    options = ["--env", f"{ROOT}/bench/crowd.py:Crowd", "--steps", "40k", "--envs", "4"]
+    options = ["--env", f"{ROOT}/bench/crowd.py:Crowd", "--steps", "16k", "--envs", "4"]
     return tenfold(options, ["--env-arg", "agents=10"], ["--env-arg", "agents=100"])
 
 
 def pool() -> str:
-    options = ["--env", "classic/tictactoe-v3", "--steps", "250k", *settings(self_play__every=2000, eval__every=0)]
+    options = ["--env", "classic/tictactoe-v3", "--steps", "100k"]
+    options += settings(rollout__length=8, self_play__every=512, eval__every=0)
     return tenfold(options, settings(self_play__pool=10), settings(self_play__pool=100))
 
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -184,7 +184,11 @@ pub fn run(
     );
     std::thread::scope(|scope| {
         for rank in (0..members.len()).filter(|&rank| is_alone && rank != learner) {
-            scope.spawn(move || act(rank));
+            scope.spawn(move || {
+                // In waves, or the learner would start last of a thousand.
+                std::thread::sleep(Duration::from_millis(100) * (rank / 16) as u32);
+                act(rank);
+            });
         }
         let status =
             role::supervise_learner(&supervisor, *stage, &meeting.python, &meeting.all_hardware[learner], &spares);

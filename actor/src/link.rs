@@ -81,10 +81,11 @@ pub(crate) struct Welcome {
 impl Link {
     pub fn open(job: &Job, stop: StopSignal) -> Result<Result<(Self, Welcome), Ending>> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let is_launched = job.member.rank.is_some();
         let joined = runtime.block_on(async {
             tokio::select! {
                 joined = join_any(job) => joined,
-                () = stopped(&stop) => Err(Ending::Stopped),
+                () = stopped(&stop, is_launched) => Err(Ending::Stopped),
             }
         });
         let Connection { address, outbox, mut incoming, welcome } = match joined {
@@ -131,7 +132,7 @@ impl Link {
             };
             let ending = tokio::select! {
                 ending = listen => ending,
-                () = stopped(&stop) => Ending::Stopped,
+                () = stopped(&stop, is_launched) => Ending::Stopped,
                 () = beat => Ending::Stopped,
             };
             let lingers = matches!(ending, Ending::Finished { .. } | Ending::Stopped);
@@ -174,9 +175,11 @@ impl Drop for Link {
     }
 }
 
-async fn stopped(stop: &StopSignal) {
+async fn stopped(stop: &StopSignal, is_launched: bool) {
+    // A host may have a thousand launched actors, which hear of a stop from the learner anyway.
+    let pause = Duration::from_millis(if is_launched { 1000 } else { 50 });
     while stop.get().is_none() {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
