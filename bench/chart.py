@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     """A panel for each workload, with a bar to each trainer's median and a line over its range."""
-    figure, axes = plt.subplots(4, 2, figsize=(11, 11), layout="constrained")
+    figure, axes = plt.subplots(4, 2, figsize=(11, 12), layout="constrained")
     for (name, result), axis in zip(results.items(), axes.flat):
         for trainer, runs in result["runs"].items():
             figures = [value for value, _ in runs]

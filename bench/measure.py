@@ -5,9 +5,10 @@ import json
 import os
 import select
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,16 @@ def troupe(
         measured.metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         then(folder)
     return measured
+
+
+@contextlib.contextmanager
+def busy_host() -> Iterator[None]:
+    """Someone else's process, which never sleeps."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def settings(**values: object) -> list[str]:

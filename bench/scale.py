@@ -11,7 +11,7 @@ from statistics import harmonic_mean, median
 
 import psutil
 
-from measure import ROOT, TROUPE, Measured, settings, troupe
+from measure import ROOT, TROUPE, Measured, busy_host, settings, troupe
 
 CARTPOLE = ["--envs", "256", *settings(rollout__length=32, train__epochs=4, train__minibatches=4)]
 SLEEPY = ["--env", f"{ROOT}/bench/sleepy.py:Sleepy", "--algo", "appo", *settings(rollout__length=64, rollout__group=1)]
@@ -73,14 +73,19 @@ def large_rollout() -> str:
     return f"4 rollouts of {144 * 129 * 4 * 84 * 84 / 1e6:.0f} MB of stacked frames: {run.seconds:.1f} s"
 
 
-def actors() -> str:
+def actors(count: int = 32) -> str:
     options = [*SLEEPY, "--lag", "1", "--python", sys.executable]
     one, many = (
         troupe([*options, "--envs", str(n), "--actors", str(n), "--steps", str(20 * 64 * n)], launcher=[])
-        for n in (1, 32)
+        for n in (1, count)
     )
     slow, fast = one.summary["steps_per_s"], many.summary["steps_per_s"]
-    return f"5 ms a step at lag 1: {slow:.0f} steps/s with one actor, {fast:,.0f} with 32: {fast / slow:.1f} times"
+    return f"5 ms a step at lag 1: {slow:.0f} steps/s with one actor, {fast:,.0f} with {count}: {fast / slow:.1f}×"
+
+
+def busy_actors() -> str:
+    with busy_host():
+        return actors(16)
 
 
 def served(sleeps: list[float]) -> float:
@@ -171,6 +176,7 @@ ALL: list[Callable[[], str]] = [
     large_model,
     large_rollout,
     actors,
+    busy_actors,
     straggler,
     cost_per_step,
     replay_size,

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from chart import draw
-from measure import MPI, OUT, ROOT, TROUPE, Measured, measure, settings, troupe
+from measure import MPI, OUT, ROOT, TROUPE, Measured, busy_host, measure, settings, troupe
 from workloads import EPOCHS, MINIBATCHES, SAC_BATCH, SOLVED, WORKLOADS
 
 RUNS = SEEDS = 5
@@ -33,6 +33,8 @@ LEFT_OUT = {("rejax", "halfcheetah"), ("rejax", "pong"), ("Sample Factory", "sol
 LEFT_OUT |= {("RLlib", "solve"), ("RLlib", "pong")}
 RELEASE = str(ROOT / "target/first-release/troupe")
 IN_THE_RELEASE = ("cartpole", "python", "halfcheetah", "pong")
+# On `cartpole`, these also run beside one busy process.
+SHARING, BUSY = ("troupe", "rejax", "Stable-Baselines3"), ", busy host"
 # For each trainer, each run's figure and its peak memory in bytes.
 Runs = dict[str, list[tuple[float, int]]]
 
@@ -99,6 +101,9 @@ def throughput(name: str) -> dict[str, Any]:
     for number in range(RUNS):
         for trainer in [*builds, *setups][:: (-1) ** number]:
             runs.setdefault(trainer, []).append(once(trainer))
+            if name == "cartpole" and trainer in SHARING:
+                with busy_host():
+                    runs.setdefault(trainer + BUSY, []).append(once(trainer))
         bounds += [limits(name)] if number % 2 == 0 else []
     middle = sorted(bounds, key=lambda own: own["limit"])[len(bounds) // 2]
     return {"runs": runs, "setups": {trainer: best for trainer, (best,) in setups.items()}, **middle}

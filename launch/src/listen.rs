@@ -3,11 +3,15 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn6, listen, sockopt};
 use troupe_common::error::Refusal;
+
+/// A learner whose supervisor was killed holds the port until its workers have ended.
+const LINGERING: Duration = Duration::from_secs(3);
 
 /// Every interface, by IPv6 and IPv4 alike, or by the one of them that this kernel has.
 fn bind_everywhere(port: u16) -> std::io::Result<TcpListener> {
@@ -35,7 +39,16 @@ pub fn loopback() -> IpAddr {
 /// `option` is the flag that gave the address.
 pub fn bind(address: &str, option: &str) -> Result<TcpListener, Refusal> {
     let port = address.strip_prefix("[::]:").and_then(|port| port.parse().ok());
-    let listener = port.map_or_else(|| TcpListener::bind(address), bind_everywhere).map_err(|error| {
+    let began = Instant::now();
+    let bound = loop {
+        match port.map_or_else(|| TcpListener::bind(address), bind_everywhere) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && began.elapsed() < LINGERING => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
+            bound => break bound,
+        }
+    };
+    let listener = bound.map_err(|error| {
         let fix = match error.kind() {
             ErrorKind::AddrInUse => "stop what has that port, or pick another (0 is any free one)",
             _ => "use an address of this host, and a port of 1024 or more",
@@ -66,4 +79,20 @@ pub fn advertised(bound: SocketAddr) -> Vec<SocketAddr> {
     });
     let all: Vec<SocketAddr> = addresses.filter(|ip| !ip.is_loopback()).map(|ip| (ip, bound.port()).into()).collect();
     if bound.ip().is_unspecified() && !all.is_empty() { all } else { vec![nearby(bound)] }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_taken_once_its_last_holder_has_gone() {
+        let holder = TcpListener::bind((loopback(), 0)).unwrap();
+        let address = holder.local_addr().unwrap();
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(100));
+            drop(holder);
+        });
+        assert_eq!(bind(&address.to_string(), "--listen").unwrap().local_addr().unwrap(), address);
+    }
 }

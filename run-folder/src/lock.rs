@@ -56,7 +56,7 @@ pub(crate) fn take(folder: &Folder) -> Result<File, Refusal> {
         match try_both(&file) {
             Ok(()) => break,
             // A run that was just killed takes a moment to go.
-            Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(1) => {
+            Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(3) => {
                 std::thread::sleep(Duration::from_millis(20))
             }
             Err(TryLockError::WouldBlock) => return Err(in_use("it holds the folder's lock")),
