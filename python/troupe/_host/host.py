@@ -25,6 +25,7 @@ PHASES += ["state_dict()", "load_state_dict()"]
 NORMALISERS = {"VecNormalize", "NormalizeObservation", "NormalizeReward"}
 # A reward, with neither flag set.
 GOING_ON = struct.Struct("<dxx").pack
+NUMBERS = (float, int, np.floating)
 
 
 def requested(request: bytes) -> tuple[tuple[int, ...], int]:
@@ -59,6 +60,9 @@ class Round:
         self.header = request[:end]
         self.shape = len(indices), spaces.action_width(chosen[0][1].action_space)
         self.decode = spaces.decoder(chosen[0][1].action_space)
+        # An array of this shape and dtype is a row as it stands.
+        seen = chosen[0][1].observation_space
+        self.row_shape, self.row_dtype = seen.shape, None if spaces.is_nested(seen) else spaces.row_dtype(seen)
         self.is_watched = any(watch.is_on(one.env) for _, one in chosen)
         self.members: list[tuple[int, Instance, Any, Any]] = []
         for index, one in chosen:
@@ -139,16 +143,21 @@ class Host:
         records: list[bytes] = []
         actions = round_.decode(np.ndarray(round_.shape, "f", bytearray(request[len(round_.header) :])))
         self.cursor.enter(round_.members[0][0], STEP)
+        add, array, shape, dtype = records.append, np.ndarray, round_.row_shape, round_.row_dtype
         for (index, instance, step, encode), action in zip(round_.members, actions):
             words[0] = index
             try:
                 result = step(action)
-                is_usual = encode and type(result) is tuple and len(result) == 5 and result[2] is result[3] is False
-                if is_usual and isinstance(result[1], (float, int)):
-                    records += GOING_ON(result[1]), encode(result[0])
-                    if type(info := result[4]) is dict and ("action_mask" in info or "action_masks" in info):
-                        instance.notice_mask(info)
-                    continue
+                if encode and type(result) is tuple and len(result) == 5:
+                    seen, reward, terminated, truncated, info = result
+                    if terminated is truncated is False and (type(reward) is float or isinstance(reward, NUMBERS)):
+                        is_plain = type(seen) is array and seen.dtype is dtype and seen.shape == shape
+                        row = seen.tobytes() if is_plain else encode(seen)
+                        add(GOING_ON(reward))
+                        add(row)
+                        if type(info) is dict and info and ("action_mask" in info or "action_masks" in info):
+                            instance.notice_mask(info)
+                        continue
                 records += self.conclude(index, instance, result, notes)
             except (Exception, SystemExit) as error:
                 notes.setdefault("faults", []).append((index, fault(error, PHASES[words[1]])))
@@ -165,7 +174,7 @@ class Host:
                 "  fix: return (observation, reward, terminated, truncated, info); Gym's `done` is now two flags"
             )
         observation, reward, terminated, truncated, info = result
-        if not isinstance(reward, (float, int, np.floating)):
+        if not isinstance(reward, NUMBERS):
             reward = scalar(reward, "the reward")
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = bool(scalar(terminated, "terminated")), bool(scalar(truncated, "truncated"))

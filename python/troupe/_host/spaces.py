@@ -164,7 +164,7 @@ def decoder(space: Any) -> Callable[[NDArray[np.float32]], Iterable[Any]]:
     if isinstance(space, spaces.Box) and space.dtype == np.float32 and len(space.shape) == 1:
         return iter
     if isinstance(space, spaces.Discrete) and space.start == 0:
-        return lambda columns: map(int, columns.ravel().tolist())
+        return lambda columns: columns.ravel().astype(np.int64).tolist()
     return partial(decode, space)
 
 
