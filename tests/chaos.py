@@ -170,7 +170,8 @@ class Chaos:
         summary = self.run.summary
         print(f"{dict(counts)}; {self.torn} kills tore a checkpoint; at most {max(self.losses, default=0):.2f} s lost")
         unbroken = train(f"{self.options} --steps {summary['steps']}", out=f"{self.name}-unbroken").summary
-        assert (summary["restarts"], summary["weights_sha256"]) == (0, unbroken["weights_sha256"])
+        assert summary["restarts"] == 0, self.services[0].err
+        assert summary["weights_sha256"] == unbroken["weights_sha256"]
         print(f"ok: {self.name} has the weights of an unbroken run after {summary['steps']} steps", flush=True)
 
 

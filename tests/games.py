@@ -1,6 +1,7 @@
 """Vector, PettingZoo and saved environments whose values are known."""
 
 import os
+import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -325,7 +326,31 @@ class SavedCorridor(Corridor):
         self.place = state["place"]
 
 
-for kind in (Corridor, SavedCorridor):
+class BrittleCorridor(SavedCorridor):
+    """At its 50th move it is killed once in a whole run, or raises every time."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.moves = how, 0
+
+    def step(self, action):
+        self.moves += 1
+        if self.moves == 50 and self.how == "always":
+            raise RuntimeError("the floor gave way")
+        if self.moves == 50 and self.how == "once" and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+    def state_dict(self):
+        return {**super().state_dict(), "moves": self.moves}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.moves = state["moves"]
+
+
+for kind in (Corridor, SavedCorridor, BrittleCorridor):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)
 
 

@@ -54,6 +54,14 @@ def test_a_faulty_environment_is_named_and_replaced(how, parts):
     assert all(part in run.process.err for part in ["index 1,", "tasks.py", *parts]), run.process.err
 
 
+def test_one_that_saves_its_state_gets_one_more_try_from_there_which_changes_no_weight():
+    options = "--env games:BrittleCorridor-v0 --envs 4 --actors 1 --set rollout.length=16 --steps 384"
+    never, once, always = (train(f"{options} --env-arg how={how}", out=how) for how in ("never", "once", "always"))
+    assert "SIGKILL; its group of environments goes on from its saved state" in once.process.err
+    assert (once.summary["restarts"], once.summary["weights_sha256"]) == (0, never.summary["weights_sha256"])
+    assert (always.summary["status"], always.summary["restarts"]) == ("finished", 4)
+
+
 def test_one_that_keeps_failing_ends_the_run_and_its_traceback_is_shown_once():
     process = Process(
         "train --env tasks:Faulty --env-arg how=raise --env-arg always=true --env-arg 'index={index}' --out run", np=4

@@ -366,6 +366,7 @@ impl Dispatcher {
                 }
             }
             (Kind::Bystander | Kind::Failed, _) => {
+                let (cause, fix) = what.split_at(what.find('\n').unwrap_or(what.len()));
                 let failures = match self.evaluation.as_mut().filter(|own| own.holder == Some((id, lease))) {
                     Some(evaluation) => {
                         (evaluation.holder, evaluation.failures) = (None, evaluation.failures + 1);
@@ -378,10 +379,15 @@ impl Dispatcher {
                         self.leases.released(lease);
                         return Ok(());
                     }
+                    None if self.leases.retry(lease) => {
+                        say::warning(format_args!(
+                            "{name}: {cause}; its group of environments goes on from its saved state{fix}{detail}"
+                        ));
+                        return Ok(());
+                    }
                     None => self.leases.failed(lease),
                 };
                 if failures < MOST_FAILURES {
-                    let (cause, fix) = what.split_at(what.find('\n').unwrap_or(what.len()));
                     say::warning(format_args!("{name}: {cause}; its group of environments is restarted{fix}{detail}"));
                 } else {
                     let fix = "debug it with `troupe check --env`, which runs the environment by itself";

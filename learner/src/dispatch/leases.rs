@@ -84,6 +84,8 @@ struct Group {
     failures: u32,
     losses: u32,
     restarts: u64,
+    /// Whether it has failed once on the way from `snapshot`.
+    is_retried: bool,
     /// Its faults since it was last shown to be well, and the rollout of the latest.
     streak: (u32, u64),
 }
@@ -227,6 +229,17 @@ impl Leases {
     /// Ends a lease through no fault of its group.
     pub fn released(&mut self, lease: LeaseId) {
         self.end(lease);
+    }
+
+    /// Ends a lease whose environment failed, if its group has a snapshot to try again from. The fault may
+    /// follow from that state, so each gets one such try.
+    pub fn retry(&mut self, lease: LeaseId) -> bool {
+        let group = &mut self.groups[self.by_id[&lease]];
+        let may_retry = !group.snapshot.is_empty() && !std::mem::replace(&mut group.is_retried, true);
+        if may_retry {
+            self.end(lease);
+        }
+        may_retry
     }
 
     /// Ends a lease whose environment failed, and says how often in a row that group has.
