@@ -112,7 +112,8 @@ def test_tls_trusts_only_the_given_authority():
     Process("learner --tls-cert ours.pem --tls-key theirs.key").errs(2, "--tls-key")
     learner, run, address = serve("--steps 5k --tls-cert ours.pem --tls-key ours.key")
     Process(f"actor --learner {address} --tls-ca theirs.pem").errs(2, "TLS")
-    Process(f"actor --learner {address} --wait 1s").errs(1, "--tls-ca")
+    Process(f"actor --learner {address} --wait 1s").errs(1, "if the learner has TLS, add --tls-ca")
+    Process(f"actor --learner {address.replace('127.0.0.1', 'localhost')} --tls-ca ours.pem").errs(2, "a name that")
     Process(f"actor --learner {address} --tls-ca ours.pem").ends()
     assert learner.ends() and run.summary["status"] == "finished"
 

@@ -197,8 +197,14 @@ async fn join_any(job: &Job) -> Result<Connection, Ending> {
             Ok(Ok(client)) => {
                 let (outbox, queue) = channel(QUEUE);
                 let greeting = timeout(HANDSHAKE, greet(client, job, &outbox, queue)).await;
-                let (incoming, welcome) = greeting.map_err(|_| Ending::Lost("it does not answer".into()))??;
-                return Ok(Connection { address, outbox, incoming, welcome });
+                return match greeting.map_err(|_| Ending::Lost("it does not answer".into()))? {
+                    Ok((incoming, welcome)) => Ok(Connection { address, outbox, incoming, welcome }),
+                    // A learner that is going down breaks it too, so this is no refusal.
+                    Err(Ending::Lost(cause)) if job.member.rank.is_none() && job.credentials.authority.is_none() => {
+                        Err(Ending::Lost(format!("{cause}; if the learner has TLS, add --tls-ca")))
+                    }
+                    Err(ending) => Err(ending),
+                };
             }
             Ok(Err(error)) => error,
             Err(_) => anyhow::anyhow!("it does not answer"),
@@ -207,8 +213,8 @@ async fn join_any(job: &Job) -> Result<Connection, Ending> {
         match kind {
             Some(std::io::ErrorKind::ConnectionRefused) => {}
             Some(std::io::ErrorKind::InvalidData) if job.member.rank.is_none() => {
-                let fix =
-                    "give --tls-ca the authority of the learner's certificate, or leave it out if the learner has none";
+                let fix = "give --learner a name that the learner's certificate has, and --tls-ca its authority; \
+                           leave that out if the learner has no certificate";
                 ending = Ending::Refused(format!("TLS failed: {}\n  fix: {fix}", error.root_cause()));
             }
             _ => ending = Ending::Lost(error.root_cause().to_string()),

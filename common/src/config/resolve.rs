@@ -239,7 +239,7 @@ impl Settings {
                 cause.replace("usize", "a whole number of 0 or more").replace("u64", "a whole number of 0 or more");
             Refusal(format!(
                 "`{key}` cannot be {typed}: {}\n  fix: correct it; {example}",
-                cause.replace("f64", "a number")
+                cause.replace("f64", "a number").replace("a boolean", "true or false")
             ))
         })
     }
