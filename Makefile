@@ -7,7 +7,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: demo build dist wheel test lint venv chaos gpu-check gpu-kit \
 	bench bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
-	test-release test-wheel test-mpich test-slurm test-hosts test-deploy
+	test-oldest test-wheel test-mpich test-slurm test-hosts test-deploy
 
 demo: build
 	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
@@ -53,15 +53,22 @@ test: gpu-kit lint
 		cargo test --release --locked --workspace
 	$(PYTHON) -m pytest -n 3
 
-# It builds the first release from git's history, and runs that beside this one.
-test-release: build venv target/first-release/troupe
-	$(PYTHON) -m pytest tests/release_binary.py
-
-target/first-release/troupe:
+# A benchmark compares this build with the last release, which is built from git's history.
+target/last-release/troupe:
 	rm -rf $(@D) && mkdir -p $(@D)
-	git archive c36800e | tar -x -C $(@D)
+	git archive c0cbc16 | tar -x -C $(@D)
 	cargo install --locked --path $(@D) --root $(@D) --target-dir $(@D)/target
 	cp $(@D)/bin/troupe $@
+
+# The oldest versions of the packages that pyproject.toml declares, and Stable-Baselines3 2.5.
+test-oldest: build target/oldest/installed
+	target/oldest/bin/python -m pytest tests/oldest.py
+
+target/oldest/installed: tests/oldest-requirements.txt
+	scripts/setup.sh python3-venv
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
 
 test-wheel: wheel
 	tests/cluster/wheel.sh
@@ -87,7 +94,7 @@ bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.
 	touch $@
 
 # `make bench ONLY="envpool spread"` runs those workloads alone.
-bench: build bench/.venv/installed target/first-release/troupe
+bench: build bench/.venv/installed target/last-release/troupe
 	bench/.venv/bin/python bench/speed.py $(ONLY)
 
 bench-pong: build venv

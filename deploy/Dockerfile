@@ -24,6 +24,8 @@ RUN apt-get update \
 ARG PACKAGES=gymnasium
 RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir ${PACKAGES}
 ENV PATH=/opt/venv/bin:$PATH
+# The key that marks runs as this user's must outlive the container, as they do.
+ENV XDG_STATE_HOME=/runs/.state
 WORKDIR /runs
 EXPOSE 50051 9090
 # tini reaps the processes that a crashed environment leaves.

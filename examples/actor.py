@@ -4,6 +4,8 @@ It takes a registered environment with a Box of float32s and a Discrete action, 
 
 troupe learner --env CartPole-v1 --listen 127.0.0.1:50051 &
 python examples/actor.py 127.0.0.1:50051
+
+From another host, set TROUPE_TOKEN, and give the run's authority.pem as a second argument.
 """
 
 import json
@@ -110,11 +112,21 @@ def outgoing(outbox: queue.Queue[dict[str, Any] | None]) -> Iterator[Any]:
             yield pb.FromActor(heartbeat=pb.Heartbeat())
 
 
-def act(address: str) -> None:
+def token() -> str:
+    """A learner that is given none has made one, which only this user can read."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return os.environ.get("TROUPE_TOKEN") or (state / "troupe/token").read_text().strip()
+
+
+def act(address: str, authority: str | None = None) -> None:
     outbox: queue.Queue[dict[str, Any] | None] = queue.Queue()
-    metadata = [("authorization", f"Bearer {token}")] if (token := os.environ.get("TROUPE_TOKEN")) else []
-    channel = grpc.insecure_channel(address)
+    if authority:
+        credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes())
+        channel = grpc.secure_channel(address, credentials, [("grpc.ssl_target_name_override", "troupe")])
+    else:
+        channel = grpc.insecure_channel(address)
     grpc.channel_ready_future(channel).result(timeout=600)
+    metadata = [("authorization", f"Bearer {token()}")]
     groups: dict[int, Group] = {}
     seeds: list[int] = []
     weights = b""
@@ -149,4 +161,4 @@ def act(address: str) -> None:
 
 
 if __name__ == "__main__":
-    act(sys.argv[1])
+    act(*sys.argv[1:])

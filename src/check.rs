@@ -9,7 +9,7 @@ use troupe_common::actions::ActionLayout;
 use troupe_common::config::{Config, Settings};
 use troupe_common::error::{Refusal, no_temporary_file};
 use troupe_common::lineup::Lineup;
-use troupe_common::origin::Rules;
+use troupe_common::origin::{Rules, Sources};
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::space::Spaces;
 use troupe_common::{refusal, say};
@@ -29,6 +29,7 @@ const TIME: Duration = Duration::from_secs(3);
 pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
     let mut settings = Settings::default();
     options.environment.apply(&mut settings)?;
+    options.allow.apply(&mut settings);
     if !settings.has("env") {
         return install(&settings);
     }
@@ -38,36 +39,37 @@ pub fn main(program: &Troupe, options: &cli::Check) -> Result<u8> {
         "checking {}, allowing {} to create it (timeout.start) and {} for each step (timeout.env_step)",
         config.env, config.timeout.start, config.timeout.env_step
     ));
-    let mut environments = load(&config, &supplies)?;
+    let mut environments = Environments::load(&config, &supplies, new_run(), Default::default()).map_err(error)?;
     let torch = Torch::new(supplies.python, Processor::ONE_CORE, false);
     let checked = environment(program, &torch, &config, &mut environments);
     environments.take_notices().iter().for_each(say::warning);
     checked.map(|()| 0)
 }
 
-fn load(config: &Config, supplies: &Supplies) -> Result<Environments> {
-    let setup = Setup { rules: Rules::NEWEST, ..Setup::default() };
-    Environments::load(config, supplies, setup, Default::default()).map_err(error)
+/// How a new run would make its environment here.
+pub fn new_run() -> Setup {
+    Setup { rules: Rules::NEWEST, ..Setup::default() }
 }
 
 /// Those that training would make.
 pub fn networks(program: &Troupe, torch: &Torch, config: &Config, lineup: &Lineup) -> Result<Vec<Arc<Network>>> {
     let make = |config: &Config, spaces: &Spaces, rules, _: Option<&std::path::Path>| {
-        let encode = |_| torch.encoder(config, encoder_request(config, spaces, rules, None), None);
+        let encode = |_| torch.encoder(config, encoder_request(config, spaces, rules, None)?, None);
         let encoder = config.network.encoder.as_ref().map(encode).transpose()?;
         Network::of(config, encoder, spaces, rules, &program.networks)
     };
     troupe_policy::networks(&make, config, lineup, Rules::NEWEST, None)
 }
 
-/// Makes one instance, to find its agents and their spaces.
-pub fn lineup(config: &Config, supplies: &Supplies) -> Result<Lineup> {
-    let mut environments = load(config, supplies)?;
+/// Makes one instance, to find its agents, their spaces and its code.
+pub fn inspect(config: &Config, supplies: &Supplies, setup: Setup) -> Result<(Lineup, Sources)> {
+    let mut environments = Environments::load(config, supplies, setup, Default::default()).map_err(error)?;
     let mut group = Player::new(&mut environments, config, 0)?.group;
     environments.catch_up(&mut group, config.curriculum.call(0, 0).as_slice());
     environments.close(&group);
     group.fault.map_or(Ok(()), |fault| Err(error(fault)))?;
-    Ok(environments.lineup().expect("an instance was made").clone())
+    let sources = environments.details().map(|details| details.sources.clone()).unwrap_or_default();
+    Ok((environments.lineup().expect("an instance was made").clone(), sources))
 }
 
 fn environment(program: &Troupe, torch: &Torch, config: &Config, environments: &mut Environments) -> Result<()> {
@@ -99,7 +101,7 @@ fn environment(program: &Troupe, torch: &Torch, config: &Config, environments: &
     say::result(match parting {
         None => "seed: the same seed and actions repeat exactly".into(),
         Some(step) => format!(
-            "seed: does NOT repeat from step {step}, so runs will not either\n  fix: call super().reset(seed=seed), and draw only on self.np_random"
+            "seed: does NOT repeat from step {step}, so runs will not either\n  fix: call super().reset(seed=seed), and draw on self.np_random, not on a generator with no seed"
         ),
     })?;
     let speed = steps as f64 / first.time.min(again.time).as_secs_f64();

@@ -54,11 +54,16 @@ pub fn read(job: &Job, python: &Path, spaces: Option<&Spaces>, stop: &StopSignal
     let mut worker = Worker::start(launch).map_err(Refusal)?;
     let (first, _) = ask(&mut worker, &json!({ "names": job.config.data, "spaces": spaces }))?;
     let spaces = spaces.cloned().or(first.spaces).context("Python's reply has no spaces")?;
-    let mut spool = Spool::new(&job.folder.0, spaces).map_err(Refusal::of)?;
+    let mut spool = Spool::new(&job.folder.path(), spaces).map_err(Refusal::of)?;
     let mut shown = Instant::now();
     while stop.get().is_none() {
         match ask(&mut worker, &json!({}))? {
-            (_, []) => return Ok(Some((spool, Details { read_by: Rules::NEWEST, ..Details::default() }))),
+            (_, []) => {
+                return Ok(Some((
+                    spool,
+                    Details { read_by: Rules::NEWEST, wrappers: Some(Default::default()), ..Details::default() },
+                )));
+            }
             (notes, records) => spool.add(records, &notes.ends)?,
         }
         if shown.elapsed() > Duration::from_secs(5) {

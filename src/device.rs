@@ -103,7 +103,7 @@ impl<'a> Device<'a> {
         let make = |_| {
             drop(self.context.take());
             let seed = (self.member.role == Role::Learner).then_some(config.seed);
-            self.torch.encoder(config, encoder_request(config, spaces, rules, directory), seed)
+            self.torch.encoder(config, encoder_request(config, spaces, rules, directory)?, seed)
         };
         let encoder = config.network.encoder.as_ref().map(make).transpose()?;
         Network::of(config, encoder, spaces, rules, &program.networks)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-use troupe_actor::Watcher;
+use troupe_actor::{Played, Watcher};
 use troupe_common::config::Config;
 use troupe_common::metrics::mean_and_deviation;
 use troupe_common::trajectory::Episode;
@@ -46,7 +46,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
     if options.opponent.is_none() && stored.config()?.self_play.pool > 0 {
         say::note("the policy has every seat; `--opponent random` says more of how well it plays");
     }
-    let episodes = match game.play(options.opponent.as_deref(), &mut camera) {
+    let Played { episodes, distinct } = match game.play(options.opponent.as_deref(), &mut camera) {
         Err(error) if camera.0.is_some() && error.to_string().contains("argument 'render_mode'") => {
             refuse!(
                 "{} cannot render: it takes no `render_mode`\n  fix: accept render_mode=\"rgb_array\" and return frames from render(), or leave out --video",
@@ -81,6 +81,7 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
         {
             result[key] = count.into();
         }
+        distinct.inspect(|&(games, _)| result["distinct_games"] = games.into());
         return say::result(result).map(|()| 0);
     }
     let mut lines = vec![format!(
@@ -93,6 +94,12 @@ pub fn main(program: &Troupe, options: &cli::Eval) -> Result<u8> {
     )];
     let against = options.opponent.as_ref().map(|opponent| opponent.display());
     lines.extend(against.map(|opponent| format!("against {opponent}: won {wins}, drew {draws}, lost {losses}")));
+    lines.extend(distinct.filter(|&(games, opening)| games < episodes.len() || opening > 0).map(|(games, opening)| {
+        format!(
+            "{games} of the games differ; so that they do, they open with up to {}",
+            say::count(opening as usize, "random move")
+        )
+    }));
     lines.extend(means.info(Episode::SUCCESS).map(|share| format!("success rate {:.1}%", 100.0 * share)));
     let of_policies = means.returns.iter().filter(|_| means.returns.len() > 1);
     lines.extend(of_policies.map(|(name, mean)| format!("policy {name}: mean return {}", say::number(*mean))));

@@ -22,12 +22,14 @@ mod probe;
 mod probe_tasks;
 mod record;
 mod report;
+mod resume;
 mod role;
 mod script;
 mod services;
 mod status;
 mod stored;
 mod sweep;
+mod task;
 mod torch;
 mod train;
 mod video;
@@ -95,6 +97,7 @@ impl Troupe {
         if matches!(first.as_deref(), Some("train" | "sweep" | "learner" | "actor")) {
             troupe_launch::supervisor::hold_warning();
         }
+        troupe_launch::supervisor::survive_file_limit();
         if let Err(error) = script::attach() {
             return script::report(&error).into();
         }
@@ -138,6 +141,8 @@ impl Troupe {
             Command::Sweep(options) => sweep::main(self, &options, launcher),
             Command::Export(options) => export::main(self, &options),
             Command::Describe(options) => export::describe(self, &options),
+            Command::DescribeEnv(options) => export::describe_env(self, &options),
+            Command::Trust { runs } => resume::trust(self, &runs),
             Command::Report(options) => report::main(&options),
             Command::Completions { shell } => cli::completions(shell),
         }

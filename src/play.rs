@@ -4,83 +4,36 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use troupe_actor::{Evaluation, Player, Rival, Watcher};
-use troupe_common::config::{Config, Critic, Curriculum, Settings};
+use troupe_actor::{Evaluation, Played, Player, Rival, Watcher};
+use troupe_common::config::{Config, Settings, Waiver};
+use troupe_common::origin::Sources;
 use troupe_common::seed::{Purpose, Rng};
-use troupe_common::trajectory::Episode;
-use troupe_common::{origin, refuse, say};
-use troupe_envs::{Environments, Fault, Group, Setup, Supplies};
+use troupe_common::{origin, say};
+use troupe_envs::{Environments, Fault, FaultKind, Group, Supplies};
 use troupe_policy::{Acting, Manner};
 
 use crate::stored::Stored;
+use crate::task::{self, Task};
 use crate::torch::{Processor, Torch};
 use crate::{Troupe, check, cli, device};
 
-/// Keys and tables that playing a policy reads.
-const READ: [&str; 11] = [
-    "env",
-    "env_args",
-    "wrappers",
-    "code",
-    "preset",
-    "seed",
-    "eval",
-    "timeout",
-    "log.sum",
-    "rollout.isolate",
-    "rollout.vector",
-];
-
-/// The run's own settings under the user's. Another environment brings its own arguments and wrappers.
-fn settle(stored: &Stored, options: &cli::Play) -> Result<(Config, Setup)> {
-    let mut asked = Settings::default();
-    options.environment.apply(&mut asked)?;
-    let mut trained = stored.config()?;
-    if !trained.has_env() && !asked.has("env") {
-        refuse!("this policy was cloned with no environment\n  fix: name one with --env");
-    }
-    let is_trusted = stored.is_trusted();
-    let changes_env = asked.keys().any(|key| key.contains("env_args") || key.ends_with("wrappers"));
-    if trained.evaluation_call().is_some() && !is_trusted && !changes_env {
-        say::warning(
-            "the policy file is outside its run's folder, so its curriculum's last level is not set\n  fix: add --trust",
-        );
-    }
-    if trained.evaluation_call().is_none() || !is_trusted || changes_env {
-        trained.curriculum = Curriculum { call: None, levels: Vec::new(), threshold: None, ..trained.curriculum };
-    }
-    trained = trained.for_evaluation().unwrap_or(trained);
-    (trained.eval.env_args, trained.eval.wrappers) = (None, None);
-
-    let is_same = asked.text("env").is_none_or(|env| env == trained.env);
-    let config = if is_same { trained.settings().overlay(&asked) } else { asked.clone() }.resolve()?;
-    let mut config =
-        Config { envs: trained.envs, policies: Default::default(), ..config.for_evaluation().unwrap_or(config) };
-    config.network.critic = Critic::Own;
-    config.self_play.pool = 0;
-    let is_read = |key: &&str| READ.contains(key) || READ.contains(&key.split('.').next().unwrap_or(key));
-    for key in asked.keys().filter(|key| !is_read(key)) {
-        say::warning(format_args!("`{key}` has no effect on playing a policy"));
-    }
-    let setup = Setup {
-        rules: stored.policies.first().origin.details.read_by,
-        directory: stored.directory(asked.has("env")).filter(|_| is_same),
-        distrusts_env: !is_trusted && !asked.has("env"),
-        distrusts_wrappers: !is_trusted && is_same && !asked.has("wrappers"),
-        most_row_bytes: None,
-    };
-    Ok((config, setup))
-}
-
-/// Says how far a long evaluation is, beside what another watcher does.
+/// Checks the environment's code and says how far a long evaluation is, beside what another watcher does.
 struct Showing<'a> {
     inner: &'a mut dyn Watcher,
     episodes: usize,
     shown: Instant,
+    /// The code that the environment must have, until it has been made.
+    code: Option<&'a Sources>,
 }
 
 impl Watcher for Showing<'_> {
     fn before_step(&mut self, environments: &mut Environments, group: &Group, done: usize) -> Result<(), Fault> {
+        let found = self.code.take().zip(environments.details());
+        if let Some(files) = found.and_then(|(trained, details)| details.sources.changed_files(trained)) {
+            let cause = format!("the environment's code has changed since this policy was trained: {files}");
+            let refusal = Waiver::ChangedCode.refusal(cause, "to play the code as it is now, name it with --env");
+            return Err(Fault::new(FaultKind::Unusable, refusal));
+        }
         if self.shown.elapsed() > Duration::from_secs(5) {
             self.shown = Instant::now();
             say::note(format_args!("playing episode {} of {}", done + 1, self.episodes));
@@ -99,20 +52,24 @@ pub struct Game<'a> {
     pub stored: Stored,
     pub config: Config,
     pub supplies: Supplies,
-    setup: Setup,
+    setup: troupe_envs::Setup,
+    is_as_trained: bool,
 }
 
 impl<'a> Game<'a> {
     pub fn new(program: &'a Troupe, options: &'a cli::Play) -> Result<Self> {
         let stored = Stored::open(program, &options.policy)?;
-        let (config, setup) = settle(&stored, options)?;
+        let mut asked = Settings::default();
+        options.environment.apply(&mut asked)?;
+        let Task { config, setup, is_as_trained } = task::for_playing(&stored, asked)?;
         let supplies = Supplies { python: options.environment.python.resolve(), registered: program.envs.clone() };
-        Ok(Self { program, options, stored, config, supplies, setup })
+        Ok(Self { program, options, stored, config, supplies, setup, is_as_trained })
     }
 
     fn acting(&self, stored: &Stored) -> Result<Vec<Acting>> {
         let torch = Torch::new(self.supplies.python.clone(), Processor::ONE_CORE, false);
         let trained = Config { timeout: self.config.timeout, ..stored.config()? };
+        stored.refuse_changed_script("encoder")?;
         for policy in &stored.policies.each {
             torch.revive(policy, &trained, stored.directory(false).as_deref())?;
         }
@@ -123,16 +80,14 @@ impl<'a> Game<'a> {
     }
 
     /// `opponent` is the word `random`, or a run.
-    pub fn play(&self, opponent: Option<&Path>, watcher: &mut dyn Watcher) -> Result<Vec<Episode>> {
+    pub fn play(&self, opponent: Option<&Path>, watcher: &mut dyn Watcher) -> Result<Played> {
         let Self { options, config, stored, .. } = self;
         let manner = if options.sample { Manner::Sampled } else { Manner::Greedy };
         let mut acting = self.acting(stored)?;
         let player = Player { lineup: &stored.policies.lineup, acting: &mut acting, manner };
         let open = |run: &Path| -> Result<_> {
-            let other = Stored::open(
-                self.program,
-                &cli::PolicyFile { run: run.into(), at: None, trust: options.policy.trust },
-            )?;
+            let other =
+                Stored::open(self.program, &cli::PolicyFile { run: run.into(), at: None, ..options.policy.clone() })?;
             Ok((self.acting(&other)?, other))
         };
         let mut other = opponent.filter(|run| !run.as_os_str().eq_ignore_ascii_case("random")).map(open).transpose()?;
@@ -152,13 +107,10 @@ impl<'a> Game<'a> {
             call: config.evaluation_call(),
             abandon: &Default::default(),
         };
-        let mut showing = Showing { inner: watcher, episodes, shown: Instant::now() };
+        let code = self.is_as_trained.then_some(&stored.policies.first().origin.details.sources);
+        let mut showing = Showing { inner: watcher, episodes, shown: Instant::now(), code };
         let played = evaluation.play(&mut environments, player, rival, &mut showing);
         environments.take_notices().iter().for_each(say::warning);
-        let trained = &stored.policies.first().origin.details;
-        if let Some(files) = environments.details().and_then(|details| details.changed_code(trained)) {
-            say::warning(format_args!("the environment's code has changed since this policy was trained: {files}"));
-        }
         played.map_err(check::error)
     }
 }

@@ -172,7 +172,7 @@ pub fn main(program: &Troupe, cli::Record { play, out }: &cli::Record) -> Result
         refuse!("{ONE_AGENT}");
     }
     let mut recording = Recording::new(lineup.spaces(0), out)?;
-    let episodes = game.play(None, &mut recording)?;
+    let episodes = game.play(None, &mut recording)?.episodes;
     let steps = recording.steps;
     let mut partial = output::beside(out)?;
     let written = recording.write(lineup.spaces(0), partial.as_file_mut()).and_then(|()| Ok(partial.persist(out)?));

@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -109,7 +110,7 @@ pub fn supervise_learner(
     hardware: &Hardware,
     spares: &[Member],
 ) -> Result<u8> {
-    let (config, member) = (&claim.config, job.placement.learner().expect("a placement has a learner").clone());
+    let (config, member) = (&claim.plan.config, job.placement.learner().expect("a placement has a learner").clone());
     let (envs, length) = (say::count(config.envs, "environment"), config.rollout.length);
     let batch = match config.clones() {
         true => format!("{} steps of demonstrations per update", config.batch_steps()),
@@ -148,10 +149,19 @@ pub fn supervise_learner(
         let script = script::get().map(|script| script.greeting.has_callback);
         Job::Learner { job: job.into(), has_metrics: listeners.metrics.is_some(), script }
     };
-    match post.supervise(supervisor, job_as)? {
+    let end = post.supervise(supervisor, job_as)?;
+    if claim.folder.path() != claim.folder.0 {
+        say::note(format_args!(
+            "{} was renamed while the run went on, and all of the run is in {}",
+            claim.folder.0.display(),
+            claim.folder
+        ));
+        script::get().inspect(|script| script.tell_folder(&claim.folder));
+    }
+    match end {
         End::Exited(2) if config.out.is_none() && !claim.folder.has_work() => {
             // The folder was made for this run alone, and a refused run has nothing to keep.
-            let _ = std::fs::remove_dir_all(&claim.folder.0);
+            let _ = std::fs::remove_dir_all(claim.folder.path());
             Ok(2)
         }
         End::Exited(status) | End::Stopped(status) => Ok(status),
@@ -225,6 +235,8 @@ fn learn(
     device: &Device,
     control: &Control,
 ) -> Result<bool> {
+    job.folder.follow(process::handed(1)?.into());
+    control.has_unsaved_work.store(true, Ordering::Relaxed);
     let listener = |position| process::handed(position).map(TcpListener::from);
     let listeners = Listeners { grpc: listener(2)?, metrics: has_metrics.then(|| listener(3)).transpose()? };
     let resources = troupe_learner::Resources {
@@ -240,6 +252,7 @@ fn learn(
         check_device: &|| device.prepare(&job.config),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
+        rescued: &|| control.has_unsaved_work.store(false, Ordering::Relaxed),
     };
     let summary = troupe_learner::run(job, listeners, &resources)?;
     if let Some(advice) = &summary.bottleneck {

@@ -16,7 +16,7 @@ use troupe_common::error::{Refusal, exit_status};
 use troupe_common::{refuse, say};
 use troupe_launch::supervisor::{SCRIPT_LINK, ignore_stops};
 use troupe_launch::{Launcher, World};
-use troupe_learner::{Callback, Decisions};
+use troupe_learner::{Answer, Callback};
 use troupe_process as process;
 
 pub const RANKS_COMMAND: &str = "__ranks";
@@ -127,6 +127,10 @@ impl Script {
         self.socket.as_fd()
     }
 
+    pub fn tell_folder(&self, folder: &troupe_runs::Folder) {
+        self.tell(&json!({ "folder": folder.path().to_string_lossy() }));
+    }
+
     /// Whether the script is still there.
     pub fn tell(&self, message: &Value) -> bool {
         (&self.socket).write_all(format!("\n{message}\n").as_bytes()).is_ok()
@@ -140,17 +144,21 @@ impl Callback for Script {
         self.tell(&json!({ "id": id, "metrics": metrics, "is_python": is_python }));
     }
 
-    fn decisions(&self, patience: Duration) -> Option<Decisions> {
+    fn say_policy_is_written(&self) {
+        self.tell(&json!({ "policy": true }));
+    }
+
+    fn answer(&self, patience: Duration) -> Option<Answer> {
         let Listening { reader, line, id } = &mut *self.listening.lock().expect("no holder panics");
         self.socket.set_read_timeout(Some(patience)).ok()?;
         match reader.read_until(b'\n', line) {
             Ok(1..) => {
-                let (answered, decisions): (u64, _) = serde_json::from_slice(&std::mem::take(line)).ok()?;
-                (answered == *id).then_some(decisions)
+                let (question, answer): (u64, _) = serde_json::from_slice(&std::mem::take(line)).ok()?;
+                (question == *id).then_some(answer)
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             // The script is gone.
-            _ => Some(Decisions { calls: Vec::new(), stops: true }),
+            _ => Some(Answer::Interrupted),
         }
     }
 }

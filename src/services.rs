@@ -7,10 +7,11 @@ use anyhow::{Result, bail};
 use troupe_common::config::Config;
 use troupe_common::error::Refusal;
 use troupe_common::roles::{DeviceSpec, Member, Role};
-use troupe_common::{refusal, refuse, say};
+use troupe_common::{private, refusal, refuse, say};
 use troupe_launch::supervisor::{End, Supervisor};
 use troupe_launch::{Cuda, Hardware, Launcher, PlacementRequest};
-use troupe_learner::Identity;
+use troupe_learner::Security;
+use troupe_proto::Identity;
 use troupe_runs::Placement;
 
 use crate::role::Stage;
@@ -44,34 +45,47 @@ pub fn learner(program: &Troupe, options: &cli::Learner, launcher: Option<&Launc
     let (member, hardware) = place_alone(&placement_request, &python)?;
     let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(identity).transpose()?;
     let listeners = train::bind(&options.listen.0, &options.run)?;
-    match (train::local_address(&listeners).ip().is_loopback(), &token) {
-        (false, None) if !options.insecure => refuse!(
+    if token.is_none() && !options.insecure && !train::local_address(&listeners).ip().is_loopback() {
+        refuse!(
             "{} can be reached from other hosts, and there is no token, so anyone could join the run\n  \
              fix: give one with --token-file or TROUPE_TOKEN, or accept that with --insecure",
             options.listen
-        ),
-        (false, Some(_)) if identity.is_none() => {
-            say::note("with no --tls-cert, the token and the data cross the network in the clear")
-        }
-        _ => {}
+        );
     }
+    let is_open_to_all = options.insecure && token.is_none();
+    let token =
+        match token {
+            // This user's clients on this host still use it for TLS.
+            None if is_open_to_all => cli::users_token().ok(),
+            None => {
+                let file = private::path(private::TOKEN);
+                Some(cli::users_token().inspect(|_| {
+                    say::note(format_args!("only actors with the token in {} can join", file.display()))
+                })?)
+            }
+            given => given,
+        };
+    let security = Security { token, is_open_to_all, identity, takes_plain_text: options.insecure };
     let supervisor = Supervisor::new(launcher)?;
     let placement = Placement { launcher: "none".into(), address: String::new(), ranks: vec![member] };
     let Stage { job, claim, listeners } =
-        match Stage::set(program, (&settings, &config), listeners, placement, started)? {
+        match Stage::set(program, (&settings, &config), &python, listeners, placement, started)? {
             Prepared::Ready(stage) => *stage,
             Prepared::Done(line) => return say::result(line).map(|()| 0),
         };
+    if let Security { token: Some(token), identity: None, .. } = &security {
+        claim.folder.write_authority(&Identity::authority_of(token)?).map_err(Refusal::of)?;
+    }
     let ranks = &job.placement.ranks;
     train::explain(ranks, std::slice::from_ref(&hardware), 0, &placement_request);
     let spares = troupe_launch::spares(&ranks[0], ranks, &hardware, &placement_request);
-    let job = troupe_learner::Job { actors: options.actors, token, identity, ..job };
+    let job = troupe_learner::Job { actors: options.actors, security, ..job };
     role::supervise_learner(&supervisor, Stage { job, claim, listeners }, &python, &hardware, &spares)
 }
 
 fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
     let identity = Identity { certificate: cli::read(certificate, "--tls-cert")?, key: cli::read(key, "--tls-key")? };
-    identity.check().map_err(|error| -> Refusal {
+    troupe_learner::check_identity(&identity).map_err(|error| -> Refusal {
         refusal!(
             "cannot use --tls-cert and --tls-key: {}\n  fix: give a PEM certificate and its own key",
             error.root_cause()
@@ -81,7 +95,7 @@ fn identity((certificate, key): (&Path, &Path)) -> Result<Identity, Refusal> {
 }
 
 pub fn actor(options: &cli::Actor, launcher: Option<&Launcher>) -> Result<u8> {
-    let (credentials, python) = (options.client.credentials()?, options.python.resolve());
+    let (credentials, python) = (options.client.credentials(&options.learner)?, options.python.resolve());
     let placement_request = PlacementRequest { device: &options.device, place: &[], cpu_only: None, is_alone: true };
     let (member, hardware) = place_alone(&placement_request, &python)?;
     if options.device != DeviceSpec::Cpu {

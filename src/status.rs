@@ -19,7 +19,9 @@ pub fn result_line(summary: &Summary, folder: &Folder) -> String {
     let mean = Some(mean).filter(|_| !summary.scores.replace_return());
     let mean = mean.into_iter().chain(summary.scores.phrases()).collect::<Vec<_>>().join(", ");
     let Summary { status, steps, seconds, steps_per_s, .. } = summary;
-    format!("{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s); see {folder}")
+    let waived: Vec<String> = summary.waived.iter().map(ToString::to_string).collect();
+    let waived = if waived.is_empty() { String::new() } else { format!("; waived: {}", waived.join(", ")) };
+    format!("{status}: {mean} after {steps} steps in {seconds:.1} s ({steps_per_s:.0} steps/s){waived}; see {folder}")
 }
 
 fn ask(address: &Address, credentials: &Credentials) -> Result<Status> {
@@ -38,9 +40,10 @@ fn ask(address: &Address, credentials: &Credentials) -> Result<Status> {
     let answer = runtime
         .block_on(async { tokio::time::timeout(Duration::from_secs(10), call).await.context("no answer in 10 s")? });
     runtime.shutdown_background();
-    answer.map_err(|error: anyhow::Error| match error.is::<Refusal>() {
-        true => error,
-        false => anyhow!(
+    answer.map_err(|error: anyhow::Error| match credentials.explain_tls(&error) {
+        _ if error.is::<Refusal>() => error,
+        Some(why) => Refusal(format!("the learner at {address} refuses: {why}")).into(),
+        None => anyhow!(
             "cannot reach a learner at {address}: {}\n  fix: check the address and --tls-ca, or name the run's folder",
             error.root_cause()
         ),
@@ -49,7 +52,7 @@ fn ask(address: &Address, credentials: &Credentials) -> Result<Status> {
 
 pub fn main(options: &cli::Status) -> Result<u8> {
     let status = match (&options.learner, &options.run) {
-        (Some(address), _) => ask(address, &options.client.credentials()?)?,
+        (Some(address), _) => ask(address, &options.client.credentials(address)?)?,
         (None, folder) => Status::of_folder(&Folder(folder.clone().expect("clap wants one of the two")))
             .map_err(|error| Refusal(format!("{error:#}\n  fix: name a run's folder")))?,
     };

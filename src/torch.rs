@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use troupe_common::config::{Config, GpuMemory, Precision, Timeout, literal};
+use troupe_common::config::{Config, GpuMemory, Precision, Timeout, literal, secrets};
 use troupe_common::error::Refusal;
 use troupe_common::origin::Rules;
 use troupe_common::space::Spaces;
@@ -104,15 +104,15 @@ fn phases(timeout: Timeout) -> Vec<Phase> {
 }
 
 /// All that Python needs to make a run's encoder.
-pub fn encoder_request(config: &Config, spaces: &Spaces, rules: Rules, directory: Option<&Path>) -> Value {
-    json!({
+pub fn encoder_request(config: &Config, spaces: &Spaces, rules: Rules, directory: Option<&Path>) -> Result<Value> {
+    Ok(json!({
         "name": config.network.encoder,
-        "arguments": literal::to_json(&config.network.encoder_args.clone().into()),
+        "arguments": literal::to_json(&secrets::filled_table(&config.network.encoder_args)?.into()),
         "code": config.code.encoder,
         "directory": directory,
         "space": spaces.observation,
-        "inputs": InputLayout::new(&spaces.observation, &config.network, rules).describe(),
-    })
+        "inputs": InputLayout::new(&spaces.observation, &config.network, rules).describe(config.normalize.observations),
+    }))
 }
 
 impl Torch {
@@ -171,8 +171,8 @@ impl Torch {
     /// Makes the encoder of a stored policy, if it has one.
     pub fn revive(&self, policy: &Policy, config: &Config, directory: Option<&Path>) -> Result<()> {
         if policy.network.encoder.is_some() {
-            let request = encoder_request(config, &policy.network.spaces, policy.origin.rules, directory);
-            self.encoder(config, request, None)?.check_against(policy)?;
+            let request = encoder_request(config, &policy.network.spaces, policy.origin.rules, directory)?;
+            self.encoder(config, request, None)?.check_against(policy, config)?;
         }
         Ok(())
     }

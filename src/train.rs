@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
@@ -9,27 +10,26 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use troupe_common::config::{Config, Settings, Timeout};
 use troupe_common::error::Refusal;
+use troupe_common::private::random_hex;
 use troupe_common::roles::{DeviceSpec, Member, Rank, Role};
 use troupe_common::{refuse, say};
+use troupe_envs::Supplies;
 use troupe_launch::supervisor::{End, Supervisor};
 use troupe_launch::{Hardware, Launcher, PlacementRequest, listen};
-use troupe_learner::{Identity, Listeners, budget};
+use troupe_learner::{Listeners, Security, budget};
 use troupe_proto::{Address, Credentials};
 use troupe_runs::Placement;
 
 use crate::meeting::{Meeting, Request, launcher_name};
 use crate::role::Stage;
-use crate::{Troupe, cli, role, script};
-
-/// The name in a run's own certificate.
-const SERVER_NAME: &str = "troupe";
+use crate::{Troupe, cli, resume, role, script};
 
 /// What the learner's rank tells the others.
 #[derive(Serialize, Deserialize)]
 struct Invitation {
     nearby: SocketAddr,
     advertised: Vec<SocketAddr>,
-    credentials: Credentials,
+    token: String,
     timeout: Timeout,
 }
 
@@ -39,21 +39,17 @@ pub enum Prepared {
     Done(String),
 }
 
-pub fn random_hex(bytes: usize) -> String {
-    (0..bytes).map(|_| format!("{:02x}", rand::random::<u8>())).collect()
-}
-
 impl Stage {
-    /// The job has no token and no identity yet.
+    /// The job has no security yet.
     pub fn set(
         program: &Troupe,
         (settings, config): (&Settings, &Config),
+        python: &Path,
         listeners: Listeners,
         mut placement: Placement,
         started: SystemTime,
     ) -> Result<Prepared, Refusal> {
         budget::check(config, None, 0)?;
-        settings.ambiguities().iter().for_each(say::warning);
         config
             .network
             .custom
@@ -62,10 +58,10 @@ impl Stage {
             .transpose()
             .map_err(Refusal::of)?;
         let claim = troupe_runs::claim(settings, config, &program.networks)?;
-        if let Some(script) = script::get() {
-            script.tell(&serde_json::json!({ "folder": claim.folder.0.to_string_lossy() }));
-        }
-        if let Some(summary) = &claim.done {
+        let supplies = Supplies { python: python.into(), registered: program.envs.clone() };
+        resume::vet(&claim.plan, settings, &supplies, placement.ranks.len() > 1)?;
+        script::get().inspect(|script| script.tell_folder(&claim.folder));
+        if let Some(summary) = &claim.plan.done {
             say::note(
                 "this run is already done; a larger --steps (with --stop-at-return none, if it was solved) extends it",
             );
@@ -74,14 +70,14 @@ impl Stage {
         placement.address = listen::advertised(local_address(&listeners))[0].to_string();
         let job = troupe_learner::Job {
             run_id: random_hex(8),
-            config: claim.config.clone(),
+            config: claim.plan.config.clone(),
+            typed: claim.plan.typed.clone(),
             has_own_groups: settings.get("rollout.group").is_some_and(|own| own.as_str() != Some("auto")),
             folder: claim.folder.clone(),
             actors: placement.ranks.len() - 1,
             cores: BTreeMap::new(),
             placement,
-            token: None,
-            identity: None,
+            security: Security::default(),
             started,
         };
         Ok(Prepared::Ready(Box::new(Self { job, claim, listeners })))
@@ -160,11 +156,17 @@ pub fn run(
     let actor_job = |rank: usize| {
         let is_near = meeting.all_hardware[rank].network == meeting.all_hardware[learner].network;
         let addresses = if is_near { std::slice::from_ref(&invitation.nearby) } else { &invitation.advertised };
-        let (addresses, credentials) =
-            (addresses.iter().map(|address| Address(address.to_string())).collect(), invitation.credentials.clone());
+        let token = invitation.token.clone();
+        // Nearby, the token stays on this host.
+        let is_private = addresses.iter().all(|address| address.ip().is_loopback());
+        let plain = Credentials { token: Some(token.clone()), ..Credentials::default() };
         troupe_actor::Job {
-            addresses,
-            credentials,
+            addresses: addresses.iter().map(|address| Address(address.to_string())).collect(),
+            credentials: if is_private {
+                plain
+            } else {
+                Credentials::from_token(token).expect("any token gives a key")
+            },
             member: members[rank].clone(),
             patience: invitation.timeout.start,
             resignation: None,
@@ -213,22 +215,21 @@ fn prepare(
         );
     }
     let token = options.token.read()?.unwrap_or_else(|| random_hex(32));
-    let identity = is_spread.then(|| Identity::make(SERVER_NAME)).transpose().map_err(Refusal::of)?;
-    let mut stage = Stage::set(program, (&meeting.settings, &meeting.config), listeners, placement, started)?;
+    let mut stage =
+        Stage::set(program, (&meeting.settings, &meeting.config), &meeting.python, listeners, placement, started)?;
     if let Prepared::Ready(stage) = &mut stage {
-        (stage.job.token, stage.job.identity) = (Some(token), identity);
+        stage.job.security.token = Some(token);
         stage.job.cores = troupe_launch::cores::by_host(&meeting.all_hardware);
     }
     Ok(stage)
 }
 
 fn invite(Stage { job, claim, listeners }: &Stage) -> Invitation {
-    let authority = job.identity.as_ref().map(|identity| identity.certificate.clone());
     Invitation {
         nearby: listen::nearby(local_address(listeners)),
         advertised: listen::advertised(local_address(listeners)),
-        credentials: Credentials { token: job.token.clone(), authority, server_name: Some(SERVER_NAME.into()) },
-        timeout: claim.config.timeout,
+        token: job.security.token.clone().expect("a launched run has a token"),
+        timeout: claim.plan.config.timeout,
     }
 }
 

@@ -33,7 +33,7 @@ def marked(mark):
 
 
 @pytest.fixture(autouse=True)
-def sandbox(tmp_path, monkeypatch):
+def sandbox(tmp_path, tmp_path_factory, monkeypatch):
     mark = uuid.uuid4().hex
     monkeypatch.chdir(tmp_path)
     for name in ("CUDA_VISIBLE_DEVICES", "TROUPE_TOKEN", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
@@ -41,6 +41,7 @@ def sandbox(tmp_path, monkeypatch):
     for name, value in {
         **MPI_ALLOW,
         "TROUPE_TEST_MARK": mark,
+        "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state")),
         "PYTHONPATH": str(ROOT / "tests"),
         "TROUPE_PROGRAM": TROUPE,
     }.items():

@@ -25,6 +25,10 @@ DEADLINE = 180
 # For tasks that a few thousand steps can teach.
 QUICK = "--actors 1 --set rollout.length=16 --set train.epochs=4 --set train.minibatches=2 --set train.lr=0.005"
 
+# One small update.
+TINY = "--actors 1 --envs 2 --steps 16 --set rollout.length=8"
+TINY_KEYWORDS = dict(actors=1, envs=2, steps=16, rollout={"length": 8})
+
 # For tasks whose values are known.
 EXACT = f"{QUICK} --steps 25k --set train.gamma=0.5 --set train.lr=0.02 --set network.hidden=16"
 
@@ -137,6 +141,15 @@ def train(arguments, out="run", **options):
 
 def evaluate(arguments, **options):
     return json.loads(Process(f"eval {arguments} --json", **options).ends().out)
+
+
+def report(arguments):
+    return json.loads(Process(f"report {arguments} --json").ends().out)
+
+
+def metadata(path):
+    with safe_open(path, "numpy") as policy:
+        return policy.metadata()
 
 
 def rewrite(source, target, change):

@@ -3,6 +3,7 @@
  *   MOCK_HIDDEN=1      /proc hides other processes, as with hidepid=2 and another owner
  *   MOCK_FLOCK=1       flock always succeeds, as it does on another host of GPFS
  *   MOCK_RANGES=1      so do range locks
+ *   MOCK_NO_LOCKS=1    both kinds of lock fail, as on Lustre with no `flock` option
  *   MOCK_FSYNC=1       fsync of a directory gives EINVAL
  *   MOCK_FULL=path     writes to files under a folder named `run` fail while this path exists
  *   MOCK_HOST=name     the host's name
@@ -27,10 +28,14 @@ int open64(const char *path, int flags, ...) {
     return REAL(open64)(path, flags, LAST(int, flags));
 }
 
-int flock(int fd, int operation) { return getenv("MOCK_FLOCK") ? 0 : REAL(flock)(fd, operation); }
+int flock(int fd, int operation) {
+    if (getenv("MOCK_NO_LOCKS")) return errno = ENOSYS, -1;
+    return getenv("MOCK_FLOCK") ? 0 : REAL(flock)(fd, operation);
+}
 
 int fcntl(int fd, int command, ...) {
     struct flock *lock = LAST(void *, command);
+    if (getenv("MOCK_NO_LOCKS") && (command == F_OFD_GETLK || command == F_OFD_SETLK)) return errno = ENOSYS, -1;
     if (getenv("MOCK_RANGES") && command == F_OFD_GETLK) return lock->l_type = F_UNLCK, 0;
     return getenv("MOCK_RANGES") && command == F_OFD_SETLK ? 0 : REAL(fcntl)(fd, command, lock);
 }

@@ -1,5 +1,7 @@
 //! Playing whole episodes to judge a policy, on an instance that training never sees.
 
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use troupe_common::actions::ActionLayout;
@@ -68,6 +70,44 @@ pub(crate) fn assign(trained: &Lineup, found: &Lineup, whose: &str) -> Result<Ve
     (0..found.agent_count()).map(assign).collect()
 }
 
+/// Two greedy players in a game with no chance play one game over and over. So each game that repeats an earlier one adds
+/// a random move to the opening of those after it, up to half the first game's length.
+#[derive(Default)]
+struct Openings {
+    /// Hashes of the games so far, and of this one.
+    played: HashSet<u64>,
+    game: DefaultHasher,
+    steps: u64,
+    length: u64,
+    longest: Option<u64>,
+}
+
+impl Openings {
+    fn is_open(&self) -> bool {
+        self.steps < self.length
+    }
+
+    fn note_step(&mut self, group: &Group) {
+        self.steps += 1;
+        for slots in &group.policies {
+            (&slots.observations, bytemuck::cast_slice::<_, u32>(&slots.samples)).hash(&mut self.game);
+        }
+    }
+
+    fn end_game(&mut self, seat: Option<usize>, score: f64) {
+        (seat, score.to_bits()).hash(&mut self.game);
+        let longest = *self.longest.get_or_insert(self.steps / 2);
+        let is_repeat = !self.played.insert(std::mem::take(&mut self.game).finish());
+        (self.steps, self.length) = (0, (self.length + u64::from(is_repeat)).min(longest));
+    }
+}
+
+pub struct Played {
+    pub episodes: Vec<Episode>,
+    /// Against another policy: how many of the games differ, and the random moves that the last began with.
+    pub distinct: Option<(usize, u64)>,
+}
+
 /// The players in one instance of the environment.
 struct Table<'t, 'a> {
     found: Lineup,
@@ -80,10 +120,17 @@ struct Table<'t, 'a> {
     rivals: Vec<usize>,
     /// Each agent's memory, once it has any.
     states: Vec<Vec<f32>>,
+    /// Only against another policy.
+    openings: Option<&'t mut Openings>,
 }
 
 impl<'t, 'a> Table<'t, 'a> {
-    fn new(found: Lineup, player: &'t mut Player<'a>, rival: Option<&'t mut Rival<'a>>) -> Result<Self, Fault> {
+    fn new(
+        found: Lineup,
+        player: &'t mut Player<'a>,
+        rival: Option<&'t mut Rival<'a>>,
+        openings: &'t mut Openings,
+    ) -> Result<Self, Fault> {
         let mut own = Lineup { agents: found.agents.clone(), policies: player.lineup.policies.clone() };
         let policies = assign(player.lineup, &found, "the policy")?;
         own.agents.iter_mut().zip(policies).for_each(|(agent, policy)| agent.policy = policy);
@@ -97,7 +144,8 @@ impl<'t, 'a> Table<'t, 'a> {
             _ => Vec::new(),
         };
         let members = (0..found.policies.len()).map(|policy| found.members(policy)).collect();
-        Ok(Self { states: vec![Vec::new(); found.agent_count()], found, members, player, rival, own, rivals })
+        let openings = matches!(rival, Some(Rival::Player(_))).then_some(openings);
+        Ok(Self { openings, states: vec![Vec::new(); found.agent_count()], found, members, player, rival, own, rivals })
     }
 
     /// The player's, in the episode with this number.
@@ -133,8 +181,12 @@ impl<'t, 'a> Table<'t, 'a> {
                     sample.copy_from_slice(decision.action);
                     state.copy_from_slice(decision.state);
                 }
+                if self.openings.as_ref().is_some_and(|openings| openings.is_open()) {
+                    ActionLayout::new(self.found.spaces(kind)).uniform(mask, rng, sample);
+                }
             }
         }
+        self.openings.iter_mut().for_each(|openings| openings.note_step(group));
         Ok(())
     }
 
@@ -149,8 +201,10 @@ impl<'t, 'a> Table<'t, 'a> {
     }
 
     /// Against a rival, its score is the player's own.
-    fn judge(&self, ended: Ended, number: usize) -> Episode {
-        let episode = ended.judged(&self.own, self.seat(number));
+    fn judge(&mut self, ended: Ended, number: usize) -> Episode {
+        let seat = self.seat(number);
+        let episode = ended.judged(&self.own, seat);
+        self.openings.iter_mut().for_each(|openings| openings.end_game(seat, episode.score));
         let own = || mean(episode.returns.iter().map(|(_, own)| *own)).unwrap_or(0.0);
         Episode { score: if self.rival.is_some() { own() } else { episode.score }, ..episode }
     }
@@ -176,19 +230,20 @@ impl Evaluation<'_> {
         mut player: Player<'a>,
         mut rival: Option<Rival<'a>>,
         watcher: &mut dyn Watcher,
-    ) -> Result<Vec<Episode>, Fault> {
-        let mut episodes = Vec::new();
+    ) -> Result<Played, Fault> {
+        let (mut episodes, mut openings) = (Vec::new(), Openings::default());
         while episodes.len() < self.episodes {
             let mut rng = Rng::at(self.seed, Purpose::Evaluation, &[episodes.len() as u64]);
             let mut group = Group::new(self.index, vec![(rng.next_u64() >> 33) as u32], Vec::new());
             let played = self.open(&mut group, environments).and_then(|found| {
-                let mut table = Table::new(found, &mut player, rival.as_mut())?;
+                let mut table = Table::new(found, &mut player, rival.as_mut(), &mut openings)?;
                 self.play_on(&mut group, environments, &mut table, (&mut rng, &mut episodes), watcher)
             });
             environments.close(&group);
             played?;
         }
-        Ok(episodes)
+        let distinct = (!openings.played.is_empty()).then_some((openings.played.len(), openings.length));
+        Ok(Played { episodes, distinct })
     }
 
     pub(crate) fn open(&self, group: &mut Group, environments: &mut Environments) -> Result<Lineup, Fault> {

@@ -21,7 +21,7 @@ use troupe_envs::Supplies;
 use troupe_policy::{MakeEngine, MakeNetwork};
 use troupe_proto::{Address, Credentials};
 
-pub use self::evaluate::{Evaluation, Player, Rival, Watcher};
+pub use self::evaluate::{Evaluation, Played, Player, Rival, Watcher};
 pub use self::held::Held;
 use self::link::{Ending, Link};
 use self::orders::Actor;

@@ -16,7 +16,7 @@ use troupe_common::roles::StopSignal;
 use troupe_proto::v1::from_actor::Message as Sent;
 use troupe_proto::v1::to_actor::Message as Received;
 use troupe_proto::v1::{self, FromActor, Heartbeat, Hello, ToActor};
-use troupe_proto::{Address, PROTOCOL};
+use troupe_proto::{Address, PROTOCOL, VERSION};
 
 use crate::Job;
 
@@ -73,9 +73,7 @@ struct Connection {
 pub(crate) struct Welcome {
     pub run_id: String,
     pub config: Config,
-    /// `None` from a learner of the first release.
-    pub origin: Option<Origin>,
-    pub takes_frames: bool,
+    pub origin: Origin,
 }
 
 impl Link {
@@ -98,9 +96,8 @@ impl Link {
         };
         let every = Duration::try_from_secs_f64(welcome.heartbeat_seconds.max(0.05))?;
         let welcome = Welcome {
-            config: Config::from_learner(&welcome.config)?,
-            origin: (!welcome.origin.is_empty()).then(|| serde_json::from_str(&welcome.origin)).transpose()?,
-            takes_frames: welcome.takes_frames,
+            config: Config::from_toml(&welcome.config, "the learner's config")?,
+            origin: serde_json::from_str(&welcome.origin)?,
             run_id: welcome.run_id,
         };
         let silence = welcome.config.timeout.learner;
@@ -210,13 +207,9 @@ async fn join_any(job: &Job) -> Result<Connection, Ending> {
             Err(_) => anyhow::anyhow!("it does not answer"),
         };
         let kind = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()).map(std::io::Error::kind);
-        match kind {
-            Some(std::io::ErrorKind::ConnectionRefused) => {}
-            Some(std::io::ErrorKind::InvalidData) if job.member.rank.is_none() => {
-                let fix = "give --learner a name that the learner's certificate has, and --tls-ca its authority; \
-                           leave that out if the learner has no certificate";
-                ending = Ending::Refused(format!("TLS failed: {}\n  fix: {fix}", error.root_cause()));
-            }
+        match job.credentials.explain_tls(&error).filter(|_| job.member.rank.is_none()) {
+            _ if kind == Some(std::io::ErrorKind::ConnectionRefused) => {}
+            Some(why) => ending = Ending::Refused(why),
             _ => ending = Ending::Lost(error.root_cause().to_string()),
         }
     }
@@ -231,7 +224,6 @@ async fn greet(
 ) -> Result<(Streaming<ToActor>, v1::Welcome), Ending> {
     let member = job.member.clone();
     let (pid, rank) = (std::process::id(), member.rank.map(|rank| rank.0 as u32));
-    let abilities = troupe_proto::ability::ALL.iter().map(|&name| name.into()).collect();
     let hello = Hello {
         protocol: PROTOCOL,
         host: member.host,
@@ -239,7 +231,7 @@ async fn greet(
         device: member.device,
         gpu_uuid: member.gpu_uuid,
         rank,
-        abilities,
+        version: VERSION.into(),
     };
     let _ = outbox.try_send(Sent::Hello(hello).into());
     let request =

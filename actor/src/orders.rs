@@ -1,14 +1,14 @@
 //! What an actor does with each of the learner's messages, for as long as one stream lasts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use troupe_common::calls::Call;
 use troupe_common::config::Config;
-use troupe_common::origin::{self, Details, Origin, Rules};
+use troupe_common::origin::{self, Details, Origin};
 use troupe_common::trajectory::Episode;
-use troupe_common::{limits, refuse, say};
+use troupe_common::{limits, refuse};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup};
 use troupe_policy::{Manner, Network, networks};
 use troupe_proto::v1::from_actor::Message as Sent;
@@ -18,15 +18,13 @@ use troupe_proto::{Assembly, Weights};
 
 use crate::link::{Ending, Link, Welcome};
 use crate::players::Opponent;
-use crate::{Evaluation, Held, Job, Player, Players, Resources, Rival, evaluate, rollout};
+use crate::{Evaluation, Held, Job, Played, Player, Players, Resources, Rival, evaluate, rollout};
 
 pub(crate) struct Actor<'a> {
     link: &'a Link,
     config: &'a Config,
-    /// `None` under a learner of the first release.
-    origin: Option<&'a Origin>,
+    origin: &'a Origin,
     resources: &'a Resources<'a>,
-    takes_frames: bool,
     setup: Setup,
     /// One for each policy, once an environment has been made.
     networks: Vec<Arc<Network>>,
@@ -41,6 +39,8 @@ pub(crate) struct Actor<'a> {
     players: Option<Players<'a>>,
     /// Those that have come since the last rollout.
     new_opponents: BTreeMap<u64, Opponent>,
+    /// Those that the learner has been told of.
+    wrappers: BTreeSet<String>,
     /// Why this process cannot go on taking leases.
     unusable: Option<Fault>,
 }
@@ -84,13 +84,15 @@ impl<'a> Actor<'a> {
             link.send(Sent::Ready(v1::Ready::default()));
             return Ok(Self::stand_by(link));
         }
-        let origin = welcome.origin.as_ref();
+        let origin = &welcome.origin;
         let is_service = job.member.rank.is_none();
         let setup = Setup {
-            rules: origin.map_or(Rules::FIRST, |origin| origin.details.read_by),
+            rules: origin.details.read_by,
             // Whoever starts a service picks its directory.
-            directory: origin.and_then(|origin| origin.workplace(is_service)),
+            directory: origin.workplace(is_service),
             most_row_bytes: Some(limits::TRAJECTORY_BYTES / ((config.rollout.length + 1) * config.groups().size)),
+            ignores_masks: origin.ignores_masks(),
+            never_steps: config.clones(),
             ..Setup::default()
         };
         if let Some(directory) = setup.directory.as_deref().filter(|_| is_service) {
@@ -104,7 +106,6 @@ impl<'a> Actor<'a> {
             origin,
             resources,
             environments,
-            takes_frames: welcome.takes_frames,
             setup,
             networks: Vec::new(),
             for_evaluation: None,
@@ -114,6 +115,7 @@ impl<'a> Actor<'a> {
             assembly: Assembly::default(),
             players: None,
             new_opponents: BTreeMap::new(),
+            wrappers: BTreeSet::new(),
             unusable: None,
         };
         link.send(Sent::Ready(v1::Ready { evaluates: true, is_vector }));
@@ -187,8 +189,9 @@ impl<'a> Actor<'a> {
                 spaces.len()
             );
         }
-        let read_by = self.origin.map_or(Rules::FIRST, |origin| origin.details.read_by);
-        let found = self.environments.details().cloned().unwrap_or(Details { is_in_rust: true, ..Details::default() });
+        let read_by = self.origin.details.read_by;
+        let in_rust = Details { is_in_rust: true, wrappers: Some(BTreeSet::new()), ..Details::default() };
+        let found = self.environments.details().cloned().unwrap_or(in_rust);
         let mut details = serde_json::to_string(&Details { read_by, ..found })?;
         self.pass_on_notices();
         for held in self.held[known..].iter().filter(|held| held.group.fault.is_none()) {
@@ -200,15 +203,16 @@ impl<'a> Actor<'a> {
         if self.environments.lineup().is_some() { self.make_networks() } else { Ok(()) }
     }
 
-    fn rules(&self) -> Rules {
-        self.origin.map_or(Rules::FIRST, |origin| origin.rules)
-    }
-
     fn make_networks(&mut self) -> Result<()> {
         if self.networks.is_empty() {
             let lineup = self.environments.lineup().context("weights came before any lease")?;
-            self.networks =
-                networks(self.resources.network, self.config, lineup, self.rules(), self.setup.directory.as_deref())?;
+            self.networks = networks(
+                self.resources.network,
+                self.config,
+                lineup,
+                self.origin.rules,
+                self.setup.directory.as_deref(),
+            )?;
         }
         Ok(())
     }
@@ -225,7 +229,7 @@ impl<'a> Actor<'a> {
     /// Makes the environments of the groups from position `first` on. The very first group goes alone, unless
     /// that would cost time, so that spaces which no network can take are refused before the others are made.
     fn make(&mut self, first: usize) -> Result<()> {
-        let rules = self.rules();
+        let rules = self.origin.rules;
         let mut groups: Vec<&mut Group> = self.held[first..].iter_mut().map(|held| &mut held.group).collect();
         let goes_alone = self.environments.lineup().is_none() && !self.config.rollout.isolate && groups.len() > 1;
         let (alone, rest) = groups.split_at_mut(goes_alone.into());
@@ -249,11 +253,12 @@ impl<'a> Actor<'a> {
     fn pass_on_notices(&mut self) {
         let notices =
             self.for_evaluation.iter_mut().chain([&mut self.environments]).flat_map(Environments::take_notices);
-        for text in notices {
-            match self.origin {
-                Some(_) => self.link.send(Sent::Notice(v1::Notice { text })),
-                None => say::warning(text),
-            }
+        notices.for_each(|text| self.link.send(Sent::Notice(v1::Notice { text })));
+        let shared = self.environments.take_shared().unwrap_or_default();
+        let found = self.environments.details().into_iter().flat_map(|details| details.wrappers.iter().flatten());
+        let wrappers: Vec<String> = found.filter(|&name| self.wrappers.insert(name.clone())).cloned().collect();
+        if !shared.is_empty() || !wrappers.is_empty() {
+            self.link.send(Sent::Finding(v1::Finding { shared, wrappers }));
         }
     }
 
@@ -270,11 +275,9 @@ impl<'a> Actor<'a> {
         self.pass_on_notices();
         for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease) && self.link.check().is_ok()) {
             let Some(mut trajectory) = held.finish(&mut self.environments) else { continue };
-            if self.takes_frames {
-                let envs = held.group.indices.len();
-                shapes[0].split(&mut trajectory, envs)?;
-                shapes[1..].iter().zip(&mut trajectory.others).try_for_each(|(shape, own)| shape.split(own, envs))?;
-            }
+            let envs = held.group.indices.len();
+            shapes[0].split(&mut trajectory, envs)?;
+            shapes[1..].iter().zip(&mut trajectory.others).try_for_each(|(shape, own)| shape.split(own, envs))?;
             let encoded = troupe_proto::encode_trajectory(trajectory, version);
             troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
             (self.resources.progress)();
@@ -296,7 +299,10 @@ impl<'a> Actor<'a> {
     }
 
     fn load_for_evaluation(&mut self) -> Result<(), Fault> {
-        if let Some(own) = self.config.for_evaluation().filter(|_| self.for_evaluation.is_none()) {
+        // With one instance, nothing has shown whether instances share state. So evaluation's must not join it.
+        let is_alone = self.held.iter().map(|held| held.group.indices.len()).sum::<usize>() == 1;
+        let apart = || (is_alone && !self.config.rollout.isolate).then(|| self.config.clone());
+        if let Some(own) = self.config.for_evaluation().or_else(apart).filter(|_| self.for_evaluation.is_none()) {
             let interrupt = self.link.is_over.clone();
             self.for_evaluation =
                 Some(Environments::load(&own, &self.resources.supplies, self.setup.clone(), interrupt)?);
@@ -306,7 +312,7 @@ impl<'a> Actor<'a> {
 
     /// A mistake in evaluation's own arguments or wrappers must not wait for the first evaluation.
     fn try_evaluation(&mut self) -> Result<()> {
-        if self.config.eval.every == 0 || self.for_evaluation.is_some() {
+        if self.config.eval.every == 0 || self.for_evaluation.is_some() || self.config.for_evaluation().is_none() {
             return Ok(());
         }
         let evaluation = self.evaluation();
@@ -337,7 +343,7 @@ impl<'a> Actor<'a> {
         let played = loaded.and_then(|()| evaluation.play(environments, player, rival, &mut ()));
         self.pass_on_notices();
         match played {
-            Ok(all) => {
+            Ok(Played { episodes: all, .. }) => {
                 let scores = all.iter().map(|episode| episode.score).collect();
                 let means = Some(Episode::mean(&all).into());
                 self.link.send(Sent::Evaluated(v1::Evaluated { lease, scores, means }));

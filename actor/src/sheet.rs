@@ -232,6 +232,11 @@ impl Sheet {
         let Widths { observation, mask, .. } = self.widths;
         self.carry_moves();
         let last = self.length * self.slots;
+        // Blank rows go through the network too, and a user's encoder may take only real observations.
+        let real = (0..self.slots).find(|&slot| has_gaps && (self.counts[slot] > 0 || self.is_open[slot]));
+        let real =
+            real.map(|slot| row(&self.observations, slot, observation)).or(slots.observations.get(..observation));
+        real.inspect(|real| self.blank.copy_from_slice(real));
         for slot in (0..self.slots).filter(|_| has_gaps) {
             let blanks = (self.counts[slot] as usize * self.slots + slot..last + self.slots).step_by(self.slots);
             blanks.for_each(|at| put(&mut self.observations, at, observation, &self.blank));

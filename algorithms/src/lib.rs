@@ -87,6 +87,11 @@ pub trait Algorithm {
     /// Adds all that a resume needs, but for the policy and the count of gradient steps.
     fn save(&self, parts: &mut Parts) -> Result<()>;
 
+    /// For a run that starts from another's policy: takes the critics from that run's checkpoint, if they are apart from it.
+    fn inherit(&mut self, _parts: &Parts) -> Result<()> {
+        Ok(())
+    }
+
     fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()>;
 }
 

@@ -75,7 +75,7 @@ impl Lineup {
             self.policies.push((name.into(), spaces));
             return Ok(self.policies.len() - 1);
         };
-        let first = &self.agents[self.members(policy)[0]].name;
+        let first = self.first_member(policy);
         ensure!(
             *self.spaces(policy) == spaces,
             "`policies.{name}` covers agents with unlike spaces: `{agent}` has {spaces}, and `{first}` has {}\n  \
@@ -87,13 +87,17 @@ impl Lineup {
 
     fn alike(&mut self, agent: &str, spaces: Spaces) -> usize {
         if let Some(policy) = self.policies.iter().position(|(_, own)| *own == spaces) {
-            if self.members(policy).iter().any(|&other| stem(&self.agents[other].name) != stem(agent)) {
+            if stem(self.first_member(policy)) != stem(agent) {
                 self.policies[policy].0 = self.unused("shared".into(), policy);
             }
             return policy;
         }
         self.policies.push((self.unused(stem(agent), self.policies.len()), spaces));
         self.policies.len() - 1
+    }
+
+    fn first_member(&self, policy: usize) -> &str {
+        &self.agents.iter().find(|agent| agent.policy == policy).expect("a policy comes with its first agent").name
     }
 
     fn unused(&self, name: String, policy: usize) -> String {

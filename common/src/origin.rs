@@ -1,10 +1,12 @@
 //! What a run remembers of its environment beyond the config: where its code is, and how it was read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Waiver;
+use crate::experiment::Change;
 use crate::space::Dtype;
 use crate::{say, sha256};
 
@@ -15,9 +17,11 @@ use crate::{say, sha256};
 pub struct Rules(pub u32);
 
 impl Rules {
-    /// Those of a file or a learner that names none.
+    /// Those of a file that names none.
     pub const FIRST: Self = Self(1);
-    pub const NEWEST: Self = Self(2);
+    /// From these on, what would give a wrong result is refused.
+    pub const STRICT: Self = Self(3);
+    pub const NEWEST: Self = Self::STRICT;
 }
 
 impl Default for Rules {
@@ -26,26 +30,65 @@ impl Default for Rules {
     }
 }
 
+/// The user's own Python files, each by its path from the working directory or by its module's name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sources {
+    /// The SHA-256 of each.
+    pub code: BTreeMap<String, String>,
+    /// By `env:FILE` or `encoder:FILE`, a digest of the code in it which that part uses.
+    pub used: BTreeMap<String, String>,
+}
+
+impl Sources {
+    fn digests<'a>(&'a self, file: &'a str) -> impl Iterator<Item = Option<&'a String>> {
+        ["env", "encoder"].into_iter().map(move |part| self.used.get(&format!("{part}:{file}")))
+    }
+
+    /// The files that both have, and whose code differs. Of a file that release 0.1 stored, only the bytes are known.
+    pub fn changed<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a String> {
+        let is_changed = move |(file, sum): &(&String, &String)| {
+            let both = self.digests(file).zip(other.digests(file)).filter_map(|(own, theirs)| own.zip(theirs));
+            let are_equal = both.map(|(own, theirs)| own == theirs).reduce(|a, b| a && b);
+            other.code.get(*file).is_some_and(|theirs| theirs != *sum) && are_equal != Some(true)
+        };
+        self.code.iter().filter(is_changed).map(|(file, _)| file)
+    }
+
+    /// Those files in words, if there are any.
+    pub fn changed_files(&self, other: &Self) -> Option<String> {
+        let files: Vec<String> = self.changed(other).cloned().collect();
+        (!files.is_empty()).then(|| say::some_of(&files))
+    }
+
+    /// A few characters that stand for the code in a file.
+    pub fn mark(&self, file: &str) -> String {
+        let used: String = self.digests(file).flatten().map(String::as_str).collect();
+        let text = if used.is_empty() { self.code.get(file).cloned().unwrap_or_default() } else { used };
+        sha256(text.as_bytes())[..6].into()
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.code.extend(other.code.clone());
+        self.used.extend(other.used.clone());
+    }
+}
+
 /// What making an environment showed, besides its spaces.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Details {
-    /// The rules of the actor that first made it, which may be older than its learner.
+    /// The rules of the actor that first made it. In a stored run, they may be older than its learner's.
     pub read_by: Rules,
     pub is_in_rust: bool,
-    /// The SHA-256 of each of the user's own Python files: by its path from the working directory, or its module's name.
-    pub code: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub sources: Sources,
     /// Of each `Discrete` or `MultiDiscrete` that is no int64, by a name such as `observation.arm`.
     pub dtypes: BTreeMap<String, Dtype>,
-}
-
-impl Details {
-    /// The files that both have, and that differ.
-    pub fn changed_code(&self, other: &Self) -> Option<String> {
-        let is_changed = |(file, sum): &(&String, &String)| other.code.get(*file).is_some_and(|theirs| theirs != *sum);
-        let files: Vec<String> = self.code.iter().filter(is_changed).map(|(file, _)| file.clone()).collect();
-        (!files.is_empty()).then(|| say::some_of(&files))
-    }
+    /// Where its masks are, as `rollout.masks` would say. Empty if that is not known.
+    pub masks: String,
+    /// Those that change actions, or the values of observations. Release 0.1 did not look.
+    pub wrappers: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +101,12 @@ pub struct Origin {
     pub from_run: Option<PathBuf>,
     #[serde(flatten)]
     pub details: Details,
+    /// The keys that its commands have set, as against those that defaults and presets filled in.
+    pub typed: BTreeSet<String>,
+    /// What its resumes have changed.
+    pub changes: Vec<Change>,
+    /// All that its commands have had in `allow`.
+    pub waived: BTreeSet<Waiver>,
 }
 
 impl Origin {
@@ -72,7 +121,24 @@ impl Origin {
 
     /// The files that are found from the working directory, with their checksums.
     fn files(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.details.code.iter().filter(|(file, _)| file.ends_with(".py") && Path::new(file).is_relative())
+        self.details.sources.code.iter().filter(|(file, _)| file.ends_with(".py") && Path::new(file).is_relative())
+    }
+
+    /// Whether each of its files is known, with no Python, to be as it was.
+    pub fn is_untouched(&self) -> bool {
+        let place = self.directory.clone().unwrap_or_default();
+        let is_same =
+            |(file, sum): (&String, &String)| std::fs::read(place.join(file)).is_ok_and(|own| sha256(&own) == *sum);
+        self.details.sources.code.iter().all(is_same)
+    }
+
+    pub fn has_files_here(&self) -> bool {
+        self.files().any(|(file, _)| self.directory.clone().unwrap_or_default().join(file).exists())
+    }
+
+    /// Whether a stored run took no notice of masks, and so must go on without them.
+    pub fn ignores_masks(&self) -> bool {
+        self.details.read_by < Rules::STRICT && self.details.masks == "none"
     }
 
     /// The directory to make the environment in, if it is not ours. With `prefers_here`, ours will do if it has such files.
@@ -129,7 +195,8 @@ mod tests {
             fs::create_dir_all(at(folder).join("run")).unwrap();
             fs::write(at(folder).join("envs.py"), text).unwrap();
         }
-        let details = Details { code: [("envs.py".into(), sha256(b"ours"))].into(), ..Details::default() };
+        let sources = Sources { code: [("envs.py".into(), sha256(b"ours"))].into(), ..Sources::default() };
+        let details = Details { sources, ..Details::default() };
         let origin = Origin { directory: Some(at("project")), from_run: Some("..".into()), details, ..Origin::new() };
         assert_eq!(origin.locate(&at("other/run"), &at("other")), Some(at("project")));
         fs::write(at("project/envs.py"), "edited").unwrap();

@@ -272,12 +272,20 @@ impl Spaces {
         self.observation.row_bytes() + self.state.as_ref().map_or(0, Space::row_bytes)
     }
 
-    /// A row that is in its space, to stand where there is none.
+    /// A row to stand where there is none. Its numbers are ones, so that a set of entities has members.
     #[doc(hidden)]
     pub fn blank_row(&self) -> Vec<u8> {
         let mut row = vec![0; self.row_bytes()];
         for leaf in self.leaves() {
             let starts: &[u8] = bytemuck::cast_slice(leaf.choices().0);
+            let one = match leaf.dtype {
+                Dtype::Float16 => 0x3c00,
+                Dtype::Float32 => 1f32.to_bits().into(),
+                Dtype::Float64 => 1f64.to_bits(),
+                _ => 1,
+            };
+            let numbers = row[leaf.bytes.clone()].chunks_exact_mut(leaf.dtype.size());
+            numbers.for_each(|number| number.copy_from_slice(&u64::to_le_bytes(one)[..leaf.dtype.size()]));
             row[leaf.bytes.start..][..starts.len()].copy_from_slice(starts);
         }
         row

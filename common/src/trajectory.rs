@@ -61,17 +61,31 @@ impl Episode {
         self.info.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
     }
 
+    /// Each key of `info`, with its mean and the share of the episodes that this is a mean over.
+    ///
+    /// A flag is often set only where it is true. So `is_success`, and any key that is only ever 1, is 0 where it is missing.
+    pub fn info_means<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> impl Iterator<Item = (String, f64, f64)> {
+        let episodes = all.clone().count() as f64;
+        means_by_name(all.clone().flat_map(|own| &own.info)).into_iter().map(move |(name, (mean, count))| {
+            let is_only_one = || all.clone().filter_map(|own| own.info(&name)).all(|value| value == 1.0);
+            let share = count as f64 / episodes;
+            if name == Self::SUCCESS || mean == 1.0 && is_only_one() {
+                (name, mean * share, 1.0)
+            } else {
+                (name, mean, share)
+            }
+        })
+    }
+
     /// Each number's mean over those that have it, but for the length.
     pub fn mean<'a>(all: impl IntoIterator<Item = &'a Self, IntoIter: Clone>) -> Self {
         let all = all.into_iter();
-        let named = |of: fn(&Self) -> &Vec<(String, f64)>| {
-            means_by_name(all.clone().flat_map(of)).into_iter().map(|(name, (mean, _))| (name, mean)).collect()
-        };
+        let returns = means_by_name(all.clone().flat_map(|own| &own.returns));
         Self {
             score: mean(all.clone().map(|own| own.score)).unwrap_or(0.0),
             length: 0,
-            info: named(|own| &own.info),
-            returns: named(|own| &own.returns),
+            info: Self::info_means(all.clone()).map(|(name, mean, _)| (name, mean)).collect(),
+            returns: returns.into_iter().map(|(name, (mean, _))| (name, mean)).collect(),
             outcome: mean(all.filter_map(|own| own.outcome)),
         }
     }

@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes. docs/deploy.md says how to make secrets/token.
+# kubectl apply -k deploy/kubernetes, after volume.yaml. docs/deploy.md says how to make secrets/token.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [learner.yaml, actors.yaml]

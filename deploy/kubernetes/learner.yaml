@@ -68,12 +68,3 @@ spec:
   ports:
     - { name: grpc, port: 50051 }
     - { name: metrics, port: 9090 }
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: troupe-runs
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: { storage: 10Gi }

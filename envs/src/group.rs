@@ -268,8 +268,11 @@ impl Ended {
             over(&|agent| is_own(agent) && lineup.policy_of(agent) == policy).map(|mean| (name.clone(), mean))
         };
         let returns = lineup.policies.iter().enumerate().filter_map(of_policy).collect();
-        let outcome = seat.map(|_| {
-            let [own, others] = [true, false].map(|side| over(&|agent| is_own(agent) == side).unwrap_or(0.0));
+        let outcome = seat.map(|seat| {
+            let of_seat = |seat| over(&|agent| lineup.seat_of(agent) == seat).unwrap_or(0.0);
+            // Only first place wins.
+            let others = (0..lineup.seats()).filter(|&other| other != seat).map(of_seat).fold(f64::MIN, f64::max);
+            let own = of_seat(seat);
             0.5 + 0.5 * f64::from(i8::from(own > others) - i8::from(own < others))
         });
         Episode { returns, outcome, ..self.episode }

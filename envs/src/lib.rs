@@ -26,6 +26,7 @@ pub use self::fault::{Fault, FaultKind};
 pub use self::group::{Ended, Group, Slots};
 pub use self::native::{Env, Observation, Registered, Step};
 pub use self::picture::Picture;
+pub use self::python::describe;
 
 /// Steps many instances at once. It reports trouble in each group's `fault`, and checks no values.
 trait Host {
@@ -85,6 +86,10 @@ pub struct Setup {
     pub distrusts_wrappers: bool,
     /// A larger observation is refused before a second instance is made.
     pub most_row_bytes: Option<usize>,
+    /// For a stored run that began without them.
+    pub ignores_masks: bool,
+    /// Whether it is made only to show its spaces.
+    pub never_steps: bool,
 }
 
 /// What a host has learnt of the environment as a whole.
@@ -95,6 +100,8 @@ struct Findings {
     is_vector: bool,
     /// Whether it has a `state_dict`.
     saves: bool,
+    /// The name of something that its instances share and change.
+    shared: Option<String>,
 }
 
 /// DQN's target takes the best legal action there. No other run asks an environment for the mask of an episode's end.
@@ -112,10 +119,11 @@ pub struct Environments {
 impl Environments {
     /// Finds the environment, and makes no instance yet. Setting `interrupt` ends any wait for Python.
     pub fn load(config: &Config, supplies: &Supplies, setup: Setup, interrupt: Arc<AtomicBool>) -> Result<Self, Fault> {
-        let host = match supplies.native(&config.env) {
-            Some(registered) => registered.host(config),
-            None => python::Python::load(config, &supplies.python, setup, interrupt).map(|host| Box::new(host) as _),
-        };
+        let filled = config.with_variables().map_err(|why| Fault::new(FaultKind::Unusable, why));
+        let host = filled.and_then(|config| match supplies.native(&config.env) {
+            Some(registered) => registered.host(&config),
+            None => python::Python::load(&config, &supplies.python, setup, interrupt).map(|host| Box::new(host) as _),
+        });
         let host = host.map_err(|fault| {
             let like = classic::all()
                 .into_iter()
@@ -143,6 +151,11 @@ impl Environments {
     /// Known once an instance has been made. `None` for an environment in Rust.
     pub fn details(&mut self) -> Option<&Details> {
         self.host.findings().map(|findings| &findings.details)
+    }
+
+    /// Something that two instances in one process have both changed, once.
+    pub fn take_shared(&mut self) -> Option<String> {
+        self.host.findings()?.shared.take()
     }
 
     /// Warnings for the user that have not been taken yet.

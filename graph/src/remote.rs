@@ -64,7 +64,9 @@ impl Remote {
         let mut found = Found::new(pass);
         for block in listed.chunks(if pass.loss.is_some() { listed.len() } else { BLOCK.next_multiple_of(length) }) {
             let arrays = self.host.given(given, block)?;
-            let seed = pass.loss.map(|_| self.seeds.next_u64() >> 1);
+            // A pass with no loss leaves the stream as it is, so that dropout does not depend on how many there are.
+            let aside = || Rng(self.seeds.0 ^ ((number as u64) << 32 | u64::from(block[0]))).next_u64();
+            let seed = if pass.loss.is_some() { self.seeds.next_u64() } else { aside() } >> 1;
             let request = json!({ "do": "run", "number": number, "rows": block.len(), "length": length, "seed": seed });
             let numbers = (self.ask)(&request, &arrays.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
             let width: usize = outputs(pass).map(Var::width).sum();

@@ -2,8 +2,9 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Once;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -17,10 +18,14 @@ pub(crate) const PROGRESS: u8 = b'+';
 /// The exit that follows is the role's own, and it has said why.
 pub(crate) const DONE: u8 = b'!';
 const BEAT: Duration = Duration::from_millis(200);
+/// How long a role that is saving its work may outlive its supervisor.
+const SAVING: Duration = Duration::from_secs(60);
 
 pub struct Control {
     socket: UnixStream,
     pub stop: StopSignal,
+    /// While it is set, a role that has had a stop signal outlives its supervisor, which a launcher kills within a second.
+    pub has_unsaved_work: Arc<AtomicBool>,
     progress: Once,
 }
 
@@ -36,8 +41,6 @@ impl Control {
             let flag = if signal != SIGUSR1 || heeds_warning(&job) { stop.0.clone() } else { Default::default() };
             signal_hook::flag::register_usize(signal, flag, signal as usize)?;
         }
-        // A file-size limit should fail a write, as a full disk does, and not kill.
-        signal_hook::flag::register(nix::libc::SIGXFSZ, Default::default())?;
         // Started through /proc/self/exe, it would be listed as `exe`.
         nix::sys::prctl::set_name(c"troupe")?;
         // A thousand actors nearly use up the usual limit of descriptors.
@@ -45,15 +48,21 @@ impl Control {
             .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 16).max(soft), hard));
         socket.set_read_timeout(Some(BEAT))?;
         let mut writer = socket.try_clone()?;
+        let has_unsaved_work = Arc::<AtomicBool>::default();
+        let (signal, is_unsaved) = (stop.clone(), has_unsaved_work.clone());
         std::thread::Builder::new().name("heartbeat".into()).spawn(move || {
             let is_quiet = |error: std::io::Error| {
                 matches!(error.kind(), std::io::ErrorKind::WouldBlock | std::io::ErrorKind::Interrupted)
             };
             while writer.write_all(&[ALIVE]).is_ok() && reader.read(&mut [0]).is_err_and(is_quiet) {}
+            let orphaned = Instant::now();
+            while signal.get().is_some() && is_unsaved.load(Ordering::Relaxed) && orphaned.elapsed() < SAVING {
+                std::thread::sleep(BEAT / 10);
+            }
             process::kill_all(std::process::id(), Apart::Session);
             std::process::exit(1);
         })?;
-        Ok((Self { socket, stop, progress: Once::new() }, job))
+        Ok((Self { socket, stop, has_unsaved_work, progress: Once::new() }, job))
     }
 
     /// Says that a restart would now lose little, which renews the number of restarts allowed. Once is enough.

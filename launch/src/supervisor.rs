@@ -36,6 +36,11 @@ pub fn hold_warning() {
     let _ = SigSet::from(Signal::SIGUSR1).thread_block();
 }
 
+/// Has a write past `ulimit -f` fail, as one to a full disk does, where it would kill the process in silence.
+pub fn survive_file_limit() {
+    let _ = signal_hook::flag::register(nix::libc::SIGXFSZ, Default::default());
+}
+
 /// Keeps all signals that stop a run from this process. Call it before any thread is started.
 pub fn ignore_stops() {
     let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1]).thread_block();

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use troupe_common::config::{Config, Lag};
 use troupe_common::error::Refusal;
 use troupe_common::lineup::Lineup;
+use troupe_common::trajectory::TrajectoryShape;
 use troupe_common::{limits, refuse, say};
 use troupe_policy::Network;
 
@@ -63,16 +64,23 @@ pub fn check(config: &Config, policies: Option<(&Lineup, &[Arc<Network>])>, acto
              fix: lower --envs, rollout.length, --lag or network.hidden"
         );
     }
-    let transition: usize = networks.iter().map(|network| troupe_algorithms::transition_bytes(config, network)).sum();
-    if config.algo.replays() && transition > 0 { check_replay(config, transition as f64) } else { Ok(()) }
+    let transition = |(network, shape): (&Arc<Network>, &TrajectoryShape)| {
+        (shape.agents, troupe_algorithms::transition_bytes(config, network) as f64)
+    };
+    let transitions: Vec<_> = networks.iter().zip(&shapes).map(transition).collect();
+    if config.algo.replays() && !transitions.is_empty() { check_replay(config, &transitions) } else { Ok(()) }
 }
 
-/// A tenth of the memory is left for all else.
-pub(crate) fn check_replay(config: &Config, transition_bytes: f64) -> Result<(), Refusal> {
-    let transitions = config.replay.size.min(config.steps);
+/// `policies` has each one's agents, and the bytes of one of its transitions. A tenth of the memory is left for all else.
+pub(crate) fn check_replay(config: &Config, policies: &[(usize, f64)]) -> Result<(), Refusal> {
+    // Each agent adds a transition at each step.
+    let held = |agents: usize| config.replay.size.min(config.steps.saturating_mul(agents as u64));
+    let transitions = policies.iter().map(|&(agents, _)| held(agents)).max().unwrap_or(0);
+    let needed: f64 = policies.iter().map(|&(agents, bytes)| held(agents) as f64 * bytes).sum();
+    let transition_bytes: f64 = policies.iter().map(|(_, bytes)| bytes).sum();
     let fitting = (0.9 * *MEMORY as f64 / transition_bytes) as u64;
-    if transitions > fitting {
-        let [needed, limit] = [(transitions as f64 * transition_bytes) as u64, *MEMORY].map(say::bytes);
+    if needed > 0.9 * *MEMORY as f64 {
+        let [needed, limit] = [needed as u64, *MEMORY].map(say::bytes);
         let unit = 10u64.pow(fitting.max(10).ilog10() - 1);
         refuse!(
             "a replay buffer of {transitions} transitions needs {needed}, and the learner's host gives it {limit} in all\n  \

@@ -1,20 +1,21 @@
 //! What a learner is started with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpListener;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tonic::transport::{Server, ServerTlsConfig};
 use troupe_common::config::{self, Config};
 use troupe_common::origin::Details;
 use troupe_common::roles::{Role, StopSignal};
 use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
+use troupe_proto::Identity;
 use troupe_runs::{Folder, GpuMode, Placement};
 
 use crate::Spool;
+use crate::dispatch::Amendment;
 
 /// What the supervisor settles once, and gives to each learner that it starts.
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,25 +25,44 @@ pub struct Job {
     pub config: Config,
     /// Whether the user set `rollout.group`.
     pub has_own_groups: bool,
+    /// The keys that the run's commands have set.
+    pub typed: BTreeSet<String>,
     pub folder: Folder,
     pub placement: Placement,
     /// Actors that the first leases wait for.
     pub actors: usize,
     /// Of each host that has launched actors.
     pub cores: BTreeMap<String, usize>,
-    pub token: Option<String>,
-    pub identity: Option<Identity>,
+    pub security: Security,
     /// When the command started, which `stop_after` counts from.
     pub started: SystemTime,
 }
 
+/// Whom the learner serves, and how. It has no `Debug`, so that it cannot end up in a log.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Security {
+    /// What clients must show, unless anyone may join. The learner's certificate comes from it, if there is no other.
+    pub token: Option<String>,
+    pub is_open_to_all: bool,
+    /// The user's own certificate, with which every connection must be TLS.
+    pub identity: Option<Identity>,
+    /// Whether clients on other hosts may do without TLS.
+    pub takes_plain_text: bool,
+}
+
 impl Job {
-    /// For an environment that has turned out to be a vector one.
-    pub(crate) fn vectorised(&self) -> Self {
+    /// With the settings that its environment has turned out to need.
+    pub(crate) fn amended(&self, amendment: &Amendment) -> Self {
         let mut job = self.clone();
-        job.config.rollout.vector = true;
-        job.config.rollout.group.take_if(|_| !self.has_own_groups);
-        job.config.rollout.group = Some(job.config.groups().size);
+        match amendment {
+            Amendment::Vector => {
+                job.config.rollout.vector = true;
+                job.config.rollout.group.take_if(|_| !self.has_own_groups);
+                job.config.rollout.group = Some(job.config.groups().size);
+            }
+            Amendment::Isolate(_) => job.config.rollout.isolate = true,
+            Amendment::Offsets(offsets) => job.config.network.offsets.extend(offsets.clone()),
+        }
         job
     }
 
@@ -77,14 +97,29 @@ pub struct Resources<'a> {
     pub stop: StopSignal,
     /// Called after each checkpoint.
     pub progress: &'a dyn Fn(),
+    /// Called, from another thread, once a stop signal can lose no whole update.
+    pub rescued: &'a (dyn Fn() + Sync),
 }
 
 /// The user's code that sees the metrics, and that the learner waits for.
 pub trait Callback {
     fn start(&self, metrics: &serde_json::Value, is_python: bool);
 
-    /// `None` if it has not returned within `patience`.
-    fn decisions(&self, patience: Duration) -> Option<Decisions>;
+    /// `None` if it has said nothing within `patience`.
+    fn answer(&self, patience: Duration) -> Option<Answer>;
+
+    /// Follows [`Answer::Policy`].
+    fn say_policy_is_written(&self);
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer {
+    Decided(Decisions),
+    /// It raised, or its script is gone.
+    Interrupted,
+    /// It is still running, and is about to read the policy from the run's folder.
+    Policy,
 }
 
 #[derive(Deserialize)]
@@ -106,30 +141,5 @@ impl Listeners {
             grpc: self.grpc.try_clone()?,
             metrics: self.metrics.as_ref().map(TcpListener::try_clone).transpose()?,
         })
-    }
-}
-
-/// A certificate chain and its key, as PEM. It has no `Debug`, so that it cannot end up in a log.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub certificate: String,
-    pub key: String,
-}
-
-impl Identity {
-    /// A certificate for one run, which its actors are given and trust alone.
-    pub fn make(name: &str) -> Result<Self> {
-        let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
-        Ok(Self { certificate: made.cert.pem(), key: made.signing_key.serialize_pem() })
-    }
-
-    /// Fails if they are not a certificate and its key.
-    pub fn check(&self) -> Result<()> {
-        self.secure(Server::builder()).map(drop)
-    }
-
-    pub(crate) fn secure(&self, server: Server) -> Result<Server> {
-        let identity = tonic::transport::Identity::from_pem(&self.certificate, &self.key);
-        Ok(server.tls_config(ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(20)))?)
     }
 }

@@ -11,7 +11,8 @@ mod spool;
 mod timing;
 mod unseen;
 
-pub use self::job::{Callback, Decisions, Identity, Job, Listeners, Resources};
+pub use self::dispatch::check_identity;
+pub use self::job::{Answer, Callback, Decisions, Job, Listeners, Resources, Security};
 pub use self::recorder::progress_line;
 pub use self::run::run;
 pub use self::spool::Spool;

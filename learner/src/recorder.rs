@@ -10,7 +10,7 @@ use troupe_common::config::Config;
 use troupe_common::metrics::{Metrics, mean, means_by_name, passes_multiple};
 use troupe_common::say;
 use troupe_common::trajectory::Episode;
-use troupe_runs::{Contribution, Folder, Outcome, Progress, Scores, Series, Status, Summary, retry};
+use troupe_runs::{Contribution, Folder, Outcome, Owed, Progress, Scores, Series, Status, Summary, retry};
 
 use crate::Job;
 use crate::timing::Times;
@@ -97,6 +97,8 @@ pub struct Recorder<'a> {
     measured: Stretch,
     /// The last update, unless it has its line, and the actors that it had.
     unwritten: Option<Findings>,
+    /// That update's line as far as an earlier learner had it.
+    reopened: Option<serde_json::Value>,
     actors: usize,
     steps_before: u64,
     since_line: Stretch,
@@ -119,6 +121,7 @@ impl<'a> Recorder<'a> {
             earlier_updates: progress.updates,
             measured: Stretch::from(progress),
             unwritten: None,
+            reopened: None,
             actors: 0,
             steps_before: progress.steps,
             since_line: Stretch::from(progress),
@@ -147,11 +150,11 @@ impl<'a> Recorder<'a> {
         self.earlier_seconds + self.started.elapsed().as_secs_f64()
     }
 
-    fn summary(&self) -> Summary {
+    pub fn summary(&self) -> Summary {
         self.status.lock().expect("no holder panics").summary.clone()
     }
 
-    fn summarise(&self, progress: &Progress) {
+    pub fn summarise(&self, progress: &Progress) {
         let summary = &mut self.status.lock().expect("no holder panics").summary;
         let Stretch { first_step, times, .. } = self.measured;
         summary.steps = progress.steps;
@@ -159,11 +162,13 @@ impl<'a> Recorder<'a> {
         summary.gradient_steps = progress.gradient_steps;
         summary.episodes = progress.episodes;
         summary.restarts = progress.restarts;
+        summary.crashes = progress.crashes;
+        summary.extended_from.clone_from(&progress.extended_from);
         summary.dropped = progress.dropped;
         summary.seconds = self.seconds();
         summary.return_mean = progress.mean(|episode| episode.score);
         summary.scores = Scores {
-            success_rate: mean(progress.window.iter().filter_map(|episode| episode.info(Episode::SUCCESS))),
+            success_rate: progress.info().get(Episode::SUCCESS).map(|(rate, _)| *rate),
             pool_score: pool_score(progress),
             level: progress.level.as_ref().map(|level| level.position),
             ..progress.scores
@@ -186,11 +191,23 @@ impl<'a> Recorder<'a> {
 
     /// Takes note of an update, and writes nothing yet.
     pub fn note(&mut self, findings: Findings, times: Times, actors: usize, steps_before: u64) {
-        self.unwritten = Some(findings);
+        (self.unwritten, self.reopened) = (Some(findings), None);
         self.steps_before = steps_before;
         self.actors = actors;
         self.measured.times += times;
         self.since_line.times += times;
+    }
+
+    /// Takes up an update whose evaluation or callback an earlier learner left undone.
+    pub fn reopen(&mut self, owed: &Owed) {
+        self.unwritten = Some(Findings::default());
+        self.reopened = Some(owed.line.clone());
+        self.steps_before = owed.steps_before;
+    }
+
+    /// Those of the update that was last noted.
+    pub fn findings(&mut self) -> &mut Findings {
+        self.unwritten.as_mut().expect("an update has been noted")
     }
 
     /// Writes what is due after the update that was last noted.
@@ -219,7 +236,7 @@ impl<'a> Recorder<'a> {
     /// Writes the line of the last update, if it has none.
     pub fn write_line(&mut self, progress: &Progress) {
         let Some(line) = self.line(progress) else { return };
-        self.unwritten = None;
+        (self.unwritten, self.reopened) = (None, None);
         self.summarise(progress);
         self.since_line = Stretch::from(progress);
         let written = self.series.as_mut().expect("updates come after `begin`").append(&line);
@@ -229,8 +246,11 @@ impl<'a> Recorder<'a> {
     /// Of the last update, unless it has been written.
     pub fn line(&self, progress: &Progress) -> Option<serde_json::Value> {
         let findings = self.unwritten.clone()?;
-        let stretch = self.since_line;
-        let info = means_by_name(progress.window.iter().flat_map(|episode| &episode.info));
+        if let Some(serde_json::Value::Object(mut line)) = self.reopened.clone() {
+            line.extend(serde_json::to_value(findings).ok()?.as_object()?.clone());
+            return Some(line.into());
+        }
+        let (stretch, info) = (self.since_line, progress.info());
         let returns = means_by_name(progress.window.iter().flat_map(|episode| &episode.returns));
         let line = Line {
             step: progress.steps,
@@ -249,7 +269,7 @@ impl<'a> Recorder<'a> {
             time: stretch.times,
             info_share: info
                 .iter()
-                .map(|(name, (_, count))| (name.to_string(), *count as f64 / progress.window.len() as f64))
+                .map(|(name, (_, share))| (name.clone(), *share))
                 .filter(|(_, share)| *share < 1.0)
                 .collect(),
             info: info.into_iter().map(|(name, (mean, _))| (name, mean)).collect(),

@@ -171,6 +171,11 @@ impl Acting {
         }
         waiting.masks.clear();
         waiting.states.clear();
+        if !engine.keeps_rows_apart() {
+            // An encoder may draw random numbers. The rows' noise is hashed from their place in the run, so this seed is too.
+            let mix = |seed: u64, noise: &f32| Rng(seed ^ u64::from(noise.to_bits())).next_u64();
+            engine.shuffle(waiting.noise.iter().fold(0, mix), 1);
+        }
         engine.run(self.tasks[manner as usize], Selection::first(rows))?;
         self.results.resize(rows * self.decisions.width(), 0.0);
         engine.read(self.decisions, &mut self.results)?;

@@ -4,14 +4,22 @@ use serde_json::{Value, json};
 use troupe_common::actions::Component;
 use troupe_graph::{Listing, Plan, Rows};
 
+use crate::inputs::WHOLE_UNIT;
 use crate::{Encoding, InputLayout, Memory, ObservationColumns, Pixels, Policy, Scaling};
 
 impl InputLayout {
     /// What becomes of each leaf of an observation.
-    pub fn describe(&self) -> Value {
+    pub fn describe(&self, is_normalised: bool) -> Value {
         let part = |(_, encoding): &(_, Encoding)| match encoding {
             Encoding::Numbers(at) | Encoding::Bits(at) => {
                 json!({ "kind": "numbers", "start": at.start, "end": at.end })
+            }
+            Encoding::Shifted(at, offsets) => {
+                json!({ "kind": "numbers", "start": at.start, "end": at.end, "offsets": offsets })
+            }
+            Encoding::Whole(at) => {
+                let unit = if is_normalised { WHOLE_UNIT } else { 1.0 };
+                json!({ "kind": "numbers", "start": at.start, "end": at.end, "unit": unit })
             }
             Encoding::OneHot(at) => json!({ "kind": "one_hot", "start": at.start, "end": at.end }),
             Encoding::Image(image) => json!({
@@ -60,7 +68,9 @@ impl Policy {
         json!({
             "spaces": network.spaces,
             "dtypes": self.origin.details.dtypes,
-            "inputs": network.inputs.describe(),
+            "masks": self.origin.details.masks,
+            "wrappers": self.wrappers(),
+            "inputs": network.inputs.describe(self.observations.is_some()),
             "normaliser": (!mean.is_empty()).then(|| json!({ "mean": mean, "scale": scale, "clip": Scaling::CLIP })),
             "components": network.actions.components.iter().map(component).collect::<Value>(),
             "state_width": network.state_width(),

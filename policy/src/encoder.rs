@@ -1,11 +1,10 @@
 //! What troupe knows of a user's PyTorch module, with none of its code run.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
+use troupe_common::config::{Config, Waiver};
 use troupe_common::error::Refusal;
-use troupe_common::origin::Details;
-use troupe_common::{refuse, say};
+use troupe_common::origin::Sources;
+use troupe_common::refuse;
 
 use crate::Policy;
 
@@ -15,9 +14,9 @@ pub struct Encoder {
     pub width: usize,
     /// The name and shape of each parameter, and then of each buffer. They start the flat vector.
     pub tensors: Vec<(String, Vec<usize>)>,
-    /// As [`Details::code`]. A policy file has them in its origin.
+    /// A policy file has them in its origin.
     #[serde(default, skip_serializing)]
-    pub code: BTreeMap<String, String>,
+    pub sources: Sources,
     /// What a new run's tensors start as, where the module has just been made for one.
     #[serde(skip)]
     pub initial: Vec<f32>,
@@ -25,7 +24,7 @@ pub struct Encoder {
 
 impl Encoder {
     /// For a module that has just been made, to take a stored policy's weights.
-    pub fn check_against(&self, policy: &Policy) -> Result<(), Refusal> {
+    pub fn check_against(&self, policy: &Policy, config: &Config) -> Result<(), Refusal> {
         let lines = |encoder: &Self| -> Vec<String> {
             let tensors = encoder.tensors.iter().map(|(name, shape)| format!("`{name}` of shape {shape:?}"));
             tensors.chain([format!("a result of width {}", encoder.width)]).collect()
@@ -37,11 +36,9 @@ impl Encoder {
                  fix: use the code and arguments that it was trained with, or start a new run"
             );
         }
-        if let Some(files) =
-            (Details { code: self.code.clone(), ..Details::default() }).changed_code(&policy.origin.details)
-        {
-            say::warning(format_args!("the encoder's code has changed since this policy was saved: {files}"));
-        }
-        Ok(())
+        self.sources.changed_files(&policy.origin.details.sources).map_or(Ok(()), |files| {
+            let cause = format!("the encoder's code has changed since this policy was saved: {files}");
+            config.refuse(Waiver::ChangedCode, cause, "use the code that it was trained with")
+        })
     }
 }

@@ -1,20 +1,22 @@
 //! `policy.safetensors`: all that is needed to act, in one file.
 
 use std::collections::HashMap;
+use std::io::{BufReader, Read};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use troupe_common::config::secrets;
 use troupe_common::lineup::{Agent, Lineup};
 use troupe_common::origin::{Origin, Rules};
-use troupe_common::{say, sha256};
+use troupe_common::sha256;
 use troupe_graph::Later;
 
-use crate::{Blueprint, Head, InputLayout, Moments, Network, Policies, Policy};
+use crate::{Blueprint, Head, Moments, Network, Policies, Policy};
 
 const FORMAT_KEY: &str = "troupe_policy_format";
-const NEWEST_FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 /// Of the flat parameters. A user who edits the file may leave it out, and then nothing is checked.
 const WEIGHTS_SUM: &str = "weights_sha256";
 /// Of all else that decides an action.
@@ -34,8 +36,7 @@ impl Policies {
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let names = self.lineup.names();
-        let format = if names.len() == 1 { self.first().format() } else { 2 };
-        let mut metadata = Metadata::from([(FORMAT_KEY.into(), format.to_string())]);
+        let mut metadata = Metadata::from([(FORMAT_KEY.into(), FORMAT.to_string())]);
         let mut tensors = Tensors::new();
         for (position, policy) in self.each.iter().enumerate() {
             let prefix = Self::prefix(&names, position);
@@ -49,16 +50,38 @@ impl Policies {
         Ok(safetensors::serialize(tensors, Some(metadata))?)
     }
 
+    /// The origin in a file, from its header alone.
+    pub fn read_origin(mut file: impl Read) -> Result<Origin> {
+        let mut length = [0; 8];
+        file.read_exact(&mut length)?;
+        let header: serde_json::Value = serde_json::from_reader(BufReader::new(file.take(u64::from_le_bytes(length))))?;
+        let mut entries = header["__metadata__"].as_object().into_iter().flatten();
+        let origin =
+            entries.find(|(key, _)| key.rsplit('/').next() == Some("origin")).and_then(|(_, text)| text.as_str());
+        Ok(serde_json::from_str(origin.unwrap_or("{}"))?)
+    }
+
     pub fn from_bytes(bytes: &[u8], blueprints: &[Blueprint]) -> Result<Self> {
+        let policies = Self::decode(bytes, blueprints)?;
+        // A stored run does not say where its masks were, but its spaces show if it had none.
+        let had_none = policies.first().origin.details.read_by < Rules::STRICT
+            && policies.each.iter().all(|own| !own.network.spaces.masked);
+        Ok(policies.map(|mut policy| {
+            if had_none {
+                policy.origin.details.masks = "none".into();
+            }
+            policy
+        }))
+    }
+
+    fn decode(bytes: &[u8], blueprints: &[Blueprint]) -> Result<Self> {
         let unreadable = |error| anyhow!("{}", why_unreadable(bytes, error));
         let metadata = SafeTensors::read_metadata(bytes).map_err(unreadable)?.1.metadata().clone().unwrap_or_default();
         let tensors = SafeTensors::deserialize(bytes).map_err(unreadable)?;
         match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
-            Some(1..=NEWEST_FORMAT) => {}
+            Some(1..=FORMAT) => {}
             Some(format) => {
-                bail!(
-                    "it has format {format}, and this troupe reads formats up to {NEWEST_FORMAT}\n  fix: upgrade troupe"
-                )
+                bail!("it has format {format}, and this troupe reads formats up to {FORMAT}\n  fix: upgrade troupe")
             }
             None => bail!("it is a safetensors file, but no policy of troupe's\n  fix: {OURS}"),
         }
@@ -89,16 +112,6 @@ fn damaged(key: &str) -> String {
 }
 
 impl Policy {
-    /// 1, unless a reader of format 1 would act otherwise.
-    fn format(&self) -> u32 {
-        let first = InputLayout::new(&self.network.spaces.observation, &self.network.settings, Rules::FIRST);
-        let differs =
-            self.network.inputs.has_unusual_images() || first.scaling(self.observations.as_ref()) != self.scaling();
-        let Network { encoder, head, settings, .. } = &*self.network;
-        let has_later_layers = encoder.is_some() || settings.layer_norm || self.network.spaces.state.is_some();
-        if differs || has_later_layers || *head != Head::Stochastic { 2 } else { 1 }
-    }
-
     fn acting_sum(&self, metadata: &Metadata) -> String {
         let mut bytes = format!("{}{}{}", metadata["spaces"], metadata["network"], self.origin.rules.0).into_bytes();
         bytes.extend(metadata.get("head").into_iter().flat_map(|head| head.bytes()));
@@ -132,9 +145,12 @@ impl Policy {
     }
 
     fn metadata(&self) -> Result<Metadata> {
+        let mut settings = self.network.settings.clone();
+        settings.encoder_args = secrets::hidden_table(&settings.encoder_args);
         let mut metadata = Metadata::from([
+            ("wrappers".into(), serde_json::to_string(&self.origin.details.wrappers)?),
             ("spaces".into(), serde_json::to_string(&self.network.spaces)?),
-            ("network".into(), serde_json::to_string(&self.network.settings)?),
+            ("network".into(), serde_json::to_string(&settings)?),
             ("config".into(), self.config.clone()),
             ("origin".into(), serde_json::to_string(&self.origin)?),
             (WEIGHTS_SUM.into(), self.weights_sum()?),
@@ -219,15 +235,13 @@ impl Policy {
         for (key, what, sum) in [
             (WEIGHTS_SUM, "weights", self.weights_sum()?),
             (ACTING_SUM, "normaliser, spaces or network settings", self.acting_sum(metadata)),
+            (CONFIG_SUM, "run's settings", sha256(self.config.as_bytes())),
         ] {
             ensure!(
                 !is_wrong(key, sum),
                 "it is damaged: its {what} do not match the checksum `{key}`\n  \
                  fix: {ANOTHER_COPY}; if you edited it, take `{WEIGHTS_SUM}` out of its metadata"
             );
-        }
-        if is_wrong(CONFIG_SUM, sha256(self.config.as_bytes())) {
-            say::warning("the config in this policy file has been edited or damaged since it was saved");
         }
         Ok(())
     }

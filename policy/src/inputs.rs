@@ -1,6 +1,7 @@
 //! From raw observations to what a network reads: a vector of features, and frames that stay `u8`.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use troupe_common::config::{self, Channels};
 use troupe_common::frames::{self, Stack};
@@ -14,6 +15,10 @@ use crate::{Image, Moments, Pixels};
 pub enum Encoding {
     /// A `Box`, which may be normalised.
     Numbers(Range<usize>),
+    /// Such a `Box`, with an offset to subtract from each number while it is still exact.
+    Shifted(Range<usize>, Arc<[f64]>),
+    /// A `Box` of whole numbers that an encoder reads. They may be IDs, so it gets them as they are.
+    Whole(Range<usize>),
     Bits(Range<usize>),
     OneHot(Range<usize>),
     Image(Image),
@@ -31,6 +36,26 @@ pub struct InputLayout {
     /// Those before the state's.
     pub own_features: usize,
     pub rules: Rules,
+}
+
+/// The normaliser clips every feature. So it multiplies whole numbers by this power of two, which the encoder undoes exactly.
+pub const WHOLE_UNIT: f32 = 1.0 / (1 << 24) as f32;
+
+/// How `network.offsets` and messages name one number of an observation.
+pub fn number_name(leaf: &Leaf, position: usize) -> String {
+    format!("{}[{position}]", leaf.name("observation"))
+}
+
+fn refined(leaf: &Leaf, encoding: Encoding, settings: &config::Network, rules: Rules) -> Encoding {
+    let Encoding::Numbers(at) = &encoding else { return encoding };
+    if settings.encoder.is_some() && rules >= Rules::STRICT && !leaf.dtype.is_float() {
+        return Encoding::Whole(at.clone());
+    }
+    if !settings.offsets.keys().any(|name| name.starts_with(&format!("{}[", leaf.name("observation")))) {
+        return encoding;
+    }
+    let offset = |position| settings.offsets.get(&number_name(leaf, position)).copied().unwrap_or(0.0);
+    Encoding::Shifted(at.clone(), (0..at.len()).map(offset).collect())
 }
 
 fn take(end: &mut usize, count: usize) -> Range<usize> {
@@ -66,7 +91,7 @@ impl InputLayout {
         for leaf in &leaves {
             let encoding =
                 usual(leaf).or_else(|| asked(leaf)).map_or_else(|| flat(leaf, &mut features), Encoding::Image);
-            parts.push((leaf.clone(), encoding));
+            parts.push((leaf.clone(), refined(leaf, encoding, settings, rules)));
         }
         let dense_features = features;
         for (leaf, encoding) in &mut parts {
@@ -134,7 +159,10 @@ impl InputLayout {
                         .zip(raw.as_chunks().0)
                         .for_each(|(x, raw)| *x = f32::from_le_bytes(*raw));
                 }
-                Encoding::Numbers(at) | Encoding::Bits(at) => {
+                Encoding::Shifted(at, offsets) => {
+                    leaf.dtype.read(raw, |i, x| features[at.start + i] = (x - offsets[i]) as f32)
+                }
+                Encoding::Numbers(at) | Encoding::Whole(at) | Encoding::Bits(at) => {
                     leaf.dtype.read(raw, |i, x| features[at.start + i] = x as f32)
                 }
                 Encoding::OneHot(at) => {
@@ -157,7 +185,8 @@ impl InputLayout {
         let mut scaling = Scaling { mean: vec![0.0; self.features], scale: vec![1.0; self.features] };
         for (_, encoding) in self.parts.iter().chain(&self.state_parts) {
             match encoding {
-                Encoding::Numbers(at) => at.clone().for_each(|i| {
+                Encoding::Whole(at) => scaling.scale[at.clone()].fill(WHOLE_UNIT),
+                Encoding::Numbers(at) | Encoding::Shifted(at, _) => at.clone().for_each(|i| {
                     (scaling.mean[i], scaling.scale[i]) = (moments.mean[i] as f32, moments.scale(i, self.rules))
                 }),
                 Encoding::Image(image) if image.pixels == Pixels::Unbounded => {

@@ -36,7 +36,7 @@ pub use self::encoder::Encoder;
 pub use self::forward::{FrameColumns, Memory, ObservationColumns, Outputs};
 pub use self::head::Head;
 pub use self::image::{Image, Pixels};
-pub use self::inputs::{Encoding, InputLayout, Scaling};
+pub use self::inputs::{Encoding, InputLayout, Scaling, number_name};
 pub use self::moments::Moments;
 pub use self::network::Network;
 pub use self::policies::{Policies, Policy, circumstances, networks, trajectory_shapes};

@@ -14,12 +14,10 @@ use crate::{Encoding, Image, Memory, ObservationColumns, Pixels, Policy, Scaling
 struct Export<'a> {
     policy: &'a Policy,
     graph: Graph,
-    /// Whether every `Discrete` and `MultiDiscrete` is an int64, whatever its space says.
-    as_int64: bool,
 }
 
 impl Policy {
-    pub fn to_onnx(&self, as_int64: bool) -> Result<Vec<u8>> {
+    pub fn to_onnx(&self) -> Result<Vec<u8>> {
         let network = &self.network;
         if let Some(name) = &network.settings.custom {
             refuse!(
@@ -32,7 +30,7 @@ impl Policy {
         let memory = Memory { first: Rows::listed().get(states), keep: 1.0.into() };
         let outputs = network.forward(network.add_parameters(&mut plan), &observations, Rows::listed(), memory);
 
-        let mut export = Export { policy: self, graph: Graph::default(), as_int64 };
+        let mut export = Export { policy: self, graph: Graph::default() };
         let mut columns = export.observations(&observations);
         if outputs.state.is_some() {
             columns.insert(states, export.graph.input("state_in", Dtype::Float32, &[states.width()]));
@@ -48,14 +46,14 @@ impl Policy {
         if let Some(state) = state {
             export.graph.output("state_out", &state, Dtype::Float32, &[states.width()]);
         }
-        Ok(export.graph.into_model())
+        Ok(export.graph.into_model(&[("wrappers", serde_json::to_string(&self.wrappers())?)]))
     }
 }
 
 impl Export<'_> {
     fn dtype(&self, leaf: &Leaf, root: &str) -> Dtype {
         let own = self.policy.origin.details.dtypes.get(&leaf.name(root));
-        own.filter(|_| !self.as_int64 && !leaf.choices().1.is_empty()).copied().unwrap_or(leaf.dtype)
+        own.filter(|_| !leaf.choices().1.is_empty()).copied().unwrap_or(leaf.dtype)
     }
 
     /// A leaf is named by its path, unless another input or an output has that name.
@@ -81,7 +79,12 @@ impl Export<'_> {
                 Encoding::Image(image) if image.pixels == Pixels::Bytes => byte_images.push(self.image(&raw, *image)),
                 Encoding::Image(image) => float_images.push(self.image(&raw, *image)),
                 Encoding::OneHot(_) => features.push(self.one_hot(&raw, leaf)),
-                Encoding::Numbers(_) | Encoding::Bits(_) => {
+                Encoding::Shifted(_, offsets) => {
+                    let numbers = self.graph.reshape(&raw, &[leaf.elements()]);
+                    let shifted = self.graph.subtract_exactly(&numbers, offsets);
+                    features.push(self.graph.cast(&shifted, Dtype::Float32));
+                }
+                Encoding::Numbers(_) | Encoding::Whole(_) | Encoding::Bits(_) => {
                     let numbers = self.graph.cast(&raw, Dtype::Float32);
                     features.push(self.graph.reshape(&numbers, &[leaf.elements()]));
                 }

@@ -52,6 +52,23 @@ impl Policy {
         acting.load(self.parameters.get()?, self.scaling()).map(|()| acting)
     }
 
+    /// The wrappers that it was trained under and does not hold, which change actions or the values of observations.
+    pub fn wrappers(&self) -> Vec<String> {
+        // Of a stored run only the names are known. Among the public wrappers, those that do so have these in theirs.
+        const CHANGING: [&str; 7] = ["Action", "Rescale", "TransformObs", "NormalizeObs", "Delay", "Skip", "Noise"];
+        let is_changing = |name: &&str| {
+            let is_public = name.rsplit_once(':').is_none_or(|(source, _)| {
+                ["gymnasium", "minigrid", "troupe"].contains(&source.split('.').next().unwrap_or(source))
+            });
+            !is_public || name.starts_with('<') || CHANGING.iter().any(|part| name.contains(part))
+        };
+        let by_name = || {
+            let wrappers = Config::from_toml(&self.config, "").map(|own| own.wrappers).unwrap_or_default();
+            wrappers.iter().filter_map(|own| own["name"].as_str()).filter(is_changing).map(String::from).collect()
+        };
+        self.origin.details.wrappers.clone().map_or_else(by_name, Vec::from_iter)
+    }
+
     pub fn weights_sum(&self) -> Result<String> {
         Ok(sha256(bytemuck::cast_slice(self.parameters.get()?)))
     }

@@ -31,6 +31,7 @@ const MODULES: &[(&str, &str)] = &modules![
     "atari",
     "channel",
     "demonstrations",
+    "draws",
     "encoder",
     "formulas",
     "host",
@@ -49,7 +50,10 @@ const MODULES: &[(&str, &str)] = &modules![
     "tensors",
     "trainer",
     "trust",
-    "vector"
+    "usage",
+    "vector",
+    "waivers",
+    "wrappers"
 ];
 const CURSOR_BYTES: usize = 32;
 const TICK: Duration = Duration::from_millis(100);
@@ -131,7 +135,8 @@ impl Worker {
         command.args(["-u", "-c", "import os; exec(os.environ.pop('TROUPE_BOOT'), {})"]);
         command.env("TROUPE_BOOT", include_str!("../../python/troupe/_host/boot.py"));
         command.stdin(Stdio::null()).stdout(printing.try_clone()?).stderr(printing);
-        for &(name, value) in defaults {
+        // The order of a set of strings must be the same in every process.
+        for &(name, value) in defaults.iter().chain(&[("PYTHONHASHSEED", "0")]) {
             command.env(name, std::env::var_os(name).unwrap_or(value.into()));
         }
         let handed = [asked.as_fd(), cursor.as_fd(), answered.as_fd()];

@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
+use crate::identity::{Identity, SERVER_NAME};
 use crate::v1::learner_client::LearnerClient;
 
 /// `HOST:PORT`, with an IPv6 host in brackets.
@@ -23,6 +24,16 @@ impl FromStr for Address {
         let is_valid =
             has_port && !text.contains(['/', '@']) && Endpoint::from_shared(format!("http://{text}")).is_ok();
         is_valid.then(|| Self(text.into())).ok_or("expected HOST:PORT, such as 127.0.0.1:50051")
+    }
+}
+
+impl Address {
+    fn host(&self) -> &str {
+        self.0.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']'])
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host() == "localhost" || self.host().parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
     }
 }
 
@@ -43,6 +54,29 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// For a learner whose certificate comes from the same token.
+    pub fn from_token(token: String) -> Result<Self> {
+        let authority = Some(Identity::authority_of(&token)?);
+        Ok(Self { token: Some(token), authority, server_name: Some(SERVER_NAME.into()) })
+    }
+
+    /// The cause and the fix, if the error is that TLS failed.
+    pub fn explain_tls(&self, error: &anyhow::Error) -> Option<String> {
+        let kind = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>())?.kind();
+        (kind == std::io::ErrorKind::InvalidData).then(|| match self.server_name {
+            Some(_) => format!(
+                "the token is wrong, or the learner has a certificate of its own ({})\n  \
+                 fix: give the learner's token with --token-file or TROUPE_TOKEN; if the learner has TLS by --tls-cert, add --tls-ca",
+                error.root_cause()
+            ),
+            None => format!(
+                "TLS failed: {}\n  fix: give --learner a name that the learner's certificate has, and --tls-ca its authority; \
+                 leave that out if the learner has no certificate",
+                error.root_cause()
+            ),
+        })
+    }
+
     pub fn request<T>(&self, message: T) -> Result<tonic::Request<T>> {
         let mut request = tonic::Request::new(message);
         if let Some(token) = &self.token {
@@ -61,8 +95,7 @@ pub async fn connect(address: &Address, credentials: &Credentials) -> Result<Lea
         .initial_stream_window_size(crate::WINDOW_BYTES)
         .initial_connection_window_size(crate::WINDOW_BYTES);
     if let Some(authority) = &credentials.authority {
-        let host = address.0.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
-        let name = credentials.server_name.as_deref().unwrap_or(host);
+        let name = credentials.server_name.as_deref().unwrap_or(address.host());
         endpoint = endpoint
             .tls_config(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)).domain_name(name))?;
     }

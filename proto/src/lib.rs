@@ -5,10 +5,12 @@
 mod chunks;
 mod client;
 mod convert;
+mod identity;
 
 pub use self::chunks::{Assembly, CHUNK_BYTES, chunks};
 pub use self::client::{Address, Credentials, connect};
 pub use self::convert::{PolicyWeights, Weights, decode_trajectory, encode_trajectory};
+pub use self::identity::Identity;
 
 pub mod v1 {
     tonic::include_proto!("troupe.v1");
@@ -16,29 +18,8 @@ pub mod v1 {
 
 /// Raised only for a change that an older peer would misread.
 pub const PROTOCOL: u32 = 1;
-/// The names in `Hello.abilities`.
-pub mod ability {
-    /// It reads the tables that stand for a tuple, `None` and the like in `env_args` and `wrappers`.
-    pub const PYTHON_VALUES: &str = "python-values";
-    /// It runs convolutions on images that are not `uint8`.
-    pub const ANY_IMAGES: &str = "any-images";
-    /// It makes environments from the pickles in `code.env`.
-    pub const SCRIPT_CODE: &str = "script-code";
-    /// It runs `network.encoder`.
-    pub const ENCODERS: &str = "encoders";
-    /// It takes `Call`.
-    pub const CALLS: &str = "calls";
-    /// It acts and explores as SAC, TD3 and DQN do.
-    pub const OFF_POLICY: &str = "off-policy";
-    /// It runs `network.layer_norm`.
-    pub const LAYER_NORM: &str = "layer-norm";
-    /// It steps vector and PettingZoo environments, with several policies and with opponents.
-    pub const SLOTS: &str = "slots";
-    /// It knows the keys for demonstrations, curricula, self-play, `log.sum` and evaluation's own environment.
-    pub const STUDIES: &str = "studies";
-    pub const ALL: &[&str] =
-        &[PYTHON_VALUES, ANY_IMAGES, SCRIPT_CODE, ENCODERS, CALLS, OFF_POLICY, LAYER_NORM, SLOTS, STUDIES];
-}
+/// In `Hello.version`. An actor of troupe's own must have its learner's.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// For the reflection service.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// HTTP/2's flow-control window. The default of 64 kB would idle a fast link between round trips.

@@ -7,12 +7,13 @@
 import importlib
 import sys
 
+from ._environment import make_env
 from ._errors import Failed, Refused
 from ._policy import Policy, load
 from ._run import Run
 from ._training import evaluate, train
 
-__all__ = ["Failed", "Policy", "Refused", "Run", "evaluate", "load", "train"]
+__all__ = ["Failed", "Policy", "Refused", "Run", "evaluate", "load", "make_env", "train"]
 
 
 def __getattr__(name: str) -> type:

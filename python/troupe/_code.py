@@ -3,81 +3,29 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 import json
 import marshal
 import os
+import random
 import re
 import sys
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, MethodType
 from typing import Any
 
 import numpy as np
 
+from . import _stored_fingerprint
 from ._errors import Refused
+from ._fingerprint import Fingerprint, secrets
 from ._host import scripts
 from ._host.sources import is_installed
+from ._registry import registered
 
 # It travels in one message with the rest of the config.
 MOST_BYTES = 1_000_000
-DEEPEST = 40
-
-
-def is_scripts(value: Any) -> bool:
-    """Whether a function or a class cannot be imported, so that its code has to travel."""
-    return value.__module__ == "__main__" or "<" in value.__qualname__
-
-
-def names_in(code: CodeType) -> list[str]:
-    inner = [name for own in code.co_consts if isinstance(own, CodeType) for name in names_in(own)]
-    return [*code.co_names, *inner]
-
-
-class Fingerprint:
-    """A hash that is the same each time that an unchanged script starts, which a pickle's is not."""
-
-    def __init__(self, value: Any) -> None:
-        self.hash = hashlib.sha256()
-        self.texts: set[str] = set()
-        self.has_code = False
-        self.seen: dict[int, Any] = {}
-        self.add(value, 0)
-
-    def add(self, value: Any, depth: int) -> None:
-        if value is None or isinstance(value, (str, bytes, int, float, np.generic)):
-            self.hash.update(repr(value).encode())
-            self.texts.update([value] if isinstance(value, str) else [])
-        elif id(value) not in self.seen and depth < DEEPEST:
-            self.seen[id(value)] = value
-            for part in [type(value).__name__, *self.parts(value)]:
-                self.add(part, depth + 1)
-
-    def parts(self, value: Any) -> list[Any]:
-        if isinstance(value, CodeType):
-            self.has_code = True
-            return [value.co_code, value.co_names, value.co_consts]
-        if isinstance(value, FunctionType) and is_scripts(value):
-            used = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}
-            cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
-        if isinstance(value, type) and is_scripts(value):
-            members = {name: own for name, own in vars(value).items() if callable(own) or not name.startswith("_")}
-            return [value.__name__, value.__bases__, members]
-        if isinstance(value, (FunctionType, type, ModuleType)):
-            return [value.__name__]
-        if isinstance(value, (partial, MethodType, staticmethod, classmethod, property)):
-            return [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]
-        if isinstance(value, dict):
-            return list(value.items())
-        if isinstance(value, (list, tuple, set, frozenset)):
-            return list(value) if isinstance(value, (list, tuple)) else sorted(value, key=repr)
-        if isinstance(value, np.ndarray):
-            return [value.tolist() if value.dtype == object else value.tobytes()]
-        public = {name: own for name, own in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-        return [type(value), public]
 
 
 def own_folders() -> list[str]:
@@ -85,57 +33,82 @@ def own_folders() -> list[str]:
     return [str(folder) for folder in folders if folder.is_dir() and not is_installed(folder.resolve())]
 
 
-def registered(texts: set[str]) -> list[Any]:
-    """The IDs that these texts may stand for, unless a worker finds them by itself."""
-    starts = tuple(text for text in texts if len(text) > 3)
-    specs = getattr(sys.modules.get("gymnasium"), "registry", {}).values()
-    return [spec for spec in specs if spec.id.startswith(starts) and not str(spec.entry_point).startswith("gymnasium.")]
+def by_reference(value: Any) -> Any:
+    """How to pickle what each process has its own of: its variables, and its global random generators."""
+    if value is os.environ or value is os.environb:
+        return getattr, (os, "environ" if value is os.environ else "environb")
+    if isinstance(value, (MethodType, BuiltinFunctionType)) or hasattr(type(value), "__self__"):
+        for module in (random, np.random):
+            if (name := getattr(value, "__name__", "")) and getattr(module, name, None) is value:
+                return getattr, (module, name)
+    return None
 
 
 class Code:
     """Objects, each under a name that stands for it in a config."""
 
-    def __init__(self, what: str) -> None:
-        self.what = what
+    def __init__(self, what: str, seed: int | None = None) -> None:
+        self.what, self.seed = what, seed
         self.objects: dict[str, Any] = {}
         # IDs and modules that the config names, and that only this process knows where to find.
         self.named: list[str] = []
+        # Put before each name, where these objects are to stand beside a stored run's.
+        self.mark = ""
+        # Of the environment's keyword arguments, which a config sorts.
+        self.order: list[str] = []
 
     def add(self, value: Any) -> str:
         """A callable is named as in `<Drone>`, and any other object as it prints, so that a change shows."""
         if callable(value):
             inner = value.func if isinstance(value, partial) else value
-            name = f"<{getattr(inner, '__name__', type(inner).__name__).strip('<>')}>"
+            stem, ending = f"<{self.mark}{getattr(inner, '__name__', type(inner).__name__).strip('<>')}", ">"
         else:
-            name = re.sub(r" at 0x[0-9a-f]+|(?<={)(?=index)", " ", repr(value))[:500]
+            shown = "os.environ" if value is os.environ else repr(value)
+            for secret, variable in secrets().items():
+                shown = shown.replace(secret, f"${variable}")
+            stem, ending = self.mark + re.sub(r" at 0x[0-9a-fA-F]+|(?<={)(?=(index|env:))", " ", shown)[:500], ""
+        name, count = stem + ending, 1
         while self.objects.setdefault(name, value) is not value:
-            name += "'"
+            count += 1
+            name = f"{stem} {count}{ending}"
         return name
 
     def pack(self) -> str:
+        """Its fingerprints, as `Code` in `common/src/config/mod.rs` reads them, and then its label as JSON."""
         if not self.objects and not self.named:
             return ""
-        fingerprint = Fingerprint([self.objects, self.named])
-        specs = registered(fingerprint.texts)
-        fingerprint.add([(spec.entry_point, spec.kwargs, spec.max_episode_steps) for spec in specs], 0)
+        exact, for_any_seed = Fingerprint(), Fingerprint(self.seed)
+        used: list[Any] = [list(self.objects.values()), self.named]
+        exact.of(used)
+        specs = registered(exact.texts)
+        # A new list, since a fingerprint remembers each object that it has met.
+        used = [*used, [vars(spec) for spec in specs]]
+        digests = [exact.of(used), for_any_seed.of(used), _stored_fingerprint.digest(self.objects, self.named)]
         label = {
-            "python": scripts.PYTHON if fingerprint.has_code else None,
+            "python": scripts.PYTHON if exact.has_code else None,
             "directory": os.getcwd(),
             "path": own_folders(),
+            "names": sorted(text for text in exact.texts if re.fullmatch(r"[A-Za-z_][\w.:]{,99}", text)),
+            "order": self.order,
             "pickle": base64.b64encode(self.pickled((self.objects, specs))).decode(),
         }
-        code = f"{fingerprint.hash.hexdigest()[:16]}:{json.dumps(label)}"
-        scripts.packed_here[code] = scripts.Contents(self.objects, specs)
-        return code
+        return f"{'/'.join(digests)}:{json.dumps(label)}"
 
     def pickled(self, contents: Any) -> bytes:
         import cloudpickle
 
+        variables = secrets()
+
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: Any) -> str | None:
+                """A secret is stored as the name of its variable."""
+                return variables.get(value) if type(value) is str else None
+
             def reducer_override(self, value: Any) -> Any:
                 """cloudpickle leaves out the file's name, which a traceback needs."""
-                is_code = isinstance(value, CodeType)
-                return (marshal.loads, (marshal.dumps(value),)) if is_code else super().reducer_override(value)
+                if isinstance(value, CodeType):
+                    return marshal.loads, (marshal.dumps(value),)
+                return by_reference(value) or super().reducer_override(value)
 
         pickle = io.BytesIO()
         fix = "fix: make or load it inside the function or class, so that each process has its own"

@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ._errors import Refused
+from ._host import scripts, sources
 from ._host.tensors import TorchFormulas, fill
 from ._player import Description, Player, nest, offsets
+
+if TYPE_CHECKING:
+    from ._host.encoder import Encoder
+
+
+def own_encoder(request: dict[str, Any]) -> Encoder:
+    """Made from its run's own code, whatever this process has imported or defined under the same names."""
+    from ._host.encoder import Encoder
+
+    directory = request["directory"] or os.getcwd()
+    file_folder = os.path.dirname(os.path.join(directory, request["name"].rpartition(":")[0]))
+    with sources.apart([directory, file_folder, *scripts.folders(request["code"])]) as modules:
+        encoder = Encoder(request, scripts.unpack(request["code"]), 0)
+    sources.refuse_changed(
+        request["sources"], encoder.checksums(sources.own_modules(modules, directory)), "the encoder's"
+    )
+    return encoder
 
 
 class TorchPolicy(torch.nn.Module):
@@ -20,9 +39,7 @@ class TorchPolicy(torch.nn.Module):
         self._players: dict[torch.device, Player] = {}
         tensors: dict[str, torch.Tensor] = {}
         if "encoder" in description:
-            from ._host.encoder import Encoder
-
-            self.encoder = Encoder(description["encoder"], 0)
+            self.encoder = own_encoder(description["encoder"])
             tensors = {f"encoder.{name}": tensor for name, tensor in self.encoder.tensors().items()}
         stored = [(name, shape) for name, shape in description["tensors"] if name.startswith("encoder.")]
         if stored != [(name, list(tensor.shape)) for name, tensor in tensors.items()]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -73,6 +73,9 @@ class Player:
 
     def encoder(self, leaf: Leaf, part: Description) -> Function:
         array, size = self.formulas.array, leaf.size
+        if "offsets" in part:
+            offsets = array(part["offsets"], "float64")
+            return lambda x: array(array(x, "float64").reshape(len(x), size) - offsets)
         if part["kind"] == "numbers":
             return lambda x: array(x).reshape(len(x), size)
         if part["kind"] == "image":
@@ -122,12 +125,21 @@ class Player:
         return self.spaces["masked"] and any(node["source"] == "masks" for node in self.program(output).given)
 
     def masks_in(self, arrays: list[Array]) -> Array:
-        """Those that the observation holds. Where it has none, this warns and gives None."""
-        for leaf, array in zip(self.leaves, arrays):
-            if leaf.name.endswith((".action_mask", ".action_masks")) and leaf.size == self.mask_width:
-                return array.reshape(len(array), leaf.size)
-        warnings.warn("this policy was trained with masks, and got no `action_masks`: all count as legal", stacklevel=5)
-        return None
+        """Those that the observation holds."""
+        place = self.description["masks"]
+        is_named = re.compile(r"(.*\.)?action_masks?(\..*)?").fullmatch
+        if place.removeprefix("not ").startswith("observation.") and ", " not in place:
+            is_named = re.compile(re.escape(place.removeprefix("not ")) + r"(\..*)?").fullmatch
+        parts = [
+            array.reshape(len(array), leaf.size) for leaf, array in zip(self.leaves, arrays) if is_named(leaf.name)
+        ]
+        if sum(part.shape[1] for part in parts) != self.mask_width:
+            raise ValueError(
+                f"this policy was trained with action masks{f' from {place}' if place else ''}, and got none\n"
+                "  fix: pass `action_masks`, with a true for each legal action"
+            )
+        masks = self.formulas.xp.concatenate([self.formulas.array(part) for part in parts], 1)
+        return 1 - masks if place.startswith("not ") else masks
 
     def run(
         self, output: str, arrays: list[Array], state: Array, masks: Array, noise: Array = None

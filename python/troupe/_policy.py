@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from ._host.channel import Unusable, install
 from ._host.formulas import Formulas
 from ._player import Description, Leaf, Player, nest, offsets
 from ._program import ask
-from ._training import flags, path_of
+from ._training import allow_flags, flags, path_of
 
 if TYPE_CHECKING:
     import gymnasium
@@ -24,18 +25,25 @@ if TYPE_CHECKING:
 
 
 def load(
-    path: str | os.PathLike[str], *, at: int | str | None = None, policy: str | None = None, trust: bool = False
+    path: str | os.PathLike[str],
+    *,
+    at: int | str | None = None,
+    policy: str | None = None,
+    wrapped: bool = False,
+    trust: bool = False,
+    allow: str | Sequence[str] = (),
 ) -> Policy:
-    """Opens a run's policy, a policy file or a checkpoint.
+    """Opens a run's policy, a policy file or a checkpoint. In a callback, the run's policy is this update's.
 
     Args:
         at: The step of a policy that `save.every` kept.
         policy: Which of a run's several policies, by its name or an agent's.
-        trust: Let a policy file from outside its run's folder run the encoder that it names.
+        wrapped: Says that you apply the run's wrappers yourself, as the environment from `make_env` does.
+        trust: Let a policy file or a folder from elsewhere run the encoder that it names.
+        allow: Refusals to waive, such as "changed-code".
     """
-    description, _, parameters = ask(
-        ["__describe", *flags(at=at, policy=policy, trust=trust), path_of(path)]
-    ).partition(b"\n")
+    options = [*flags(at=at, policy=policy, wrapped=wrapped, trust=trust), *allow_flags(allow)]
+    description, _, parameters = ask(["__describe", *options, path_of(path)]).partition(b"\n")
     return Policy(json.loads(description), np.frombuffer(parameters, np.float32))
 
 
@@ -93,6 +101,11 @@ class Policy:
         self._is_real = np.array(
             [n == 0 for own in description["components"] for n in [own.get("n", 0)] * own.get("n", 1)]
         )
+
+    @property
+    def wrappers(self) -> list[str]:
+        """Those that it was trained under and does not hold, which change actions or the values of observations."""
+        return list(self._description["wrappers"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy, (self._description, self._parameters)
@@ -167,12 +180,12 @@ class Policy:
             raise ValueError(f"`{name}` has shape {array.shape}, and the policy takes {(rows, width)}")
         return array.reshape(rows, width)
 
-    def _masks(self, given: Any, arrays: list[NDArray[Any]]) -> NDArray[Any] | None:
+    def _masks(self, given: Any, arrays: list[NDArray[Any]]) -> NDArray[Any]:
         player, rows = self._player, len(arrays[0])
         if not player.spaces["masked"]:
             raise ValueError("this policy was trained with no action masks, and cannot take `action_masks`")
-        if given is None and (given := player.masks_in(arrays)) is None:
-            return None
+        if given is None:
+            given = player.masks_in(arrays)
         if isinstance(given, (dict, tuple)):
             from ._host.masks import pieces
 

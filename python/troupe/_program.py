@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import select
 import selectors
 import signal
 import socket
@@ -41,7 +42,7 @@ def start(
     arguments: Sequence[str], greeting: Message, keep: Sequence[int], **streams: Any
 ) -> tuple[Any, socket.socket]:
     """The program inherits the descriptors in `keep`."""
-    if "_troupe_host" in sys.modules and arguments[0] != "__describe":
+    if "_troupe_host" in sys.modules and not arguments[0].startswith("__describe"):
         raise Refused(
             "a script that starts a run was imported by that run's own environment or encoder\n"
             '  fix: put the call under `if __name__ == "__main__":`, or pass the class itself'
@@ -94,11 +95,13 @@ class Ending:
 class Command:
     """One run of the program. While it lasts, the signals that would end the script go to the program instead."""
 
-    def __init__(self, answer: Callable[[Message], Message] | None = None) -> None:
+    def __init__(self, answer: Callable[[Message], object] | None = None) -> None:
         self.answer = answer
         self.ending = Ending()
         self.output = bytearray()
         self.is_answering = False
+        # Whether the run's folder has the policy of the update that is being answered.
+        self.is_policy_written = False
         self.unfinished = b""
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -172,6 +175,15 @@ class Command:
             text = text.replace(code, plain)
         print(text, end="", file=sys.stderr, flush=True)
 
+    def write_policy(self, question: int) -> None:
+        """While a callback runs: has the learner write its newest policy, and waits for that."""
+        send(self.link, [question, "policy"])
+        while not self.is_policy_written:
+            if self.process.poll() is not None:
+                raise Failed("the run ended before it had written this update's policy")
+            if select.select([self.link], [], [], 0.2)[0]:
+                self.hear(self.link.recv(1 << 20))
+
     def hear(self, chunk: bytes) -> None:
         *lines, self.unfinished = (self.unfinished + chunk).split(b"\n")
         for line in filter(None, lines):
@@ -179,8 +191,16 @@ class Command:
                 message = json.loads(line)
             except ValueError:
                 continue  # A learner died while it wrote this.
-            if "metrics" in message and self.answer:
+            if "metrics" in message and self.is_answering:
+                # The learner was restarted while the callback waited for its policy.
+                self.unfinished = line + b"\n" + self.unfinished
+                self.is_policy_written = True
+            elif "metrics" in message and self.answer:
+                self.is_policy_written = False
                 send(self.link, [message["id"], self.answer(message)])
+                self.hear(b"")
+            elif "policy" in message:
+                self.is_policy_written = True
             elif "folder" in message:
                 self.ending.folder = os.path.abspath(message["folder"])
             elif self.ending.error is None:

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ._code import MOST_BYTES, Code
 from ._errors import Refused
 from ._settings import argument
+
+# While a callback runs: its run's folder, and a function that has the learner write this update's policy there.
+in_callback: dict[str, Callable[[], None]] = {}
+
+
+def refresh_policy(path: str) -> None:
+    """Call it before a path is read as a policy."""
+    for folder, write_policy in list(in_callback.items()):
+        if os.path.realpath(path) in (folder, os.path.join(folder, "policy.safetensors")):
+            write_policy()
 
 
 class Run:
@@ -21,7 +33,7 @@ class Run:
     _is_python = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(path))
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
         if not (self.path / "summary.json").is_file():
             raise Refused(f"{self.path} holds no run: it has no summary.json\n  fix: name a run's folder")
 
@@ -54,7 +66,13 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`, as `pandas.DataFrame` takes them."""
         file = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        lines = []
+        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
+            try:
+                lines.append(json.loads(line))
+            except ValueError as error:
+                warnings.warn(f"line {number} of {file} is damaged, and is left out: {error}", stacklevel=2)
+        return lines
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> None:
         """In a callback: calls this method on every training environment, before it acts on the new weights.

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ._code import Code, own_folders, registered
+from ._code import Code, own_folders
 from ._errors import Refused
+from ._fingerprint import secrets
+from ._registry import is_script_file, registered, stock_specs
 
-# Their IDs are found by importing them.
-FAMILIES = ("ale_py", "minigrid")
 # Stable-Baselines3 takes a function or a class for these.
 NO_FUNCTION = {
     "train.lr": 'pass the first learning rate, and set `train.lr_schedule` to "linear" or "constant"',
@@ -29,6 +29,8 @@ NO_FUNCTION = {
 def argument(value: Any, code: Code) -> Any:
     """What an environment is to get, as `common/src/config/literal.rs` stores it."""
     kind = type(value)
+    if kind is str and (variable := secrets().get(value)):
+        return f"{{env:{variable}}}"
     if kind in (bool, float, str) or kind is int and abs(value) < 2**63:
         return value
     if value is None:
@@ -49,10 +51,12 @@ def setting(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return {str(key): setting(inner) for key, inner in value.items()}
-    if isinstance(value, (list, tuple, range)):
+    if isinstance(value, (list, tuple, range, set)):
         return [setting(item) for item in value]
     if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
+        return f"{round(value.total_seconds() * 1000)}ms"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, enum.Enum):
         return setting(value.value)
     is_plain = isinstance(value, float) or isinstance(value, int) and abs(value) < 2**63
@@ -87,10 +91,9 @@ def maker(given: Any, code: Code) -> str:
         return code.add(given)
     source, _, name = given.rpartition(":")
     main = sys.modules["__main__"]
-    script = os.path.realpath(getattr(main, "__file__", None) or "")
     found = importlib.machinery.PathFinder.find_spec(source.partition(".")[0], own_folders()) if source else None
-    file = source if source.endswith(".py") else found and found.origin
-    if source == "__main__" or file and os.path.realpath(file) == script:
+    file = source if source.endswith(".py") else found.origin if found else None
+    if source == "__main__" or is_script_file(file):
         if hasattr(main, name):
             return code.add(getattr(main, name))
         code.named.append(name)
@@ -98,10 +101,18 @@ def maker(given: Any, code: Code) -> str:
     is_elsewhere = (
         found and not source.endswith(".py") and not importlib.machinery.PathFinder.find_spec(found.name, [os.getcwd()])
     )
-    is_registered_here = any(not str(spec.entry_point).startswith(FAMILIES) for spec in registered({name}))
-    if is_elsewhere or is_registered_here and not source:
+    is_registered_here = source in ("", "gymnasium") and bool(registered([name], exactly=True))
+    if is_elsewhere or is_registered_here:
         code.named.append(given)
-    return given
+    # The program's built-in environments have some of Gymnasium's IDs.
+    return f"gymnasium:{name}" if is_registered_here and name in stock_specs("gymnasium") else given
+
+
+def has_own_id(env: Any) -> bool:
+    """Whether it is an ID that the script made up, which may look like one that has a preset."""
+    specs = registered([env], exactly=True) if isinstance(env, str) else []
+    packages = {str(spec.entry_point).partition(".")[0] for spec in specs}
+    return bool(specs) and not packages & {"gymnasium", "minigrid", "ale_py", "minatar"}
 
 
 def wrapper(given: Any, code: Code) -> dict[str, Any]:
@@ -128,9 +139,11 @@ def levels(given: Any) -> Any:
     return found
 
 
-def config_text(keywords: dict[str, Any]) -> str:
+def config_text(keywords: dict[str, Any], is_for_stored_run: bool = False) -> str:
     """A keyword that is None is left to its default. In a table, None turns a setting off."""
-    env, encoder = Code("the environment"), Code("the encoder")
+    seed = keywords.get("seed")
+    seed = int(seed) if isinstance(seed, (int, np.integer)) else 0
+    env, encoder = Code("the environment", seed), Code("the encoder", seed)
     dotted: dict[str, Any] = {}
     for key, value in keywords.items():
         if isinstance(value, Mapping) and key not in ("env_args", "wrappers") and "." not in key:
@@ -139,7 +152,9 @@ def config_text(keywords: dict[str, Any]) -> str:
             dotted[key] = value
     lines: dict[str, Any] = {}
     for key, value in dotted.items():
+        env.mark = "new " if is_for_stored_run else ""
         if key == "env" or key == "network.encoder" and value is not None:
+            env.mark = ""
             lines[key] = maker(value, env if key == "env" else encoder)
         elif key in ("env_args", "network.encoder_args") or key == "eval.env_args" and value is not None:
             lines[key] = arguments(value, key, encoder if key == "network.encoder_args" else env)
@@ -151,5 +166,8 @@ def config_text(keywords: dict[str, Any]) -> str:
             raise Refused(f"`{key}` cannot be a function or a class\n  fix: {NO_FUNCTION[key]}")
         else:
             lines[key] = setting(value)
+    env.order = list(lines.get("env_args", ()))
+    if "preset" not in lines and not is_for_stored_run and has_own_id(dotted.get("env")):
+        lines["preset"] = "none"
     lines |= {key: text for key, code in [("code.env", env), ("code.encoder", encoder)] if (text := code.pack())}
     return "".join(f"{toml(key)} = {toml(value)}\n" for key, value in lines.items())

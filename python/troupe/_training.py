@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 import json
 import os
+import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ._errors import Refused
 from ._program import Command, Message, ask
 from ._ranks import ranks
-from ._run import Run
+from ._run import Run, in_callback, refresh_policy
 from ._settings import config_text
 
 Path = str | os.PathLike[str]
@@ -32,7 +34,8 @@ def path_of(given: Path) -> str:
     """No path may be taken for a flag."""
     if not isinstance(given, (str, os.PathLike)):
         raise Refused(f"{given!r:.100} is no path\n  fix: pass a Run, or the path of its folder or of a file")
-    path = os.fspath(given)
+    path = os.path.expanduser(given)
+    refresh_policy(path)
     return f"./{path}" if path.startswith("-") else path
 
 
@@ -44,7 +47,25 @@ def check_keywords(function: Callable[..., Any], settings: dict[str, Any]) -> No
             raise Refused(f"there is no setting `{key}`\n  fix: did you mean `{close}`?")
 
 
+def allow_flags(allow: str | Sequence[str]) -> list[str]:
+    return [f"--allow={word}" for word in ([allow] if isinstance(allow, str) else allow)]
+
+
+def wait_for(result: Awaitable[object]) -> None:
+    """On a thread of its own, since a notebook's thread already has an event loop."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    async def wait() -> None:
+        await result
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, wait()).result()
+
+
 def check_callback(callback: Callback) -> None:
+    if inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback):
+        raise Refused("`callback` has a `yield`, so calling it would run none of it\n  fix: use `return`")
     try:
         inspect.signature(callback).bind("run", "metrics")
     except TypeError as error:
@@ -62,23 +83,29 @@ class Training(Command):
         self.raised: BaseException | None = None
         self.view: Run | None = None
 
-    def call_back(self, message: Message) -> Message:
-        """A callback that raises stops the run, which is saved before the exception goes on."""
+    def call_back(self, message: Message) -> object:
+        """One that raises stops the run, which is saved before the exception goes on. A resume calls it again."""
         assert self.callback and self.ending.folder
         run = self.view = self.view or Run(self.ending.folder)
-        decisions = run._decisions = {"calls": [], "stops": self.raised is not None}
+        run.path = pathlib.Path(self.ending.folder)
+        decisions = run._decisions = {"calls": [], "stops": False}
         run._is_python = message["is_python"]
+        folder = os.path.realpath(run.path)
+        in_callback[folder] = functools.partial(self.write_policy, message["id"])
         try:
             self.is_answering = True
-            if self.raised is None:
-                self.callback(run, message["metrics"])
-            return decisions
+            if self.raised is not None:
+                return "interrupted"
+            if inspect.isawaitable(result := self.callback(run, message["metrics"])):
+                wait_for(result)
+            return {"decided": decisions}
         except BaseException as error:
             self.raised = error
-            return {"calls": [], "stops": True}
+            return "interrupted"
         finally:
             self.is_answering = False
             run._decisions = None
+            del in_callback[folder]
 
 
 def train(
@@ -117,6 +144,8 @@ def train(
         check_keywords(train, settings)
         if callback is not None:
             check_callback(callback)
+        if isinstance(source := settings.get("init_from"), (str, os.PathLike)):
+            refresh_policy(os.path.expanduser(source))
         relay = [world.link.fileno()] if world.size > 1 else []
         greeting = {
             "settings": config_text({"env": env, **settings}) if world.rank == 0 else "",
@@ -127,7 +156,7 @@ def train(
             actors=actors,
             at=at,
             listen=listen,
-            token_file=token_file,
+            token_file=token_file and path_of(token_file),
             metrics_listen=metrics_listen,
         )
         training.run(["train", *options, *([path_of(config)] if config else [])], greeting, relay)
@@ -168,11 +197,12 @@ def evaluate(
         seed: By default, one that gives other episodes than the run's evaluations did.
         sample: Sample actions as in training, instead of taking the most likely one.
         video: A .gif or .mp4 file for the first episode.
-        trust: Let a policy file from outside its run's folder run whatever code it names.
-        **settings: Such as `env_args` and `wrappers`.
+        trust: Let a policy file or a folder from elsewhere run whatever code it names.
+        **settings: Such as `env_args`, which are added to the run's, `wrappers` and `allow`.
     """
     check_keywords(evaluate, settings)
-    options = flags(json=True, python=sys.executable, episodes=episodes, seed=seed, sample=sample, video=video)
-    options += flags(at=at, opponent=opponent and path_of(opponent), trust=trust)
-    result: dict[str, Any] = json.loads(ask(["eval", *options, path_of(path)], config_text({"env": env, **settings})))
+    options = flags(json=True, python=sys.executable, episodes=episodes, seed=seed, sample=sample)
+    options += flags(video=video and path_of(video), at=at, opponent=opponent and path_of(opponent), trust=trust)
+    text = config_text({"env": env, **settings}, is_for_stored_run=True)
+    result: dict[str, Any] = json.loads(ask(["eval", *options, path_of(path)], text))
     return result

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fs;
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -166,7 +167,8 @@ impl Checkpoint {
         let updates = self.progress.updates;
         let pieces: Vec<&[u8]> = [line.as_bytes()].into_iter().chain(body.iter().map(Bytes::as_ref)).collect();
         let file = directory.join(name(updates));
-        blocks::write(folder, &file, &self.parts)?;
+        blocks::write(folder, &self.parts)?;
+        folder.seal_checkpoint(self)?;
         replace(&file, &pieces, true)?;
         replace(&folder.file(POLICY), &[&policy], true)?;
         let old = files(folder, "").into_iter().filter(|(number, _)| *number <= updates).skip(keep);
@@ -199,6 +201,15 @@ impl Checkpoint {
         Ok((None, damaged))
     }
 
+    /// What the algorithms kept beside this policy, if the file is a checkpoint or is in a run's folder with one of its update.
+    pub fn parts_beside(file: &Path, policies: &Policies, blueprints: &[Blueprint]) -> Option<Parts> {
+        let folder = Folder(file.parent()?.into());
+        let candidates = [file.to_owned()].into_iter().chain(files(&folder, "").into_iter().map(|(_, own)| own));
+        let mut checkpoints = candidates.filter_map(|own| Self::decode(fs::read(own).ok()?.into(), blueprints).ok());
+        let sum = policies.weights_sum().ok();
+        checkpoints.find(|own| own.policies.weights_sum().ok() == sum).map(|own| own.parts)
+    }
+
     /// The newest that is whole. Damaged ones are renamed, or rotation would keep them in place of good ones.
     pub fn resume(folder: &Folder, blueprints: &[Blueprint], wants_replay: bool) -> Result<Option<Self>> {
         let (mut checkpoint, damaged) = Self::newest(folder, blueprints)?;
@@ -214,6 +225,19 @@ impl Checkpoint {
         }
         Ok(checkpoint)
     }
+}
+
+/// One part of a checkpoint's file, if it has that, with no more of the file read than it takes.
+pub(crate) fn read_part(file: &Path, name: &str) -> Result<Option<Vec<u8>>> {
+    let (mut reader, mut length) = (BufReader::new(fs::File::open(file)?), [0; 8]);
+    reader.skip_until(b'\n')?;
+    reader.read_exact(&mut length)?;
+    let header: Metadata = serde_json::from_reader(reader.by_ref().take(u64::from_le_bytes(length)))?;
+    let Some(&TensorInfo { data_offsets: (start, end), .. }) = header.info(name) else { return Ok(None) };
+    let mut part = Vec::new();
+    reader.seek_relative(start as i64)?;
+    reader.take((end - start) as u64).read_to_end(&mut part)?;
+    Ok(Some(part))
 }
 
 fn name(updates: u64) -> String {

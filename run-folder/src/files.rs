@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -37,9 +38,20 @@ fn sync_folder(folder: &Path) -> std::io::Result<()> {
 
 /// With `sync`, the new file also outlives a power cut.
 pub fn replace(path: &Path, parts: &[&[u8]], sync: bool) -> Result<()> {
+    replace_with_mode(path, parts, sync, 0o666)
+}
+
+/// Only its owner can read it.
+pub(crate) fn replace_privately(path: &Path, parts: &[&[u8]], sync: bool) -> Result<()> {
+    // One that a crash has left would keep its mode.
+    let _ = fs::remove_file(path.with_added_extension("partial"));
+    replace_with_mode(path, parts, sync, 0o600)
+}
+
+fn replace_with_mode(path: &Path, parts: &[&[u8]], sync: bool, mode: u32) -> Result<()> {
     let partial = path.with_added_extension("partial");
     let write = || {
-        let mut file = File::create(&partial)?;
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&partial)?;
         parts.iter().try_for_each(|part| file.write_all(part))?;
         if sync {
             file.sync_all()?;

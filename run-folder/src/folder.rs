@@ -1,14 +1,19 @@
 //! The names in a run's folder, and its small files.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use troupe_common::config::Config;
 use troupe_common::error::Refusal;
+use troupe_common::origin::Origin;
+use troupe_policy::Policies;
 
-use crate::files::{read_json, replace, write_json};
+use crate::files::{read_json, replace, replace_privately, write_json};
 use crate::{Placement, Summary};
 
 pub(crate) const CONFIG: &str = "config.toml";
@@ -22,15 +27,19 @@ pub(crate) const SAVED: &str = "saved";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// In the checkpoints' folder.
 pub(crate) const REPLAY: &str = "replay";
+pub(crate) const SEAL: &str = "seal";
 /// It also marks the folder as a run's.
 pub(crate) const LOCK: &str = "troupe.lock";
+
+/// The path of the run that this process writes, and the lock file that it holds there.
+static FOLLOWED: OnceLock<(PathBuf, File)> = OnceLock::new();
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Folder(pub PathBuf);
 
 impl std::fmt::Display for Folder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.display().fmt(f)
+        self.path().display().fmt(f)
     }
 }
 
@@ -41,8 +50,27 @@ impl Folder {
         Some(Self(parent.into())).filter(|folder| file.ends_with(CONFIG) && folder.is_a_runs())
     }
 
+    /// From now on this process finds the folder by its open lock file, so a run goes on whole when its folder is renamed.
+    pub fn follow(&self, lock: File) {
+        FOLLOWED.get_or_init(|| (self.0.clone(), lock));
+    }
+
+    /// Where it is now.
+    pub fn path(&self) -> PathBuf {
+        let moved = || {
+            let (_, lock) = FOLLOWED.get().filter(|(path, _)| *path == self.0)?;
+            let held = lock.metadata().ok()?;
+            let is_there =
+                |file: &Path| file.metadata().is_ok_and(|own| (own.dev(), own.ino()) == (held.dev(), held.ino()));
+            let now = (!is_there(&self.0.join(LOCK)))
+                .then(|| fs::read_link(format!("/proc/self/fd/{}", lock.as_raw_fd())))?;
+            Some(now.ok().filter(|file| is_there(file))?.parent()?.to_owned())
+        };
+        moved().unwrap_or_else(|| self.0.clone())
+    }
+
     pub(crate) fn file(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.path().join(name)
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -70,7 +98,22 @@ impl Folder {
     }
 
     pub fn write_config(&self, config: &Config) -> Result<()> {
-        replace(&self.file(CONFIG), &[config.to_toml().as_bytes()], true)
+        let text = config.to_toml();
+        // As it will be read back.
+        self.seal_config(&Config::from_toml(&text, CONFIG)?)?;
+        let write = if config.has_secrets() { replace_privately } else { replace };
+        write(&self.file(CONFIG), &[text.as_bytes()], true)
+    }
+
+    /// What its newest policy says of the run's code and history or, where only the small files were copied, its summary.
+    pub fn origin(&self) -> Origin {
+        let of_summary = || {
+            let Summary { code, changes, waived, .. } = self.summary().unwrap_or_default();
+            let mut origin = Origin { changes, waived, ..Origin::default() };
+            origin.details.sources = code;
+            origin
+        };
+        File::open(self.file(POLICY)).ok().and_then(|file| Policies::read_origin(file).ok()).unwrap_or_else(of_summary)
     }
 
     pub fn summary(&self) -> Result<Summary> {
@@ -85,6 +128,11 @@ impl Folder {
     pub fn write_last_summary(&self, summary: &Summary) -> Result<()> {
         self.write_summary(summary)
             .or_else(|error| fs::write(self.file(SUMMARY), serde_json::to_vec(summary)?).map_err(|_| error))
+    }
+
+    /// For an actor that is not troupe's own to trust.
+    pub fn write_authority(&self, pem: &str) -> Result<()> {
+        replace(&self.file("authority.pem"), &[pem.as_bytes()], false)
     }
 
     pub fn placement(&self) -> Result<Placement> {
@@ -121,6 +169,10 @@ impl Undo {
             // Or the next command would start from these settings.
             fs::remove_file(self.folder.file(CONFIG))?;
         }
-        self.before.iter().try_for_each(|(path, bytes)| replace(path, &[bytes], true))
+        self.before.iter().try_for_each(|(path, bytes)| {
+            let is_private = path.metadata().is_ok_and(|own| own.mode() & 0o077 == 0);
+            let write = if is_private { replace_privately } else { replace };
+            write(path, &[bytes], true)
+        })
     }
 }

@@ -10,13 +10,15 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use troupe_common::error::Refusal;
-use troupe_common::say;
+use troupe_common::{private, say};
 
 use crate::folder::{LOCK, SUMMARY};
 use crate::{Folder, Outcome, Placement};
 
 /// A live learner touches its summary many times in this.
 const STALE: Duration = Duration::from_secs(30);
+/// Two runs that start within this both sign before either looks.
+const SIGNING: Duration = Duration::from_secs(1);
 
 fn whole_file(kind: libc::c_int) -> libc::flock {
     libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 }
@@ -30,7 +32,7 @@ fn lock_range(file: &File, kind: libc::c_int) -> Result<(), TryLockError> {
     }
 }
 
-/// Takes the range lock, which reaches further, and the `flock`, which is all that the first release looks at.
+/// Takes the range lock, which reaches further, and the `flock`, which some file systems have alone.
 fn try_both(file: &File) -> Result<(), TryLockError> {
     match (lock_range(file, libc::F_WRLCK), file.try_lock()) {
         (Err(TryLockError::WouldBlock), Ok(())) => {
@@ -52,27 +54,40 @@ pub(crate) fn take(folder: &Folder) -> Result<File, Refusal> {
         let fix = "stop that run, or name another folder with --out";
         Refusal(format!("another run is using {}: {sign}\n  fix: {fix}", folder))
     };
-    loop {
+    let is_locked = loop {
         match try_both(&file) {
-            Ok(()) => break,
+            Ok(()) => break true,
             // A run that was just killed takes a moment to go.
             Err(TryLockError::WouldBlock) if began.elapsed() < Duration::from_secs(3) => {
                 std::thread::sleep(Duration::from_millis(20))
             }
             Err(TryLockError::WouldBlock) => return Err(in_use("it holds the folder's lock")),
             Err(TryLockError::Error(error)) => {
-                say::warning(format_args!(
-                    "{} cannot be locked ({error}), so nothing keeps a second run on this host out of it",
-                    folder
-                ));
-                break;
+                say::note(format_args!("{folder} cannot be locked ({error}), so its files show whether it is in use"));
+                break false;
             }
         }
+    };
+    if let Some(host) = live_host(folder, is_locked) {
+        return Err(in_use(&format!("its learner on {host} keeps updating summary.json")));
     }
-    match live_host(folder) {
-        Some(host) => Err(in_use(&format!("its learner on {host} keeps updating summary.json"))),
-        None => Ok(file),
+    if !is_locked && !is_last_to_sign(folder).map_err(|error| folder.unwritable(error))? {
+        return Err(in_use("it has just started there too"));
     }
+    Ok(file)
+}
+
+/// Of runs that start at once in a folder with no locks, this holds for one.
+fn is_last_to_sign(folder: &Folder) -> std::io::Result<bool> {
+    let (file, signature) = (folder.file(LOCK), private::random_hex(16));
+    let age = file.metadata()?.modified()?.elapsed().unwrap_or_default();
+    // A run that signed a moment ago has no summary yet.
+    if file.metadata()?.len() > 0 && age < SIGNING * 3 && folder.summary().is_err() {
+        return Ok(false);
+    }
+    std::fs::write(&file, &signature)?;
+    std::thread::sleep(SIGNING);
+    Ok(std::fs::read(&file)? == signature.as_bytes())
 }
 
 /// Opening a file makes a network file system ask its server.
@@ -96,10 +111,11 @@ fn other_host(placement: &Placement) -> Option<String> {
     (nix::unistd::gethostname().ok()? != **host).then(|| host.clone())
 }
 
-/// The other host on which a learner shows life, if one does. Finding out can take a while.
-fn live_host(folder: &Folder) -> Option<String> {
+/// The host on which a learner shows life that the lock does not rule out, if one does. Finding out can take a while.
+fn live_host(folder: &Folder, is_locked: bool) -> Option<String> {
     let summary = folder.summary().ok()?;
-    let host = other_host(&folder.placement().ok()?)?;
+    let other = folder.placement().ok().and_then(|placement| other_host(&placement));
+    let host = other.or((!is_locked).then(|| "this host".into()))?;
     if summary.status != Outcome::Running || is_stale(folder) {
         return None;
     }

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use troupe_common::config::Config;
 use troupe_common::error::Refusal;
+use troupe_common::experiment::Change;
 use troupe_common::{refuse, say};
-use troupe_policy::{Blueprint, Policies};
+use troupe_policy::{Blueprint, Policies, Policy};
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::files::{replace, retry};
@@ -51,7 +52,7 @@ pub fn run_folder_of(file: &Path, trained: &Config) -> Option<Folder> {
     let is_code = |key: &str| {
         matches!(key.split('.').next(), Some("env" | "env_args" | "wrappers")) || key.starts_with("network.encoder")
     };
-    own.differences(trained).iter().all(|(key, _)| !is_code(key)).then_some(folder)
+    own.differences(trained).iter().all(|difference| !is_code(&difference.key)).then_some(folder)
 }
 
 impl Folder {
@@ -63,12 +64,13 @@ impl Folder {
         retry(|| self.write_policy(BEST, policy))
     }
 
-    /// Keeps it for good.
-    pub fn write_saved(&self, step: u64, policy: &Policies) -> Result<()> {
+    /// Keeps it for good, and gives its name in the folder.
+    pub fn write_saved(&self, step: u64, policy: &Policies) -> Result<String> {
+        let name = format!("{SAVED}/step-{step:012}.safetensors");
         retry(|| {
             fs::create_dir_all(self.file(SAVED))
                 .with_context(|| format!("cannot make {}", self.file(SAVED).display()))?;
-            self.write_policy(&format!("{SAVED}/step-{step:012}.safetensors"), policy)
+            self.write_policy(&name, policy).map(|()| name.clone())
         })
     }
 
@@ -95,9 +97,18 @@ impl Folder {
         }
     }
 
-    /// The best policy's, which may be newer than the checkpoint.
-    pub fn best_score(&self, blueprints: &[Blueprint]) -> Option<f64> {
-        open_policy(&self.file(BEST), blueprints).ok()?.0.first().score
+    /// The best policy's, which may be newer than the checkpoint. One from before a change of the task is set aside.
+    pub fn best_score(&self, changes: &[Change], blueprints: &[Blueprint]) -> Result<Option<f64>> {
+        let Ok((best, file)) = open_policy(&self.file(BEST), blueprints) else { return Ok(None) };
+        let Policy { origin, score, step, .. } = best.first();
+        let of_the_task = |all: &[Change]| all.iter().filter(|own| own.is_of_the_task()).cloned().collect::<Vec<_>>();
+        if of_the_task(&origin.changes) == of_the_task(changes) {
+            return Ok(*score);
+        }
+        let aside = self.file(&format!("best-at-step-{}.safetensors", step.unwrap_or(0)));
+        fs::rename(&file, &aside).with_context(|| format!("cannot rename {}", file.display()))?;
+        say::note(format_args!("  evaluation's task has changed, so the best policy until now is {}", aside.display()));
+        Ok(None)
     }
 
     /// For a run that starts again from nothing.

@@ -1,7 +1,8 @@
 //! Checkpoints on a timer, written while the next update runs.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use troupe_common::config;
@@ -60,7 +61,33 @@ impl<'a> Saver<'a> {
         self.writing.take().map(JoinHandle::join);
     }
 
-    /// For a run that has a whole policy, and no state to resume from.
+    /// Does `work`. If `is_urgent` comes to hold meanwhile, `whole` is saved at once on another thread, and `saved` is called.
+    pub fn guarding<T>(
+        &mut self,
+        whole: &Checkpoint,
+        is_urgent: impl Fn() -> bool + Sync,
+        saved: impl FnOnce() + Send,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let (working, done) = mpsc::channel::<()>();
+        let (folder, keep, writing, is_urgent) = (&self.folder, self.settings.keep, &mut self.writing, &is_urgent);
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                while done.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
+                    if is_urgent() {
+                        writing.take().map(JoinHandle::join);
+                        // If this fails, the checkpoint that follows the work says why.
+                        return whole.save(folder, keep).map_or((), |()| saved());
+                    }
+                }
+            });
+            let result = work();
+            drop(working);
+            result
+        })
+    }
+
+    /// With no checkpoint: for a callback that reads it, or for a run that has no state to resume from.
     pub fn save_policy_alone(&mut self, policy: &Policies) -> Result<()> {
         self.settle();
         retry(|| self.folder.write_policy(POLICY, policy))

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use serde_json::Value;
+use troupe_common::say;
 
 use crate::{Folder, Progress, events};
 
@@ -61,8 +62,11 @@ fn cut_events(folder: &Path, step: u64) -> io::Result<(u64, u64)> {
 
 impl Series {
     /// Cuts the series back to `progress`, and starts an event file, with any lines that the earlier ones lack.
+    ///
+    /// The line of an update that is still owed something is cut too, and is written again once it is whole.
     pub fn open(folder: &Folder, progress: &Progress, seconds: f64) -> io::Result<Self> {
-        let (last_step, newest) = cut_events(&folder.0, progress.steps)?;
+        let is_owed = u64::from(progress.owed.is_some());
+        let (last_step, newest) = cut_events(&folder.path(), progress.steps.saturating_sub(is_owed))?;
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         // TensorBoard reads the files in the order of their names.
         let name = format!("{}{}{}", events::PREFIX, now.as_secs().max(newest + 1), events::SUFFIX);
@@ -72,18 +76,25 @@ impl Series {
             origin: now.as_secs_f64() - seconds,
         };
         let (mut reader, mut writer) = (BufReader::new(&series.metrics.file), BufWriter::new(&series.events.file));
-        let (mut text, mut kept) = (Vec::new(), 0);
+        let (mut text, mut read, mut kept) = (Vec::new(), 0, 0);
         writer.write_all(&events::header(series.origin, last_step + 1))?;
-        while reader.read_until(b'\n', &mut text)? > 0 && text.ends_with(b"\n") {
-            // A line that someone has spoilt is no reason to lose those after it.
-            let line: Value = serde_json::from_slice(&text).unwrap_or_default();
-            if line["update"].as_u64() > Some(progress.updates) {
+        for number in 1.. {
+            if reader.read_until(b'\n', &mut text)? == 0 || !text.ends_with(b"\n") {
                 break;
             }
-            if line["step"].as_u64() > Some(last_step) {
-                writer.write_all(&events::from_line(&line, series.origin))?;
+            // A line that is spoilt, even into a later update's, is no reason to lose those after it.
+            let line: Value = serde_json::from_slice(&text).unwrap_or_default();
+            if line.is_null() && !text.trim_ascii().is_empty() {
+                let file = folder.metrics_file();
+                say::warning(format_args!("line {number} of {} is damaged, and is left as it is", file.display()));
             }
-            kept += std::mem::take(&mut text).len() as u64;
+            read += std::mem::take(&mut text).len() as u64;
+            if line["update"].as_u64().is_some_and(|update| update + is_owed <= progress.updates) {
+                kept = read;
+                if line["step"].as_u64() > Some(last_step) {
+                    writer.write_all(&events::from_line(&line, series.origin))?;
+                }
+            }
         }
         writer.into_inner()?;
         series.metrics.file.set_len(kept).map(|()| series)

@@ -1,13 +1,17 @@
 //! What others read of a run: `summary.json`, `placement.json` and `troupe status`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use troupe_common::config::{Config, Precision};
+use troupe_common::config::{Config, Precision, Waiver};
+use troupe_common::experiment::Change;
+use troupe_common::origin::{Origin, Sources};
 use troupe_common::roles::{Member, Role};
 use troupe_common::say;
 
-use crate::Folder;
 use crate::lock::was_killed;
+use crate::{Ending, Folder};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,6 +52,8 @@ pub struct Summary {
     pub seconds: f64,
     pub steps_per_s: f64,
     pub restarts: u64,
+    /// Episodes that a fault of their environment has ended.
+    pub crashes: u64,
     /// Trajectories older than `max_lag`.
     pub dropped: u64,
     /// Chunks for a lease that their sender did not hold.
@@ -65,6 +71,12 @@ pub struct Summary {
     pub bottleneck: Option<String>,
     /// Set while nothing advances.
     pub waiting_for: Option<String>,
+    /// These three are as in its policies' origin.
+    pub waived: BTreeSet<Waiver>,
+    pub changes: Vec<Change>,
+    pub code: Sources,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub extended_from: Vec<Ending>,
 }
 
 /// The latest of the figures that only some runs have.
@@ -127,6 +139,12 @@ impl Summary {
             Outcome::Solved => config.stop_at_return.is_some_and(|target| self.return_mean >= Some(target)),
             _ => false,
         }
+    }
+
+    pub fn set_origin(&mut self, origin: &Origin) {
+        self.waived.clone_from(&origin.waived);
+        self.changes.clone_from(&origin.changes);
+        self.code.clone_from(&origin.details.sources);
     }
 
     /// For a run whose learner did not live to say so itself.

@@ -1,20 +1,20 @@
-//! Taking together the runs that differ only in seed, and naming each group by what sets it apart.
+//! Taking together the runs that repeat one experiment, and naming each group by what sets it apart.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use troupe_common::config::Config;
-use troupe_common::say;
+use serde::Serialize;
+use troupe_common::config::{Config, Waiver};
+use troupe_common::experiment::Experiment;
 use troupe_runs::Folder;
 
 use super::runs::Run;
 use super::statistics::Estimate;
 
-/// Settings that do not set a run apart.
-const INCIDENTAL: [&str; 5] = ["seed", "out", "device", "place", "stop_after"];
-/// Settings that each seed of a group may have its own file for.
-const SOURCES: [&str; 2] = ["init_from", "data"];
+/// Stand among a group's settings for its code, and for what its resumes changed.
+const CODE: &str = "code";
+const RESUMED: &str = "resumed";
 /// Those that other defaults follow from, beside the environment and the algorithm.
 const SIZES: [&str; 4] = ["steps", "envs", "rollout.length", "self_play.pool"];
 /// Of more keys than this, a name has only those that it takes to tell the groups apart.
@@ -32,10 +32,17 @@ pub struct Group {
     pub runs: Vec<Run>,
 }
 
+/// A run that is in no group.
+#[derive(Serialize)]
+pub struct LeftOut {
+    pub run: String,
+    pub why: String,
+}
+
 impl Group {
     pub fn env(&self) -> &str {
         let config = &self.runs[0].config;
-        if config.has_env() { &config.env } else { "demonstrations" }
+        if config.has_env() { config.env.trim_start_matches("./") } else { "demonstrations" }
     }
 
     /// Each run's last value, where it has one.
@@ -51,73 +58,90 @@ impl Group {
         self.runs.iter().filter(|run| run.is_unfinished()).count()
     }
 
+    pub fn waived(&self) -> BTreeSet<Waiver> {
+        self.runs.iter().flat_map(|run| run.waived.iter().copied()).collect()
+    }
+
+    /// The one with the highest value or, of a loss, the lowest.
     pub fn best(&self, metric: &str) -> Option<&Run> {
-        let scored = self.runs.iter().filter_map(|run| Some((run.last(metric)?, run)));
+        let scored = self.runs.iter().filter_map(|run| Some((sign(metric) * run.last(metric)?, run)));
         scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|(_, run)| run)
+    }
+
+    fn experiment(&self) -> &Experiment {
+        &self.runs[0].experiment
     }
 }
 
-/// The settings that set a run apart, as text.
-fn telling(config: &Config) -> Texts {
-    let all = config.settings();
-    // A script's code is told by the fingerprint that it starts with.
-    let fingerprint =
-        |key: &str| all.text(key).filter(|_| key.starts_with("code."))?.split(':').next().map(String::from);
-    let shown = |key: &str| fingerprint(key).unwrap_or_else(|| all.show(key));
-    all.keys().filter(|key| !INCIDENTAL.contains(key)).map(|key| (key.into(), shown(key))).collect()
+fn sign(metric: &str) -> f64 {
+    if metric.ends_with("loss") { -1.0 } else { 1.0 }
 }
 
-/// With `{seed}` in place of the last number that is the seed.
-fn with_any_seed(text: &str, seed: u64) -> String {
-    let seed = seed.to_string();
-    let is_digit = |c: char| c.is_ascii_digit();
-    let is_whole =
-        |&(at, _): &(usize, _)| !text[..at].ends_with(is_digit) && !text[at + seed.len()..].starts_with(is_digit);
-    let found = text.rmatch_indices(&seed).find(is_whole);
-    found.map_or(text.into(), |(at, _)| format!("{}{{seed}}{}", &text[..at], &text[at + seed.len()..]))
-}
-
-/// What tells apart the run that this one started from, if that had the same seed and can still be read.
-fn own_predecessor(config: &Config) -> Option<String> {
+/// The experiment of the run that this one started from, if that had the same seed and can still be read, and which file.
+fn own_predecessor(config: &Config) -> Option<(Experiment, String)> {
     let source = config.init_from.as_deref()?;
-    let folder = source.ancestors().take(3).find(|folder| Folder(folder.into()).is_a_runs())?;
-    let earlier = Folder(folder.into()).config().ok().filter(|earlier| earlier.seed == config.seed)?;
-    let mut texts = telling(&earlier);
-    texts
-        .iter_mut()
-        .filter(|(key, _)| SOURCES.contains(&key.as_str()))
-        .for_each(|(_, own)| *own = with_any_seed(own, config.seed));
-    Some(format!("{texts:?} {}", source.strip_prefix(folder).unwrap_or(Path::new("")).display()))
+    let folder = source.ancestors().take(3).map(|folder| Folder(folder.into())).find(Folder::is_a_runs)?;
+    let earlier = folder.config().ok().filter(|earlier| earlier.seed == config.seed)?;
+    let mut experiment = Experiment::of(&earlier, &folder.origin());
+    experiment.seed_dependents().iter().for_each(|(key, _)| experiment.for_any_seed(key, config.seed));
+    Some((experiment, source.strip_prefix(&folder.0).unwrap_or(Path::new("")).display().to_string()))
 }
 
 fn gather(runs: Vec<Run>) -> Vec<Group> {
-    let all: Vec<Texts> = runs.iter().map(|run| telling(&run.config)).collect();
-    let mut seeds = HashMap::<&String, BTreeSet<u64>>::new();
-    for (run, texts) in runs.iter().zip(&all) {
-        for key in SOURCES {
-            seeds.entry(&texts[key]).or_default().insert(run.config.seed);
+    let mut seeds = HashMap::<(String, String), BTreeSet<u64>>::new();
+    for run in &runs {
+        for value in run.experiment.seed_dependents() {
+            seeds.entry(value).or_default().insert(run.config.seed);
         }
     }
-    let mut positions = HashMap::new();
     let mut groups = Vec::<Group>::new();
-    for (run, texts) in runs.into_iter().zip(&all) {
-        let mut settings = texts.clone();
-        // A file that other seeds start from too is no seed's own.
-        let is_own = |key: &str| seeds[&texts[key]].len() == 1;
-        for key in SOURCES.into_iter().filter(|key| is_own(key)) {
-            settings.insert(key.into(), with_any_seed(&texts[key], run.config.seed));
+    for mut run in runs {
+        // What other seeds have too is no seed's own.
+        for (key, _) in run.experiment.seed_dependents().into_iter().filter(|value| seeds[value].len() == 1) {
+            run.experiment.for_any_seed(&key, run.config.seed);
+            if let Some((earlier, file)) = (key == "init_from").then(|| own_predecessor(&run.config)).flatten() {
+                run.experiment.set_predecessor(&earlier, &file);
+            }
         }
-        let mut identity = settings.clone();
-        identity.extend(
-            is_own("init_from").then(|| own_predecessor(&run.config)).flatten().map(|own| ("init_from".into(), own)),
-        );
-        let position = *positions.entry(identity).or_insert_with(|| {
-            groups.push(Group { name: String::new(), method: String::new(), settings, runs: Vec::new() });
-            groups.len() - 1
-        });
-        groups[position].runs.push(run);
+        match groups.iter_mut().find(|group| group.experiment().is_same(&run.experiment)) {
+            Some(group) => group.runs.push(run),
+            None => groups.push(Group {
+                name: String::new(),
+                method: String::new(),
+                settings: Texts::new(),
+                runs: vec![run],
+            }),
+        }
     }
+    let settings: Vec<Texts> = groups.iter().map(|group| telling(group, &groups)).collect();
+    groups.iter_mut().zip(settings).for_each(|(group, own)| group.settings = own);
     groups
+}
+
+/// All that may set a group apart, as text.
+fn telling(group: &Group, all: &[Group]) -> Texts {
+    let experiment = group.experiment();
+    let marks = experiment.code_marks(all.iter().filter(|other| other.env() == group.env()).map(Group::experiment));
+    let changes = experiment.changes.iter().map(ToString::to_string);
+    let mut texts = experiment.settings();
+    for (key, parts) in [(CODE, Vec::from_iter(marks.into_values())), (RESUMED, changes.collect())] {
+        texts.insert(key.into(), if parts.is_empty() { "no".into() } else { parts.join("; ") });
+    }
+    texts
+}
+
+/// Keeps one run of each seed: the one that has come furthest.
+fn drop_repeats(group: &mut Group) -> Vec<LeftOut> {
+    group.runs.sort_by_key(|run| (run.config.seed, run.is_unfinished(), std::cmp::Reverse(run.status.summary.steps)));
+    let mut repeats = Vec::new();
+    group.runs.dedup_by(|run, kept| {
+        let is_repeat = run.config.seed == kept.config.seed;
+        repeats.extend(
+            is_repeat.then(|| LeftOut { run: run.name.clone(), why: format!("it repeats the seed of {}", kept.name) }),
+        );
+        is_repeat
+    });
+    repeats
 }
 
 /// The keys that do not have one value in all of these.
@@ -133,7 +157,8 @@ fn chosen(groups: &[Group]) -> Vec<String> {
     let envs: BTreeSet<&str> = groups.iter().map(Group::env).collect();
     let within = envs.iter().flat_map(|env| differing(groups.iter().filter(move |group| group.env() == *env)));
     let mut left: BTreeSet<String> = within.collect();
-    let mut keys: Vec<String> = ["algo", "preset", "data"].iter().filter_map(|&key| left.take(key)).collect();
+    let mut keys: Vec<String> =
+        ["algo", "preset", "data", CODE, RESUMED].iter().filter_map(|&key| left.take(key)).collect();
     for config in groups.iter().map(|group| &group.runs[0].config) {
         let (own, usual) = (config.settings(), config.usual());
         let sized = config.settings_from(&[&["env", "preset", "algo", "data"][..], &SIZES].concat());
@@ -141,7 +166,7 @@ fn chosen(groups: &[Group]) -> Vec<String> {
             |key: &String| own.get(key) != if SIZES.contains(&key.as_str()) { &usual } else { &sized }.get(key);
         keys.extend(left.extract_if(.., is_set));
     }
-    keys.sort_by_key(|key| (key != "algo", key.clone()));
+    keys.sort_by_key(|key| (key != "algo", key == CODE || key == RESUMED, key.clone()));
     if keys.len() <= FEW {
         return keys;
     }
@@ -175,18 +200,11 @@ fn natural(first: &str, second: &str) -> Ordering {
 }
 
 /// Environments keep the order that they were named in, and each one's groups are sorted by their settings.
-pub fn group(runs: Vec<Run>) -> Vec<Group> {
+pub fn group(runs: Vec<Run>, left_out: &mut Vec<LeftOut>) -> Vec<Group> {
     let mut groups = gather(runs);
     let (keys, chosen) = (differing(groups.iter()), chosen(&groups));
     for group in &mut groups {
-        group.runs.sort_by_key(|run| run.config.seed);
-        if let Some([first, second]) = group.runs.windows(2).find(|pair| pair[0].config.seed == pair[1].config.seed) {
-            say::warning(format_args!(
-                "{} and {} have the same settings and seed, so their group's interval is too narrow\n  \
-                 fix: leave one out",
-                first.name, second.name
-            ));
-        }
+        left_out.extend(drop_repeats(group));
         group.settings =
             keys.iter().map(|key| (key.clone(), group.settings.remove(key).unwrap_or("unset".into()))).collect();
     }
@@ -200,7 +218,8 @@ pub fn group(runs: Vec<Run>) -> Vec<Group> {
     let mut taken = BTreeSet::new();
     for (number, group) in (1..).zip(&mut groups) {
         let shown = |key: &String| format!("{key} = {}", group.settings[key].trim_matches('"'));
-        let mut parts: Vec<String> = chosen.iter().take(MOST_IN_A_NAME).map(shown).collect();
+        let is_said = |key: &&String| !([CODE, RESUMED].contains(&key.as_str()) && group.settings[*key] == "no");
+        let mut parts: Vec<String> = chosen.iter().take(MOST_IN_A_NAME).filter(is_said).map(shown).collect();
         if chosen.len() > MOST_IN_A_NAME || !taken.insert((group.env().to_owned(), parts.clone())) {
             parts.push(format!("… (group {number})"));
         }
@@ -210,37 +229,43 @@ pub fn group(runs: Vec<Run>) -> Vec<Group> {
     groups
 }
 
-/// Each method that every one of several tasks has, with its interquartile mean. On each task, the lowest score of any
-/// run counts as 0 and the highest as 1.
-pub fn across_tasks<'a>(groups: &'a [Group], metric: &str) -> Vec<(&'a str, Estimate)> {
+/// Scores that compare methods over several tasks.
+pub struct AcrossTasks<'a> {
+    /// Each method that all the tasks have, with its interquartile mean.
+    pub methods: Vec<(&'a str, Estimate)>,
+    /// The tasks on which every run has the same score, and which so say nothing.
+    pub tied: Vec<&'a str>,
+}
+
+/// On each task, the worst score of any run counts as 0 and the best as 1.
+pub fn across_tasks<'a>(groups: &'a [Group], metric: &str) -> AcrossTasks<'a> {
+    let values = |group: &Group| group.values(metric).into_iter().map(|value| sign(metric) * value).collect::<Vec<_>>();
     let mut ranges = BTreeMap::<&str, [f64; 2]>::new();
-    for (env, value) in groups.iter().flat_map(|group| group.values(metric).into_iter().map(|own| (group.env(), own))) {
+    for (env, value) in groups.iter().flat_map(|group| values(group).into_iter().map(|own| (group.env(), own))) {
         let [low, high] = ranges.entry(env).or_insert([value; 2]);
         (*low, *high) = (low.min(value), high.max(value));
     }
+    let has_several = ranges.len() > 1;
+    let tied =
+        ranges.extract_if(.., |_, [low, high]| low == high).map(|(env, _)| env).filter(|_| has_several).collect();
     let scores = |group: &Group| {
         let &[low, high] = ranges.get(group.env())?;
-        let scaled = |value: f64| if high > low { (value - low) / (high - low) } else { 1.0 };
-        Some(group.values(metric).into_iter().map(scaled).collect::<Vec<_>>()).filter(|all| !all.is_empty())
+        Some(values(group).iter().map(|value| (value - low) / (high - low)).collect::<Vec<_>>())
+            .filter(|all| !all.is_empty())
     };
     let method = |first: &'a Group| {
         let tasks: Vec<Vec<f64>> =
             groups.iter().filter(|group| group.method == first.method).filter_map(scores).collect();
         let name = if first.method.is_empty() { "all runs" } else { &first.method };
-        (tasks.len() == ranges.len() && tasks.len() > 1).then(|| (name, Estimate::of_interquartile_mean(&tasks)))
+        (tasks.len() == ranges.len() && has_several).then(|| (name, Estimate::of_interquartile_mean(&tasks)))
     };
-    groups.iter().filter(|group| Some(&group.env()) == ranges.keys().next()).filter_map(method).collect()
+    let methods = groups.iter().filter(|group| Some(&group.env()) == ranges.keys().next()).filter_map(method).collect();
+    AcrossTasks { methods, tied }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_whole_number_is_taken_for_the_seed() {
-        assert_eq!(with_any_seed("v1/seed-1/step-0010", 1), "v1/seed-{seed}/step-0010");
-        assert_eq!(with_any_seed("runs/a10", 1), "runs/a10");
-    }
 
     #[test]
     fn values_are_sorted_by_size() {

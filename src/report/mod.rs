@@ -1,4 +1,4 @@
-//! `troupe report`: runs side by side, with those that differ only in seed taken together.
+//! `troupe report`: runs side by side, with the seeds of each experiment taken together.
 
 mod chart;
 mod groups;
@@ -13,21 +13,28 @@ use anyhow::Result;
 use troupe_common::error::{Refusal, nearest};
 use troupe_common::{refuse, say};
 
-use self::groups::Group;
+use self::groups::{AcrossTasks, Group, LeftOut};
 use self::runs::{RETURN, Run, SCORES};
-use self::statistics::Estimate;
 use crate::{cli, output};
 
 struct Report<'a> {
     groups: &'a [Group],
     /// Each one's metric and heading. The first is the one that was asked for.
     columns: Vec<(&'a str, &'a str)>,
-    across_tasks: Vec<(&'a str, Estimate)>,
+    across_tasks: AcrossTasks<'a>,
+    left_out: Vec<LeftOut>,
 }
 
 impl Report<'_> {
     fn metric(&self) -> &str {
         self.columns[0].0
+    }
+
+    /// A sentence for each run and each task that the figures leave out.
+    fn omissions(&self) -> Vec<String> {
+        let runs = self.left_out.iter().map(|LeftOut { run, why }| format!("{run} is left out: {why}."));
+        let tasks = self.across_tasks.tied.iter();
+        runs.chain(tasks.map(|env| format!("{env} is left out of the means across tasks: all its runs tie."))).collect()
     }
 
     fn envs(&self) -> BTreeSet<&str> {
@@ -60,14 +67,21 @@ pub fn main(options: &cli::Report) -> Result<u8> {
         "eval_success_rate" => "eval_info.is_success",
         name => name,
     });
-    let runs = runs::find(&options.runs, asked)?;
+    let mut runs = runs::find(&options.runs, asked)?;
+    runs::count_failures(&mut runs);
+    let unfinished = runs.extract_if(.., |run| run.is_unfinished() && !options.unfinished);
+    let why = |run: &Run| format!("it is unfinished ({}), and --unfinished would count it", run.status.summary.status);
+    let mut left_out: Vec<LeftOut> = unfinished.map(|run| LeftOut { why: why(&run), run: run.name }).collect();
+    if runs.is_empty() {
+        refuse!("no run there has finished\n  fix: resume them, or add --unfinished to compare them as they stand");
+    }
     let metric = asked.unwrap_or_else(|| usual_metric(&runs));
     check_metric(metric, &runs)?;
     let first = SCORES.into_iter().find(|(name, _)| *name == metric).unwrap_or((metric, metric));
     let is_shown = |(name, _): &(&str, &str)| *name != metric && runs.iter().any(|run| run.last(name).is_some());
     let columns = [first].into_iter().chain(SCORES.into_iter().filter(is_shown)).collect();
-    let groups = &groups::group(runs);
-    let report = Report { groups, columns, across_tasks: groups::across_tasks(groups, metric) };
+    let groups = &groups::group(runs, &mut left_out);
+    let report = Report { groups, columns, across_tasks: groups::across_tasks(groups, metric), left_out };
     if let Some(path) = &options.html {
         output::write(path, page::render(&report).into_string().as_bytes())?;
     }

@@ -131,9 +131,9 @@ pub fn render(report: &Report) -> Markup {
             }
             body {
                 h1 { "troupe report" }
-                p { "Runs that differ only in seed are a group. A return is the mean of the last 100 training episodes. " (table::INTERVALS) " " (BANDS) }
+                p { "The seeds of one experiment are a group. A return is the mean of the last 100 training episodes. " (table::INTERVALS) " " (BANDS) }
                 table {
-                    tr { th { "group" } th { "runs" } @for (_, heading) in &report.columns { th { (heading) } } th { "highest run" } }
+                    tr { th { "group" } th { "runs" } @for (_, heading) in &report.columns { th { (heading) } } th { "best run" } }
                     @for group in groups {
                         tr {
                             td { (report.name(group)) }
@@ -143,10 +143,11 @@ pub fn render(report: &Report) -> Markup {
                         }
                     }
                 }
-                @if !report.across_tasks.is_empty() {
+                @for omission in report.omissions() { p { (omission) } }
+                @if !report.across_tasks.methods.is_empty() {
                     h2 { "Across tasks" }
                     p { (table::ACROSS_TASKS) }
-                    table { @for (name, estimate) in &report.across_tasks { tr { td { (name) } td.figure { (estimate) } } } }
+                    table { @for (name, estimate) in &report.across_tasks.methods { tr { td { (name) } td.figure { (estimate) } } } }
                 }
                 @for env in report.envs() { (curves(report, env)) }
                 @if groups.len() > 1 {

@@ -5,18 +5,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::Value;
-use troupe_common::config::Config;
+use troupe_common::config::{Config, Difference, Waiver};
 use troupe_common::error::Refusal;
+use troupe_common::experiment::{Change, Experiment};
+use troupe_common::trajectory::Episode;
 use troupe_common::{refuse, say};
 use troupe_runs::{Folder, Outcome, Status};
 
 pub const RETURN: &str = "return_mean";
+const SUCCESS: &str = "info.is_success";
+const EVAL_SUCCESS: &str = "eval_info.is_success";
 /// Those that a report shows wherever runs have them, each with its heading.
 pub const SCORES: [(&str, &str); 7] = [
     (RETURN, "return"),
-    ("info.is_success", "success rate"),
+    (SUCCESS, "success rate"),
     ("eval_return_mean", "evaluation return"),
-    ("eval_info.is_success", "evaluation success rate"),
+    (EVAL_SUCCESS, "evaluation success rate"),
     ("pool_score", "score against the pool"),
     ("random_score", "score against random play"),
     ("held_out_loss", "held-out loss"),
@@ -33,6 +37,8 @@ pub struct Run {
     pub name: String,
     pub config: Config,
     pub status: Status,
+    pub experiment: Experiment,
+    pub waived: BTreeSet<Waiver>,
     pub curves: BTreeMap<String, Vec<Point>>,
     /// The name of each number in its last line.
     pub known: Vec<String>,
@@ -41,6 +47,12 @@ pub struct Run {
 /// A key of `info` may have dots of its own.
 fn number(line: &Value, name: &str) -> Option<f64> {
     line[name].as_f64().or_else(|| name.split_once('.').and_then(|(table, rest)| number(line.get(table)?, rest)))
+}
+
+/// As [`number`]. Release 0.1 took a success rate over only those episodes that had the key, and gave their share.
+fn metric(line: &Value, name: &str) -> Option<f64> {
+    let share = line["info_share"][Episode::SUCCESS].as_f64().filter(|_| name == SUCCESS);
+    number(line, name).map(|value| value * share.unwrap_or(1.0))
 }
 
 fn names(line: &Value) -> Vec<String> {
@@ -52,18 +64,18 @@ fn names(line: &Value) -> Vec<String> {
 }
 
 impl Run {
-    fn open(folder: &Path, metric: Option<&str>) -> Result<Self> {
+    fn open(folder: &Path, asked: Option<&str>) -> Result<Self> {
         let folder = Folder(folder.into());
         let config = folder.config()?;
-        let wanted: BTreeSet<&str> = SCORES.iter().map(|(name, _)| *name).chain(metric).collect();
-        let metrics = std::fs::read_to_string(folder.metrics_file()).unwrap_or_default();
+        let wanted: BTreeSet<&str> = SCORES.iter().map(|(name, _)| *name).chain(asked).collect();
+        let metrics = std::fs::read(folder.metrics_file()).unwrap_or_default();
         let mut curves = BTreeMap::<String, Vec<Point>>::new();
         let mut last = Value::Null;
-        for (position, text) in metrics.split_inclusive('\n').enumerate() {
-            match serde_json::from_str(text) {
+        for (position, text) in metrics.split_inclusive(|&byte| byte == b'\n').enumerate() {
+            match serde_json::from_slice(text) {
                 Ok(line) => last = line,
                 // A live run may be in the middle of its last line.
-                Err(_) if !text.ends_with('\n') || text.trim().is_empty() => continue,
+                Err(_) if !text.ends_with(b"\n") || text.trim_ascii().is_empty() => continue,
                 Err(error) => {
                     let file = folder.metrics_file();
                     say::warning(format_args!("line {} of {} is left out: {error}", position + 1, file.display()));
@@ -72,13 +84,29 @@ impl Run {
             }
             for &name in &wanted {
                 if let [Some(step), Some(seconds), Some(value)] =
-                    ["step", "seconds", name].map(|key| number(&last, key))
+                    ["step", "seconds", name].map(|key| metric(&last, key))
                 {
                     curves.entry(name.into()).or_default().push(Point { step, seconds, value });
                 }
             }
         }
-        Ok(Self { name: folder.to_string(), config, status: Status::of_folder(&folder)?, curves, known: names(&last) })
+        let (status, origin) = (Status::of_folder(&folder)?, folder.origin());
+        let mut experiment = Experiment::of(&config, &origin);
+        // Release 0.1 kept no history, but a run that a resume cut short has gone past its own end.
+        let step = status.summary.steps;
+        if experiment.changes.is_empty() && step >= config.steps + 2 * config.batch_steps() as u64 {
+            let difference = Difference { key: "steps".into(), old: "more".into(), new: config.steps.to_string() };
+            experiment.changes.push(Change { step, difference });
+        }
+        Ok(Self {
+            name: folder.to_string(),
+            config,
+            status,
+            experiment,
+            waived: origin.waived,
+            curves,
+            known: names(&last),
+        })
     }
 
     pub fn is_unfinished(&self) -> bool {
@@ -87,6 +115,24 @@ impl Run {
 
     pub fn last(&self, metric: &str) -> Option<f64> {
         if metric == RETURN { self.status.summary.return_mean } else { Some(self.curves.get(metric)?.last()?.value) }
+    }
+}
+
+/// An environment may say `is_success` only on success. So where any run on it has, the others' episodes have all failed.
+pub fn count_failures(runs: &mut [Run]) {
+    for (success, played) in [(SUCCESS, RETURN), (EVAL_SUCCESS, "eval_return_mean")] {
+        let has_any = |run: &&Run| run.curves.contains_key(SUCCESS) || run.curves.contains_key(EVAL_SUCCESS);
+        let envs: BTreeSet<String> = runs.iter().filter(has_any).map(|run| run.config.env.clone()).collect();
+        for run in runs.iter_mut().filter(|run| envs.contains(&run.config.env)) {
+            let known = run.curves.remove(success).unwrap_or_default();
+            let rate =
+                |step: f64| known.binary_search_by(|own| own.step.total_cmp(&step)).map_or(0.0, |at| known[at].value);
+            let curve = run
+                .curves
+                .get(played)
+                .map(|all| all.iter().map(|&own| Point { value: rate(own.step), ..own }).collect());
+            run.curves.extend(curve.map(|curve| (success.into(), curve)));
+        }
     }
 }
 

@@ -11,13 +11,16 @@ use super::runs::{RETURN, Run};
 pub const INTERVALS: &str =
     "Each figure is the mean of the runs' last values, [with its 95% confidence interval by Student's t].";
 pub const ACROSS_TASKS: &str = "Interquartile means across tasks, [with 95% intervals by a stratified bootstrap]. On each task, \
-    the lowest run here counts as 0 and the highest as 1.";
+    the worst run here counts as 0 and the best as 1.";
+
+fn waived(group: &Group) -> String {
+    group.waived().iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+}
 
 pub fn runs_cell(group: &Group) -> String {
-    match group.unfinished() {
-        0 => group.runs.len().to_string(),
-        unfinished => format!("{} ({unfinished} unfinished)", group.runs.len()),
-    }
+    let unfinished = Some(group.unfinished()).filter(|&count| count > 0).map(|count| format!(" ({count} unfinished)"));
+    let waived = Some(waived(group)).filter(|words| !words.is_empty()).map(|words| format!(" (waived: {words})"));
+    format!("{}{}{}", group.runs.len(), unfinished.unwrap_or_default(), waived.unwrap_or_default())
 }
 
 /// It says so where only some of the runs have the metric.
@@ -49,12 +52,12 @@ pub fn text(report: &Report) -> String {
     let rows: Vec<Vec<String>> =
         [headings.map(String::from).collect()].into_iter().chain(report.groups.iter().map(row)).collect();
     let mut text = format!("{}\n{INTERVALS}", aligned(&rows));
-    if !report.across_tasks.is_empty() {
+    if !report.across_tasks.methods.is_empty() {
         let rows: Vec<_> =
-            report.across_tasks.iter().map(|(name, own)| vec![name.to_string(), own.to_string()]).collect();
+            report.across_tasks.methods.iter().map(|(name, own)| vec![name.to_string(), own.to_string()]).collect();
         text += &format!("\n\n{}\n{ACROSS_TASKS}", aligned(&rows));
     }
-    text
+    report.omissions().iter().fold(text, |text, omission| text + "\n" + &omission.replace(char::is_control, "?"))
 }
 
 /// A spreadsheet would run a cell that starts as a formula does.
@@ -66,7 +69,7 @@ fn as_text(cell: &str) -> String {
 pub fn csv(report: &Report) -> Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     let keys: Vec<&str> = report.groups[0].settings.keys().map(String::as_str).filter(|key| *key != "env").collect();
-    let figures = ["runs", "unfinished", "metric", "mean", "interval_95_low", "interval_95_high"];
+    let figures = ["runs", "unfinished", "metric", "mean", "interval_95_low", "interval_95_high", "waived"];
     writer.write_record([&["group", "env"], &keys[..], &figures].concat().into_iter().map(as_text))?;
     for group in report.groups {
         let estimate = group.estimate(report.metric());
@@ -80,6 +83,7 @@ pub fn csv(report: &Report) -> Result<Vec<u8>> {
             as_text(report.metric()),
         ]);
         row.extend(numbers.map(|own| own.map_or(String::new(), |number| number.to_string())));
+        row.push(waived(group));
         writer.write_record(row)?;
     }
     Ok(writer.into_inner()?)
@@ -109,22 +113,26 @@ pub fn json(report: &Report) -> Value {
             "settings": group.settings,
             "count": group.runs.len(),
             "unfinished": group.unfinished(),
+            "waived": group.waived(),
             "return_mean": mean,
             "return_std": deviation,
             "mean": estimate.map(|own| own.mean),
             "interval": estimate.and_then(|own| own.interval),
             "scores": scores.collect::<serde_json::Map<_, _>>(),
-            "best": group.best(RETURN).map(|run| &run.name),
+            "best": group.best(metric).map(|run| &run.name),
             "runs": group.runs.iter().map(run).collect::<Vec<_>>(),
         })
     };
     let across = report
         .across_tasks
+        .methods
         .iter()
         .map(|(name, own)| json!({ "name": name, "interquartile_mean": own.mean, "interval": own.interval }));
     json!({
         "metric": metric,
         "groups": report.groups.iter().map(group).collect::<Vec<_>>(),
         "across_tasks": across.collect::<Vec<_>>(),
+        "tied_tasks": report.across_tasks.tied,
+        "left_out": report.left_out,
     })
 }

@@ -81,17 +81,20 @@ pub fn runs(base: &Settings, grid: &[(String, String)], seeds: &[u64]) -> Result
         }
         let with = |run: &Planned, value: &str| {
             let mut own = Settings::default();
-            own.set_typed(key, value);
+            own.set_typed(key, value)?;
             let typed = own.get(key).cloned().unwrap_or(value.into());
             let mut settings = run.settings.clone();
-            settings.set_typed(key, value);
-            Planned { name: run.name.join(label(key, &typed)), settings }
+            settings.set_typed(key, value)?;
+            Ok(Planned { name: run.name.join(label(key, &typed)), settings })
         };
-        runs = runs.iter().flat_map(|run| values(text).into_iter().map(|value| with(run, value))).collect();
+        runs = runs
+            .iter()
+            .flat_map(|run| values(text).into_iter().map(|value| with(run, value)))
+            .collect::<Result<_, Refusal>>()?;
     }
     let seeded = |run: &Planned, seed: u64| {
         let mut settings = run.settings.clone();
-        settings.set_typed("seed", &seed.to_string());
+        settings.set("seed", i64::try_from(seed).map_or(seed.to_string().into(), toml::Value::from));
         Planned { name: run.name.join(format!("seed-{seed}")), settings }
     };
     let runs: Vec<Planned> = runs.iter().flat_map(|run| seeds.iter().map(|&seed| seeded(run, seed))).collect();

@@ -10,6 +10,7 @@ use anyhow::Result;
 use troupe_common::config::{self, Config, Settings};
 use troupe_common::error::Refusal;
 use troupe_common::lineup::Lineup;
+use troupe_common::origin::Sources;
 use troupe_common::{refuse, say};
 use troupe_envs::Supplies;
 use troupe_launch::Launcher;
@@ -18,10 +19,13 @@ use troupe_policy::circumstances;
 
 use self::grid::Planned;
 use crate::torch::{Processor, Torch};
-use crate::{Troupe, check, cli, train};
+use crate::{Troupe, check, cli, resume, train};
 
 /// Keys and tables that decide what an environment is like, and whether it can be made.
-const OF_THE_ENVIRONMENT: [&str; 10] = [
+const OF_THE_ENVIRONMENT: [&str; 13] = [
+    "allow",
+    "network.encoder",
+    "rollout.masks",
     "env",
     "env_args",
     "wrappers",
@@ -34,11 +38,17 @@ const OF_THE_ENVIRONMENT: [&str; 10] = [
     "eval.wrappers",
 ];
 
+fn environment_of(config: &Config) -> String {
+    let mut settings = config.settings();
+    settings.retain(|key| config::is_among(&OF_THE_ENVIRONMENT, key));
+    settings.to_toml()
+}
+
 /// The sweep's folder, and its runs.
 fn plan(options: &cli::Sweep) -> Result<(String, Vec<Planned>), Refusal> {
     let cli::Train { run, ranks, .. } = &options.train;
     let base = run.typed(&ranks.place)?;
-    let Some(out) = base.text("out").filter(|out| !matches!(*out, "" | "auto")) else {
+    let Some(out) = &base.text("out").filter(|out| !matches!(*out, "" | "auto")).map(config::from_home) else {
         refuse!("a sweep needs a folder for its runs\n  fix: add --out DIR")
     };
     if troupe_runs::Folder(out.into()).is_a_runs() {
@@ -64,7 +74,9 @@ struct Rehearsal<'a> {
     program: &'a Troupe,
     supplies: Supplies,
     torch: Torch,
-    lineups: HashMap<String, Lineup>,
+    lineups: HashMap<String, (Lineup, Sources)>,
+    /// The environments and code of the finished runs that have been found unchanged.
+    vetted: HashSet<Option<String>>,
     /// Each is said once, and not only in the runs' logs.
     warned: HashSet<String>,
 }
@@ -72,23 +84,37 @@ struct Rehearsal<'a> {
 impl Rehearsal<'_> {
     /// Says whether the run has nothing left to do.
     fn check(&mut self, settings: &Settings) -> Result<bool> {
-        let config = troupe_runs::foresee(settings, &settings.resolve()?, &self.program.networks)?;
-        if config.out.clone().is_some_and(|out| troupe_runs::is_done(&troupe_runs::Folder(out), &config)) {
+        let plan = troupe_runs::foresee(settings, &settings.resolve()?, &self.program.networks)?;
+        // The runs of a sweep mostly have one environment, whose code need be looked at only once.
+        let code = plan
+            .earlier
+            .as_ref()
+            .map(|own| format!("{}{:?}", environment_of(&plan.config), own.origin.details.sources));
+        if plan.done.is_none() || self.vetted.insert(code) {
+            resume::vet(&plan, settings, &self.supplies, true)?;
+        }
+        if plan.done.is_some() {
             return Ok(true);
         }
+        let config = plan.config;
         if let Some(file) = config.data.iter().find(|name| name.ends_with(".npz") && !Path::new(name).exists()) {
             refuse!("there is no file {file}\n  fix: check the path, which counts from the working directory");
         }
         if !config.has_env() {
             return Ok(false);
         }
-        let mut own = config.settings();
-        own.retain(|key| OF_THE_ENVIRONMENT.iter().any(|known| key == *known || key.starts_with(&format!("{known}."))));
-        if !self.lineups.contains_key(&own.to_toml()) {
-            config.for_evaluation().map(|other: Config| check::lineup(&other, &self.supplies)).transpose()?;
-            self.lineups.insert(own.to_toml(), check::lineup(&config, &self.supplies)?);
+        let key = environment_of(&config);
+        if !self.lineups.contains_key(&key) {
+            let inspect = |config: &Config| check::inspect(config, &self.supplies, check::new_run());
+            config.for_evaluation().as_ref().map(inspect).transpose()?;
+            self.lineups.insert(key.clone(), inspect(&config)?);
         }
-        let lineup = &self.lineups[&own.to_toml()];
+        let (lineup, sources) = &self.lineups[&key];
+        if let Some(earlier) = plan.earlier.filter(|own| own.origin.workplace(false).is_none()) {
+            let mut origin = earlier.origin.clone();
+            origin.details.sources = sources.clone();
+            troupe_runs::refuse_changed_code(&earlier, &config, &origin)?;
+        }
         let networks = check::networks(self.program, &self.torch, &config, lineup)?;
         budget::check(&config, Some((lineup, &networks)), 1)?;
         let is_python = self.supplies.is_python(&config.env);
@@ -129,6 +155,7 @@ pub fn main(program: &Troupe, options: &cli::Sweep, launcher: Option<&Launcher>)
         supplies: Supplies { python: python.clone(), registered: program.envs.clone() },
         torch: Torch::new(python.clone(), Processor::ONE_CORE, false),
         lineups: HashMap::new(),
+        vetted: HashSet::new(),
         warned: HashSet::new(),
     };
     say::note(format_args!("checking {}", say::count(runs.len(), "run")));

@@ -109,6 +109,7 @@ kubectl=(kubectl --kubeconfig /dev/null --cache-dir kube --request-timeout 30s -
 await 180 "the API server" "${kubectl[@]}" get --raw /readyz
 run namespace 60 "${kubectl[@]}" create namespace troupe
 run label 60 "${kubectl[@]}" label namespace troupe pod-security.kubernetes.io/warn=restricted
+run volume 60 "${kubectl[@]}" -n troupe apply -f deploy/kubernetes/volume.yaml --dry-run=server --validate=strict
 run manifests 60 "${kubectl[@]}" -n troupe apply -k deploy/kubernetes --dry-run=server --validate=strict --warnings-as-errors
 [[ $(grep -c 'created (server dry run)' manifests.log) == 5 ]] || fail "the dry run did not create five objects"
 { kill -KILL $apiserver $etcd && wait; } 2>/dev/null

@@ -11,12 +11,12 @@ use troupe_common::metrics::Metrics;
 use troupe_common::parts::Parts;
 use troupe_common::say;
 use troupe_common::seed::{Purpose, Rng};
-use troupe_graph::{Engine, Plan, Scalar, Scalars, Selection, Vector};
+use troupe_graph::{Engine, Plan, Scalars, Selection, Vector};
 use troupe_policy::{MakeEngine, Policy};
 
 use self::minibatches::Columns;
 pub(crate) use self::recipe::Recipe;
-use self::recipe::{Stage, WeightSet};
+use self::recipe::{LearningRates, Stage, WeightSet};
 use crate::replay::Replay;
 use crate::rewards::{RUNNING_RETURNS, RunningReturns};
 use crate::{Algorithm, Clock, Packer, Rollout, Slots};
@@ -31,7 +31,7 @@ pub(crate) struct OffPolicy {
     room: usize,
     sets: Vec<WeightSet>,
     stages: Vec<Stage>,
-    learning_rate: Scalar,
+    learning_rates: LearningRates,
     replay: Replay,
     running_returns: RunningReturns,
     gradient_steps: u64,
@@ -47,7 +47,7 @@ impl OffPolicy {
     ) -> Result<Self> {
         let mut recipe = Recipe::new(config, &policy)?;
         declare(&mut recipe)?;
-        let Recipe { plan, columns, mut sets, stages, learning_rate, .. } = recipe;
+        let Recipe { plan, columns, mut sets, stages, learning_rates, .. } = recipe;
         let mut engine = make(&plan, &policy.network)?;
         for set in &mut sets {
             engine.load(set.parameters, Vector::Values, &std::mem::take(&mut set.initial))?;
@@ -64,7 +64,7 @@ impl OffPolicy {
             columns,
             sets,
             stages,
-            learning_rate,
+            learning_rates,
         })
     }
 
@@ -78,11 +78,21 @@ impl OffPolicy {
         self.gradient_steps..self.gradient_steps + count
     }
 
+    /// The share of the learning rate that the policy gets. Once learning starts, that is 0 for `train.warmup` steps, and
+    /// then rises over as many again. DQN has no other network, so its rate rises at once.
+    fn ramp(&self, at: Clock) -> f32 {
+        let (learnt, warmup) = (at.steps.saturating_sub(self.config.replay.start), self.config.train.warmup);
+        let has_critics = self.sets[1..].iter().any(|set| set.adam.is_some());
+        if warmup == 0 { 1.0 } else { (learnt as f32 / warmup as f32 - f32::from(has_critics)).clamp(0.0, 1.0) }
+    }
+
     /// Gives the engine all of these steps, and waits for none of them.
-    fn launch(&mut self, steps: Range<u64>, policy: &Policy, learning_rate: f32) -> Result<()> {
+    fn launch(&mut self, steps: Range<u64>, policy: &Policy, learning_rate: f32, at: Clock) -> Result<()> {
+        let policy_rate = learning_rate * self.ramp(at);
         let Self { config, engine, columns, .. } = self;
         let mut scalars = self.plan.scalars();
-        scalars[self.learning_rate] = learning_rate;
+        scalars[self.learning_rates.policy] = policy_rate;
+        scalars[self.learning_rates.others] = learning_rate;
         for (adam, every) in self.sets.iter().filter_map(|set| set.adam) {
             scalars[adam.steps] = (steps.start / every) as f32;
         }
@@ -109,7 +119,7 @@ impl OffPolicy {
         Ok(())
     }
 
-    /// Those of a stage that did not run are not numbers.
+    /// A stage that did not run reports NaN for its metrics.
     fn metrics(&self, scalars: &Scalars, steps: &Range<u64>, at: Clock) -> Result<Metrics> {
         let mut metrics = Metrics::default();
         for Stage { every, sums, .. } in &self.stages {
@@ -147,7 +157,9 @@ impl Algorithm for OffPolicy {
         let mut next = self.policy.clone();
         for rollout in batch {
             self.replay.add(rollout);
-            next.observations.iter_mut().for_each(|moments| moments.add(&self.replay.moments_of(rollout.trajectory)));
+            if let Some(moments) = next.observations.as_mut().filter(|_| !self.config.normalize.frozen) {
+                moments.add(&self.replay.moments_of(rollout.trajectory));
+            }
         }
         if self.config.normalize.rewards {
             next.returns.add(&self.running_returns.follow(batch, &self.config.train));
@@ -157,7 +169,7 @@ impl Algorithm for OffPolicy {
         let learning_rate = train.lr_schedule.at(train.lr, at.steps as f64 / self.config.steps as f64);
         let mut scalars = self.plan.scalars();
         if !steps.is_empty() {
-            self.launch(steps.clone(), &next, learning_rate)?;
+            self.launch(steps.clone(), &next, learning_rate, at)?;
             next.parameters = self.engine.fetch(self.sets[0].parameters, Vector::Values)?;
             self.engine.read_scalars(&mut scalars)?;
         }
@@ -190,6 +202,14 @@ impl Algorithm for OffPolicy {
             parts.put_floats(name, self.engine.fetch(set.parameters, vector)?.get()?);
         }
         if self.config.replay.save { self.replay.save(parts) } else { Ok(()) }
+    }
+
+    fn inherit(&mut self, parts: &Parts) -> Result<()> {
+        let weights = self.saved().filter(|(.., vector)| matches!(vector, Vector::Values));
+        for (name, parameters) in weights.map(|(name, set, _)| (name, set.parameters)).collect::<Vec<_>>() {
+            self.engine.load(parameters, Vector::Values, &parts.floats(&name, self.plan.len(parameters))?)?;
+        }
+        Ok(())
     }
 
     fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()> {

@@ -72,6 +72,13 @@ pub(super) struct Stage {
     pub sums: Vec<(&'static str, Scalar)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct LearningRates {
+    /// A warm-up holds it back.
+    pub policy: Scalar,
+    pub others: Scalar,
+}
+
 /// Each call to `descend` or `follow` adds a stage, and they run in that order.
 pub(crate) struct Recipe<'a> {
     pub(super) plan: Plan,
@@ -81,7 +88,7 @@ pub(crate) struct Recipe<'a> {
     /// The first is the policy's.
     pub(super) sets: Vec<WeightSet>,
     pub(super) stages: Vec<Stage>,
-    pub(super) learning_rate: Scalar,
+    pub(super) learning_rates: LearningRates,
     every: u64,
 }
 
@@ -92,7 +99,7 @@ impl<'a> Recipe<'a> {
         let own =
             WeightSet { prefix: String::new(), parameters, initial: policy.parameters.get()?.clone(), adam: None };
         let columns = Columns::new(&mut plan, policy);
-        let learning_rate = plan.scalar();
+        let learning_rates = LearningRates { policy: plan.scalar(), others: plan.scalar() };
         Ok(Self {
             plan,
             config,
@@ -100,7 +107,7 @@ impl<'a> Recipe<'a> {
             columns,
             sets: vec![own],
             stages: Vec::new(),
-            learning_rate,
+            learning_rates,
             every: 1,
         })
     }
@@ -174,8 +181,9 @@ impl<'a> Recipe<'a> {
         let is_first = self.stages.is_empty();
         let reported = metrics.iter().map(|(name, _)| *name).zip(means).chain(is_first.then_some(("grad_norm", norm)));
         let reported: Vec<_> = reported.map(|(name, mean)| (name, task.scalar(), mean)).collect();
+        let LearningRates { policy, others } = self.learning_rates;
         let descent = Descent {
-            learning_rate: self.learning_rate.get(),
+            learning_rate: if trained.parameters == self.sets[0].parameters { policy } else { others }.get(),
             norm,
             max_norm: self.config.train.max_grad_norm,
             is_taken: 1.0.into(),

@@ -78,13 +78,18 @@ impl OnPolicy {
         let Self { config, engine, tasks, store, .. } = self;
         let rows = store.capacity();
         let most = rows / tasks::sequence_length(config, &self.policy.network);
+        let key = Rng::at(config.seed, Purpose::Shuffle, &[at.updates]).next_u64();
+        if !engine.keeps_rows_apart() {
+            // It also seeds what an encoder draws while it is valued.
+            engine.shuffle(key, sequences);
+        }
         if let Some([value_steps, value_ends, estimate]) = tasks.estimate {
             tasks.written.iter().try_for_each(|&column| engine.reserve(column, rows + ends))?;
             engine.run(value_steps, Selection::first(most))?;
             engine.run(value_ends, Selection::Range { first: rows, count: ends })?;
             engine.run(estimate, Selection::first(rows / config.rollout.length))?;
         }
-        engine.shuffle(Rng::at(config.seed, Purpose::Shuffle, &[at.updates]).next_u64(), sequences);
+        engine.shuffle(key, sequences);
         let task = tasks.warm_up.filter(|_| at.steps < config.train.warmup).unwrap_or(tasks.descend);
         let minibatches = config.train.minibatches.min(sequences);
         for i in (0..config.train.epochs).flat_map(|_| 0..minibatches) {
@@ -144,7 +149,7 @@ impl Algorithm for OnPolicy {
         self.engine.write_scalars(&scalars);
         self.launch(filled, at)?;
         next.parameters = self.engine.fetch(self.parameters, Vector::Values)?;
-        if let Some(moments) = &mut next.observations {
+        if let Some(moments) = next.observations.as_mut().filter(|_| !self.config.normalize.frozen) {
             batch.iter().filter_map(|rollout| rollout.packed.moments.as_ref()).for_each(|own| moments.add(own));
         }
         next.step = Some(at.steps_after);

@@ -24,6 +24,9 @@ impl Network {
         whole("network.memory_size", self.memory_size, 1, 1 << 14)?;
         let convolutions = self.convolutions.iter().flatten().flatten();
         convolutions.copied().try_for_each(|size| whole("network.convolutions", size, 1, 4096))?;
+        if let Some((name, offset)) = self.offsets.iter().find(|(_, offset)| !offset.is_finite()) {
+            require(&format!("network.offsets.{name}"), offset, false, "that is finite")?;
+        }
         // A policy file keeps them as JSON.
         let as_json = serde_json::to_value(&self.encoder_args).and_then(serde_json::from_value::<toml::Table>);
         if as_json.is_err() {
@@ -160,6 +163,14 @@ impl Config {
         whole("max_lag", self.max_lag as usize, 1, limits::LAG as usize)?;
         if let Lag::Fixed(lag) = self.lag {
             whole("lag", lag as usize, 0, limits::LAG as usize)?;
+        }
+        let masks = &self.rollout.masks;
+        let place = masks.strip_prefix("not ").unwrap_or(masks).split_once('.').filter(|(_, name)| !name.is_empty());
+        if !matches!(masks.as_str(), "auto" | "none") && !matches!(place, Some(("observation" | "info" | "env", _))) {
+            refuse!(
+                "`rollout.masks` cannot be {masks:?}\n  fix: use auto, none, observation.KEY, info.KEY or env.NAME, \
+                 with `not` before the place if 1 means blocked"
+            );
         }
         network.check()?;
         if self.learns_by_torch() && (network.custom.is_some() || train.backend == Backend::Candle) {

@@ -11,7 +11,9 @@ const TUPLE: &str = "$tuple";
 const NONE: &str = "$none";
 const ARRAY: &str = "$array";
 /// A list of pairs.
-const DICT: &str = "$dict";
+pub(super) const DICT: &str = "$dict";
+/// The name of a script's object, which is in the config's `code`.
+pub(super) const OBJECT: &str = "$object";
 
 /// The value of an environment's argument, or of `wrappers`.
 pub fn argument(text: &str) -> Value {
@@ -28,6 +30,49 @@ pub fn setting(text: &str) -> Value {
         Some(container @ (Value::Array(_) | Value::Table(_))) => container,
         _ => text.trim().parse().unwrap_or_else(|_| text.into()),
     }
+}
+
+/// Whether it was typed as a list, a tuple or a dict, and is none.
+pub fn is_misspelt(text: &str) -> bool {
+    let text = text.trim();
+    let is_placeholder = text.contains("{index") || text.contains("{env:");
+    let is_bracketed = ["()", "[]", "{}"].iter().any(|ends| text.starts_with(&ends[..1]) && text.ends_with(&ends[1..]));
+    is_bracketed && !is_placeholder && argument(text).as_str() == Some(text)
+}
+
+/// The table that a list of pairs stands for, if all its keys are text.
+fn as_table(table: &Table) -> Option<Table> {
+    let pairs = tag(table).filter(|(key, _)| *key == DICT)?.1.as_array()?;
+    pairs.iter().map(|pair| Some((pair.get(0)?.as_str()?.into(), pair.get(1)?.clone()))).collect()
+}
+
+fn map_inner(value: &Value, change: fn(&Value) -> Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(change).collect::<Vec<_>>().into(),
+        Value::Table(table) => table.iter().map(|(key, own)| (key.clone(), change(own))).collect::<Table>().into(),
+        other => other.clone(),
+    }
+}
+
+/// TOML writes a table's inner tables last. A dict whose order that would change becomes a list of pairs.
+pub(super) fn keeping_order(value: &Value) -> Value {
+    let value = map_inner(value, keeping_order);
+    let place = |own: &Value| match own {
+        Value::Table(_) => 2,
+        own => u8::from(own.as_array().is_some_and(|items| items.iter().any(Value::is_table))),
+    };
+    match value {
+        Value::Table(table) if !table.values().map(place).is_sorted() => {
+            tagged(DICT, table.into_iter().map(|(key, own)| Value::from(vec![key.into(), own])).collect::<Vec<_>>())
+        }
+        value => value,
+    }
+}
+
+/// It undoes [`keeping_order`].
+pub(super) fn with_tables(value: &Value) -> Value {
+    let table = value.as_table().and_then(as_table).map(Value::from);
+    map_inner(table.as_ref().unwrap_or(value), with_tables)
 }
 
 fn tag(table: &Table) -> Option<(&str, &Value)> {
@@ -73,6 +118,7 @@ pub fn plain(value: &Value) -> Option<Value> {
         Value::Array(items) => items.iter().map(plain).collect::<Option<_>>().map(Value::Array),
         Value::Table(table) => match tag(table) {
             Some((NONE, _)) => None,
+            Some((DICT, _)) if as_table(table).is_some() => plain(&as_table(table)?.into()),
             Some((_, inner)) => plain(inner),
             None => {
                 Some(Value::Table(table.iter().filter_map(|(key, own)| Some((key.clone(), plain(own)?))).collect()))

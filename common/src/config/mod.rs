@@ -1,13 +1,16 @@
 //! A run's settings. `defaults.toml` has every key, and `presets.toml` the tuned values.
 
 mod check;
+mod evaluation;
 pub mod literal;
 mod notices;
 mod presets;
 mod resolve;
+pub mod secrets;
 mod text;
 mod unknown;
 mod values;
+mod waivers;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,10 +18,11 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::notices::Circumstances;
-pub use self::resolve::Settings;
-pub use self::text::is_among;
+pub use self::resolve::{Settings, from_home};
+pub use self::text::{Difference, is_among};
 pub use self::values::{GpuMemory, Lag, Span, count};
 use self::values::{automatic, optional};
+pub use self::waivers::Waiver;
 use crate::calls::Call;
 use crate::roles::DeviceSpec;
 use crate::trajectory::Groups;
@@ -46,6 +50,7 @@ pub struct Config {
     pub init_from: Option<PathBuf>,
     #[serde(with = "automatic")]
     pub out: Option<PathBuf>,
+    pub allow: Vec<Waiver>,
     /// Demonstrations.
     pub data: Vec<String>,
     pub wrappers: Vec<toml::Table>,
@@ -83,12 +88,14 @@ impl Code {
         *self == Self::default()
     }
 
-    /// What of a script is not as it was. Each starts with a fingerprint, since the rest differs from one start to the next.
-    pub fn changes<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'static str> {
-        [("environment", &self.env, &later.env), ("encoder", &self.encoder, &later.encoder)]
-            .into_iter()
-            .filter(|(_, old, new)| old.split(':').next() != new.split(':').next())
-            .map(|(what, ..)| what)
+    /// What a text starts with, before the label that holds its pickle. There are three, with `/` between them: of the
+    /// code, of the code with any run's seed, and as release 0.1 computed it, which stored only that one.
+    pub fn fingerprints(text: &str) -> &str {
+        text.split(':').next().unwrap_or_default()
+    }
+
+    pub fn has_pickle(text: &str) -> bool {
+        text.contains(':')
     }
 }
 
@@ -175,6 +182,8 @@ pub struct Rollout {
     pub group: Option<usize>,
     pub isolate: bool,
     pub vector: bool,
+    /// `auto`, `none`, or where the mask is. `python/troupe/_host/masks.py` reads it.
+    pub masks: String,
     #[serde(with = "automatic")]
     pub oversubscribe: Option<bool>,
 }
@@ -203,6 +212,9 @@ pub struct Network {
     pub encoder: Option<String>,
     #[serde(default, skip_serializing_if = "toml::Table::is_empty")]
     pub encoder_args: toml::Table,
+    /// Subtracted from numbers of the observation before they become float32s, by names such as `observation[3]`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub offsets: BTreeMap<String, f64>,
 }
 
 /// What the value is estimated from.
@@ -316,6 +328,8 @@ pub struct Normalize {
     pub observations: bool,
     pub rewards: bool,
     pub advantages: bool,
+    /// Whether the observations' statistics stay as they are.
+    pub frozen: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -341,6 +355,17 @@ pub struct Eval {
     pub env_args: Option<toml::Table>,
     #[serde(with = "optional")]
     pub wrappers: Option<Vec<toml::Table>>,
+    pub level: EvalLevel,
+}
+
+/// The curriculum's level that evaluation plays.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EvalLevel {
+    /// The last, unless evaluation has arguments or wrappers of its own. A new run with those settles it when it starts.
+    Auto,
+    Last,
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -388,22 +413,6 @@ impl Config {
 
     pub fn has_env(&self) -> bool {
         !(self.clones() && self.env == NO_ENV)
-    }
-
-    /// With evaluation's own arguments and wrappers in place of training's, if it has any.
-    pub fn for_evaluation(&self) -> Option<Self> {
-        let Eval { env_args, wrappers, .. } = self.eval.clone();
-        (env_args.is_some() || wrappers.is_some()).then(|| Self {
-            env_args: env_args.unwrap_or(self.env_args.clone()),
-            wrappers: wrappers.unwrap_or(self.wrappers.clone()),
-            ..self.clone()
-        })
-    }
-
-    /// A curriculum's evaluations are on its last level, unless they have an environment of their own.
-    pub fn evaluation_call(&self) -> Option<Call> {
-        let last = self.curriculum.levels.len().checked_sub(1).filter(|_| self.for_evaluation().is_none())?;
-        self.curriculum.call(last, 0)
     }
 
     pub fn learns_by_torch(&self) -> bool {

@@ -1,10 +1,12 @@
-//! Settings that are valid, but may not do what their user meant.
+//! Settings that a stored config may hold, but that may not do what a user who types them means.
 
 use std::collections::BTreeSet;
 
 use toml::Value;
 
-use super::{Algorithm, Config, Lag, Memory, Settings, Span, values};
+use super::{Algorithm, Config, Lag, Memory, Settings, Span, Waiver, values};
+use crate::error::Refusal;
+use crate::refuse;
 
 const ON_POLICY: [&str; 12] = [
     "train.epochs",
@@ -46,51 +48,57 @@ pub struct Circumstances {
     pub is_python: bool,
 }
 
+/// A bare number of seconds above this is more likely a number of steps.
+const LONGEST_BARE_INTERVAL: i64 = 3600;
+
 impl Settings {
-    /// How each value was read that could be a time or a number of steps.
-    pub fn ambiguities(&self) -> Vec<String> {
-        let mut notices = Vec::new();
-        for key in ["checkpoint.every", "stop_after"] {
+    /// Refuses what was typed for a time and reads as steps, or the other way round.
+    pub fn refuse_ambiguities(&self) -> Result<(), Refusal> {
+        for (key, longest) in [("checkpoint.every", LONGEST_BARE_INTERVAL), ("stop_after", 999_999)] {
             let Some(value) = self.get(key) else { continue };
             // `10m` is minutes, and `10M` is months.
-            let is_count = values::count(value).is_some() && !value.as_str().is_some_and(|text| text.ends_with('m'));
-            if let (true, Ok(span)) = (is_count, Span::try_from(value.clone())) {
-                notices.push(format!(
-                    "`{key}` = {value} is read as a time ({span}), not as steps\n  fix: give it a unit, as in 90s or 10m"
-                ));
+            let count = values::count(value).filter(|_| !value.as_str().is_some_and(|text| text.ends_with('m')));
+            if let (true, Ok(span)) = (count > Some(longest), Span::try_from(value.clone())) {
+                refuse!(
+                    "`{key}` is a time, so {value} would be {span}, and not a number of steps\n  \
+                     fix: give it a unit, as in 90s, 10m or 2h; `steps` and `save.every` count steps"
+                );
             }
         }
         for key in ["eval.every", "save.every", "log.every", "self_play.every"] {
             if let Some(value @ Value::String(text)) = self.get(key)
                 && let Some(steps) = values::count(value).filter(|_| text.ends_with('m'))
             {
-                notices.push(format!("`{key}` = {value} is read as {steps} steps, not as minutes"));
+                refuse!(
+                    "`{key}` counts steps, so {value} would be {steps} steps, and not minutes\n  \
+                     fix: write {} for millions of steps; `checkpoint.every` is a time",
+                    text.to_uppercase()
+                );
             }
         }
-        notices
+        Ok(())
     }
 }
 
 impl Config {
+    /// The mean return over all agents says nothing of how well one plays against the others.
+    pub fn refuse_zero_sum_target(&self) -> Result<(), Refusal> {
+        self.refuse(
+            Waiver::ZeroSumTarget,
+            "`stop_at_return` is held to the mean over all agents, which is always 0 in a zero-sum game",
+            "leave it out, and judge the run by `troupe eval --opponent random`",
+        )
+    }
+
     /// Where the settings, taken together, will not do what they seem to.
     pub fn warnings(&self) -> Vec<String> {
         let steps = self.updates() * self.batch_steps() as u64;
-        let is_lacking = |name: &&String| self.eval.env_args.as_ref().is_some_and(|own| !own.contains_key(*name));
-        let lacking: Vec<String> = self.env_args.keys().filter(is_lacking).cloned().collect();
         let cases = [
             (self.eval.every > steps, "eval.every is more than the run's steps, so there will be no evaluation".into()),
             (self.save.every > steps, "save.every is more than the run's steps, so saved/ will stay empty".into()),
             (
-                self.train.warmup >= steps && !self.algo.replays() && !self.clones(),
+                self.train.warmup >= steps && self.algo != Algorithm::Dqn && !self.clones(),
                 "train.warmup is as large as the run's steps, so only the critic will learn".into(),
-            ),
-            (
-                self.self_play.pool > 0 && self.stop_at_return.is_some(),
-                "`stop_at_return` is held to the mean over all agents, which is always 0 in a zero-sum game".into(),
-            ),
-            (
-                !lacking.is_empty(),
-                format!("`eval.env_args` replaces `env_args` whole, so evaluation does not get {}", lacking.join(", ")),
             ),
         ];
         let own = cases.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text);
@@ -163,7 +171,7 @@ impl Config {
             (&["explore.noise"], self.algo != Algorithm::Td3, "only TD3 adds action noise"),
             (&["train.entropy"], self.algo == Algorithm::Sac, "SAC always learns its temperature"),
             (&ON_POLICY, replays, "it is for PPO, APPO and IMPALA"),
-            (&["train.warmup"], replays, "it is for PPO, APPO and IMPALA"),
+            (&["rollout.masks"], !run.is_python, "the environment is not a Python one"),
             (&FOR_REWARDS, self.clones(), "behaviour cloning reads no rewards, and has no actors"),
             (&["self_play.every", "self_play.share"], self.self_play.pool == 0, "`self_play.pool` is 0"),
             (

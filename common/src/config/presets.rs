@@ -10,6 +10,9 @@ use crate::refuse;
 pub(super) static PRESETS: LazyLock<Table> =
     LazyLock::new(|| include_str!("presets.toml").parse().expect("valid TOML"));
 
+/// The packages whose environments the presets were tuned to.
+const PUBLIC: [&str; 8] = ["", "gymnasium", "ale_py", "minigrid", "minatar", "pettingzoo", "mpe2", "envpool"];
+
 fn matches(pattern: &str, id: &str) -> bool {
     if let Some((words, end)) = pattern.strip_prefix('{').and_then(|rest| rest.split_once('}')) {
         return words.split_whitespace().any(|word| id.strip_prefix(word).is_some_and(|rest| matches(end, rest)));
@@ -23,10 +26,12 @@ pub(super) fn name(named: &str, env: &str) -> Result<&'static str, Refusal> {
     // PettingZoo's games are modules, which all have these functions.
     let is_game = matches!(id, "env" | "raw_env" | "parallel_env");
     let id = if is_game { source.rsplit('.').next().unwrap_or(source) } else { id };
+    // A user's own module may register an ID that is also a public one's.
+    let is_public = !source.ends_with(".py") && PUBLIC.contains(&source.split('.').next().unwrap_or(source));
     let fits = |(name, preset): &(&String, &Value)| match named {
         "auto" => {
             let mut patterns = preset["matches"].as_array().into_iter().flatten().filter_map(Value::as_str);
-            patterns.any(|pattern| matches(pattern, id))
+            is_public && patterns.any(|pattern| matches(pattern, id))
         }
         _ => *name == named,
     };

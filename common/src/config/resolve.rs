@@ -15,7 +15,8 @@ pub(super) const ENV_ARGS: &str = "env_args";
 /// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
 const INSIDE: &str = "env_args..";
 /// Keys whose values are words from a list, which users may type in any case.
-const WORDS: [&str; 10] = [
+const WORDS: [&str; 11] = [
+    "eval.level",
     "algo",
     "preset",
     "network.activation",
@@ -28,7 +29,7 @@ const WORDS: [&str; 10] = [
     "train.precision",
 ];
 /// The tables of a preset that apply only to some runs.
-const SPECIAL: [&str; 8] = ["single", "appo", "impala", "off_policy", "sac", "td3", "dqn", "bc"];
+const SPECIAL: [&str; 9] = ["single", "encoder", "appo", "impala", "off_policy", "sac", "td3", "dqn", "bc"];
 /// Keys whose values are keyword arguments.
 const ARGUMENTS: [&str; 2] = ["network.encoder_args", "eval.env_args"];
 /// Evaluations of a run with self-play, and the games in each, unless the user says.
@@ -75,7 +76,18 @@ impl Settings {
     }
 
     /// Sets a key as it was typed on a command line. `env_args.config.size` is an entry of the argument `config`.
-    pub fn set_typed(&mut self, key: &str, text: &str) {
+    pub fn set_typed(&mut self, key: &str, text: &str) -> Result<(), Refusal> {
+        if (key.contains("_args") || key == "curriculum.levels") && literal::is_misspelt(text) {
+            refuse!(
+                "{key}={text} is not a valid list, tuple or dict\n  fix: put quotes around each word in it and around the \
+                 whole for the shell, as in 'items=[\"red\",\"blue\"]'; or for that very text, type '\"{text}\"'"
+            );
+        }
+        self.set_text(key, text);
+        Ok(())
+    }
+
+    fn set_text(&mut self, key: &str, text: &str) {
         let inside = |table: &'static str| Some((table, key.strip_prefix(table)?.strip_prefix('.')?));
         if let Some((table, name)) = ARGUMENTS.into_iter().find_map(inside) {
             let mut all = self.get(table).and_then(Value::as_table).cloned().unwrap_or_default();
@@ -158,7 +170,10 @@ impl Settings {
             user.set("rollout.vector", true.into());
         }
         let chosen = |key| user.text(key).or(DEFAULTS.text(key)).unwrap_or_default();
-        let (name, algorithm) = (presets::name(chosen("preset"), chosen("env"))?, chosen("algo"));
+        // Atari's preset is for its screens.
+        let wants_ram = chosen("preset") == "auto" && user.text("env_args.obs_type") == Some("ram");
+        let name = presets::name(if wants_ram { "none" } else { chosen("preset") }, chosen("env"))?;
+        let algorithm = chosen("algo");
         let mut all = DEFAULTS.clone();
         let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
         for preset in presets {
@@ -169,8 +184,9 @@ impl Settings {
         let family =
             Algorithm::deserialize(Value::from(algorithm)).is_ok_and(Algorithm::replays).then_some("off_policy");
         let single = (user.get("rollout.vector") != Some(&true.into())).then_some("single");
+        let encoder = (chosen("network.encoder") != "none").then_some("encoder");
         let specials =
-            presets.iter().flat_map(|preset| [single, family, Some(algorithm)].map(|name| preset.get(name?)));
+            presets.iter().flat_map(|preset| [single, encoder, family, Some(algorithm)].map(|name| preset.get(name?)));
         for special in specials.flatten().filter_map(Value::as_table) {
             all = all.overlay(&Self::from_table(special.clone()));
         }
@@ -186,6 +202,8 @@ impl Settings {
         if config.self_play.pool > 0 && !user.has("eval.episodes") {
             config.eval.episodes = SELF_PLAY_GAMES;
         }
+        config.allow.sort();
+        config.allow.dedup();
         config.check()?;
         config.rollout.group = Some(config.groups().size);
         Ok(config)
@@ -218,6 +236,7 @@ impl Settings {
             };
             table.expect("known keys do not name tables").insert(key.into(), value.clone());
         }
+        root[ENV_ARGS] = literal::with_tables(&root[ENV_ARGS]);
         for (path, value) in self.0.iter().filter_map(|(key, value)| Some((key.strip_prefix(INSIDE)?, value))) {
             let mut place = &mut root[ENV_ARGS];
             for name in path.split('.') {
@@ -227,6 +246,17 @@ impl Settings {
                 place = table.entry(name).or_insert(Table::new().into());
             }
             *place = value.clone();
+        }
+        let mut root = Value::from(root);
+        for path in
+            [&[ENV_ARGS][..], &["wrappers"], &["eval", ENV_ARGS], &["eval", "wrappers"], &["network", "encoder_args"]]
+        {
+            let tables = match path.iter().try_fold(&mut root, |place, key| place.get_mut(key)) {
+                Some(Value::Array(wrappers)) => wrappers.iter_mut().collect(),
+                table => Vec::from_iter(table),
+            };
+            let arguments = tables.into_iter().filter_map(Value::as_table_mut).flat_map(|table| table.iter_mut());
+            arguments.for_each(|(_, argument)| *argument = literal::keeping_order(argument));
         }
         serde_path_to_error::deserialize(root).map_err(|error| {
             let path = error.path().to_string();
@@ -245,10 +275,18 @@ impl Settings {
     }
 }
 
+/// A shell leaves the `~` of `--out=~/x` as it is, and so does a config file.
+pub fn from_home(path: &str) -> String {
+    let inside = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    inside.zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| format!("{}{rest}", home.display()))
+}
+
 fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
     let tidy = match (default, value) {
         (_, Value::String(word)) if WORDS.contains(&key) => Some(word.trim().to_lowercase().into()),
-        (_, Value::String(id)) if key == "env" => Some(id.trim().into()),
+        (_, Value::String(text)) if matches!(key, "env" | "rollout.masks") => Some(text.trim().into()),
+        (_, Value::String(path)) if matches!(key, "out" | "init_from") => Some(from_home(path).into()),
+        (_, Value::String(words)) if key == "allow" => Some(words.split(',').map(str::trim).collect::<Vec<_>>().into()),
         (_, Value::Table(_)) if key == "eval.wrappers" => Some(vec![value.clone()].into()),
         (Value::Integer(_), _) => values::count(value).map(Value::from),
         (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
@@ -256,7 +294,7 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
             text.trim().to_lowercase().parse::<bool>().ok().map(Value::from)
         }
         (Value::Array(_), Value::String(_) | Value::Integer(_) | Value::Table(_)) => Some(vec![value.clone()].into()),
-        (Value::String(_), Value::String(text)) if !matches!(key, "out" | "init_from" | "network.custom") => {
+        (Value::String(_), Value::String(text)) if !matches!(key, "network.custom" | "code.env" | "code.encoder") => {
             text.trim().parse::<f64>().ok().map(|number| values::count(value).map_or(number.into(), Value::from))
         }
         _ => None,
@@ -364,27 +402,30 @@ mod tests {
     #[test]
     fn a_dotted_argument_sets_one_entry_and_keeps_the_others() {
         let mut settings = Settings::parse("[env_args.config]\nsize = 1\nname = 'a'", "").unwrap();
-        settings.set_typed("env_args.config.size", "3");
+        settings.set_typed("env_args.config.size", "3").unwrap();
         let config = Settings::parse(&settings.to_toml(), "").unwrap().resolve().unwrap();
         assert_eq!(config.env_args, "config = { size = 3, name = 'a' }".parse().unwrap());
     }
 
     #[test]
-    fn an_actor_passes_over_keys_and_presets_that_it_does_not_know() {
-        let text = Config::default().to_toml().replace("cartpole", "later") + "[later]\nsize = 1";
-        assert_eq!(Config::from_learner(&text).unwrap(), Config { preset: "none".into(), ..Config::default() });
+    fn a_dicts_order_outlives_the_config_file() {
+        let config = resolve("env_args.rewards = { z = { a = 1 }, b = 2, c = { y = 1, x = 2 } }").unwrap();
+        let json = literal::to_json(&literal::with_tables(&resolve(&config.to_toml()).unwrap().env_args["rewards"]));
+        assert_eq!(json, r#"{"z":{"a":1},"b":2,"c":{"y":1,"x":2}}"#);
     }
 
     #[test]
-    fn a_stored_config_keeps_a_default_that_overrides_its_preset() {
-        let config = resolve("env = 'classic/tictactoe-v3'\nself_play.pool = 0").unwrap();
-        assert_eq!(resolve(&config.to_stored_toml()).unwrap(), config);
+    fn a_preset_is_only_for_the_environments_that_it_was_tuned_to() {
+        for env in ["mine:tictactoe-v0", "mine:Tennis-v4", "mine.py:CartPole-v1", "games/tictactoe_v3.py:env"] {
+            assert_eq!(resolve(&format!("env = '{env}'")).unwrap().preset, "none", "{env}");
+        }
+        assert_eq!(resolve("env = 'ALE/Pong-v5'\nenv_args.obs_type = 'ram'").unwrap().wrappers, []);
     }
 
     #[test]
     fn differences_name_their_keys() {
         let (old, new) = (resolve("env_args.a = 1").unwrap(), resolve("seed = 2").unwrap());
-        let texts: Vec<String> = old.differences(&new).into_iter().map(|(_, text)| text).collect();
+        let texts: Vec<String> = old.differences(&new).iter().map(ToString::to_string).collect();
         assert_eq!(texts, ["env_args.a: 1 → unset", "seed: 0 → 2"]);
     }
 }

@@ -1,25 +1,60 @@
-//! A config as text, for readers that may be of another release.
+//! A config as text, and how two configs differ.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-use super::resolve::{DEFAULTS, ENV_ARGS, is_free};
-use super::{Backend, Config, Settings, Train, literal};
+use super::resolve::DEFAULTS;
+use super::{Code, Config, Settings, literal, secrets};
 use crate::error::Refusal;
-
-/// Keys that the first release would refuse, and that matter only to the learner.
-const LEARNERS_OWN: [&str; 6] =
-    ["rollout.oversubscribe", "train.precision", "train.graphs", "train.warmup", "log.every", "save.every"];
-/// Keys and tables that it would refuse too, and that matter only with a replay buffer.
-const OFF_POLICY: [&str; 4] = ["replay", "explore", "train.tau", "train.target_every"];
-/// The rest of those that it would refuse.
-const LATER: [&str; 7] =
-    ["data", "rollout.vector", "self_play", "curriculum", "eval.env_args", "eval.wrappers", "log.sum"];
 
 /// Whether the key or its table is listed.
 pub fn is_among(keys: &[&str], key: &str) -> bool {
     keys.contains(&key) || key.split_once('.').is_some_and(|(table, _)| keys.contains(&table))
+}
+
+/// A setting, or a part of the code, as it was and as it is. It shows no secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Difference {
+    pub key: String,
+    pub old: String,
+    pub new: String,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} → {}", self.key, self.old, self.new)
+    }
+}
+
+/// A text that is the same for values that mean the same. A secret means nothing to a result, and a script's object is
+/// told by the fingerprint of its code and not by how it prints.
+fn meaning(name: &str, value: &Value) -> String {
+    match value {
+        _ if name == literal::OBJECT || secrets::is_secret(name, &secrets::hidden(name, value)) => "*".into(),
+        Value::Array(items) => format!("{:?}", items.iter().map(|item| meaning(name, item)).collect::<Vec<_>>()),
+        Value::Table(table) => {
+            let entries = table.iter().map(|(name, own)| (name, meaning(name, own)));
+            format!("{:?}", entries.collect::<BTreeSet<_>>())
+        }
+        other => secrets::hidden(name, other).to_string(),
+    }
+}
+
+impl Settings {
+    /// Equal for two values of the key that mean the same.
+    pub fn meaning(&self, key: &str) -> Option<String> {
+        let name = key.rsplit('.').next().unwrap_or(key);
+        Some(match (key, self.get(key)?) {
+            ("env" | "network.encoder", Value::String(text)) => text.trim_start_matches("./").into(),
+            (_, value) if key.contains("_args") || key.ends_with("wrappers") => {
+                meaning(name, &literal::with_tables(value))
+            }
+            (_, value) => value.to_string(),
+        })
+    }
 }
 
 impl Config {
@@ -28,54 +63,40 @@ impl Config {
         Settings::parse(text, origin)?.resolve()
     }
 
-    fn to_toml_without(&self, is_left_out: impl Fn(&str, &Value) -> bool) -> String {
-        let is_kept =
-            |key: &str, value: &Value| !(!self.algo.replays() && is_among(&OFF_POLICY, key) || is_left_out(key, value));
-        let mut all = Table::try_from(self).expect("a config is made from TOML values");
-        all.retain(|key, value| match value {
-            Value::Table(table) => {
-                table.retain(|name, value| is_kept(&format!("{key}.{name}"), value));
-                key == ENV_ARGS || !table.is_empty()
-            }
-            value => is_kept(key, value),
-        });
-        all.to_string()
+    /// For a policy file, which people share. It has no secret, and of the environment's code only the fingerprints.
+    pub fn to_shareable_toml(&self) -> String {
+        let code = Code { env: Code::fingerprints(&self.code.env).into(), encoder: self.code.encoder.clone() };
+        Self { code, ..self.without_secrets() }.to_toml()
     }
 
-    /// For a policy file. The first release can read it, unless the run sets a later key.
-    pub fn to_stored_toml(&self) -> String {
-        let usual = self.usual();
-        self.to_toml_without(|key, value| {
-            let is_later = is_among(&LEARNERS_OWN, key) || is_among(&LATER, key);
-            is_later && [&*DEFAULTS, &usual].iter().all(|own| own.get(key) == Some(value))
-        })
-    }
-
-    pub fn to_toml_for_actors(&self) -> String {
-        let train = Train { backend: Backend::Native, ..self.train.clone() };
-        Self { train, ..self.clone() }.to_toml_without(|key, value| {
-            is_among(&LEARNERS_OWN, key) || is_among(&LATER, key) && DEFAULTS.get(key) == Some(value)
-        })
-    }
-
-    /// Whether an actor's config has a key that only the actors of this release know.
-    pub fn has_later_keys(&self) -> bool {
-        let own = self.settings();
-        let is_set = |key: &str| is_among(&LATER, key) && own.get(key) != DEFAULTS.get(key);
-        own.keys().any(|key| is_set(key) || key == "network.critic") || !self.policies.is_empty()
-    }
-
-    /// Reads a learner's config, less the keys of later releases. A learner turns away an actor that would need them.
-    pub fn from_learner(text: &str) -> Result<Self, Refusal> {
-        let mut settings = Settings::parse(text, "the learner's config")?;
-        settings.retain(|key| DEFAULTS.has(key) || is_free(key));
-        settings.set("preset", "none".into());
-        settings.resolve()
-    }
-
-    /// Whether some argument is a tuple, `None` or the like.
-    pub fn has_python_values(&self) -> bool {
-        self.wrappers.iter().chain([&self.env_args]).flat_map(Table::values).any(literal::has_python)
+    /// What this run has that `docs/protocol.md` does not describe, so that only troupe's own actors can serve it.
+    pub fn beyond_protocol(&self) -> Option<String> {
+        const KEYS: [&str; 12] = [
+            "data",
+            "rollout.vector",
+            "rollout.masks",
+            "self_play.pool",
+            "curriculum.call",
+            "log.sum",
+            "eval.env_args",
+            "eval.wrappers",
+            "network.layer_norm",
+            "network.critic",
+            "network.encoder",
+            "network.offsets",
+        ];
+        let settings = self.settings();
+        let has_python_values =
+            self.wrappers.iter().chain([&self.env_args]).flat_map(Table::values).any(literal::has_python);
+        let others = [
+            (self.algo.replays(), "an off-policy algorithm"),
+            (!self.code.env.is_empty(), "an environment from a script"),
+            (has_python_values, "a tuple, None or an array among its arguments"),
+            (self.names_variables(), "an argument that names a variable"),
+        ];
+        let key = KEYS.into_iter().find(|key| settings.has(key) && settings.get(key) != DEFAULTS.get(key));
+        key.map(|key| format!("`{key}`"))
+            .or(others.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what.into()))
     }
 
     /// Every setting, such that resolving them gives this config again.
@@ -95,16 +116,13 @@ impl Config {
         self.settings_from(&["env", "preset", "algo", "data"])
     }
 
-    /// Each key in which `other` differs, with a text such as `train.lr: 0.001 → 0.01`. `code` is left out.
-    pub fn differences(&self, other: &Self) -> Vec<(String, String)> {
-        let (old, new) = (self.settings(), other.settings());
+    /// Each setting in which `other` differs. `code` is left out.
+    pub fn differences(&self, other: &Self) -> Vec<Difference> {
+        let [old, new] = [self, other].map(|config| config.without_secrets().settings());
         let keys: BTreeSet<&str> = old.keys().chain(new.keys()).collect();
-
         keys.into_iter()
-            .filter(|key| !key.starts_with("code."))
-            .map(|key| (key, old.show(key), new.show(key)))
-            .filter(|(_, old, new)| old != new)
-            .map(|(key, old, new)| (key.into(), format!("{key}: {old} → {new}")))
+            .filter(|key| !key.starts_with("code.") && old.meaning(key) != new.meaning(key))
+            .map(|key| Difference { key: key.into(), old: old.show(key), new: new.show(key) })
             .collect()
     }
 }

@@ -34,7 +34,8 @@ struct Notes {
     notices: Vec<String>,
     /// With a loading.
     is_vector: bool,
-    /// These two come with an opening.
+    shared: Option<String>,
+    /// These two come with an opening, and the first again whenever it changes.
     details: Option<Details>,
     saves: bool,
     faults: Vec<(usize, Fault)>,
@@ -59,7 +60,10 @@ impl<'a> Reply<'a> {
         findings.notices.append(&mut notes.notices);
         findings.is_vector |= notes.is_vector;
         findings.saves |= notes.saves;
-        if let Some(details) = notes.details.take() {
+        findings.shared = findings.shared.take().or(notes.shared.take());
+        if let Some(mut details) = notes.details.take() {
+            // Each process has watched the wrappers of one instance.
+            details.wrappers.get_or_insert_default().extend(findings.details.wrappers.take().into_iter().flatten());
             findings.details = details;
         }
         Ok(Self { notes, records, is_vector: findings.is_vector })

@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use toml::Value;
 use troupe_common::calls::Call;
-use troupe_common::config::{Config, Critic, Timeout};
+use troupe_common::config::{Config, Timeout};
 use troupe_process::python::{Launch, Lost, Phase, Worker};
 
 use self::exchange::Reply;
+pub use self::requests::describe;
 use crate::contract::Contract;
 use crate::{Fault, FaultKind, Findings, Group, Host, Picture, Setup};
 
@@ -86,25 +86,8 @@ impl Python {
 
     /// Starts those of the processes that are not running, all at once, and has them import the environment.
     fn start(&mut self, keys: impl IntoIterator<Item = usize>) -> Result<(), Fault> {
-        let wrappers: Vec<_> = self.config.wrappers.iter().map(|wrapper| wrapper["name"].as_str()).collect();
         let (config, setup) = (&self.config, &self.setup);
-        let untrusted = [
-            setup.distrusts_env.then(|| Value::from(config.env_args.clone()).to_string()),
-            setup.distrusts_wrappers.then(|| Value::from(config.wrappers.clone()).to_string()),
-        ];
-        let request = serde_json::json!({
-            "env": config.env,
-            "wrappers": wrappers,
-            "rules": setup.rules,
-            "untrusted": untrusted,
-            "most_row_bytes": setup.most_row_bytes,
-            "code": config.code.env,
-            "wants_cut_masks": crate::wants_cut_masks(config),
-            "is_vector": config.rollout.vector,
-            "wants_state": config.network.critic == Critic::State,
-            "summed": config.log.sum,
-        })
-        .to_string();
+        let request = requests::load(config, setup).to_string();
         let mut started = Vec::new();
         for key in keys.into_iter().filter(|key| !self.workers.contains_key(key)) {
             let launch = Launch {

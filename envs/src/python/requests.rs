@@ -2,27 +2,66 @@
 
 use bytemuck::cast_slice;
 use toml::{Table, Value};
-use troupe_common::config::Config;
 use troupe_common::config::literal::to_json;
+use troupe_common::config::{Config, Critic};
 
 use super::Share;
-use crate::Group;
 use crate::arguments::fill_table;
 use crate::contract::Contract;
+use crate::{Group, Setup};
+
+/// What `Request` in `loading.py` holds.
+pub(super) fn load(config: &Config, setup: &Setup) -> serde_json::Value {
+    let wrappers: Vec<_> = config.wrappers.iter().map(|wrapper| wrapper["name"].as_str()).collect();
+    let shown = config.without_secrets();
+    let untrusted = [
+        setup.distrusts_env.then(|| Value::from(shown.env_args).to_string()),
+        setup.distrusts_wrappers.then(|| Value::from(shown.wrappers).to_string()),
+    ];
+    let is_unmasked = setup.ignores_masks && config.rollout.masks == "auto";
+    serde_json::json!({
+        "env": config.env,
+        "wrappers": wrappers,
+        "rules": setup.rules,
+        "untrusted": untrusted,
+        "most_row_bytes": setup.most_row_bytes,
+        "code": config.code.env,
+        "wants_cut_masks": crate::wants_cut_masks(config),
+        "is_vector": config.rollout.vector,
+        "wants_state": config.network.critic == Critic::State,
+        "summed": config.log.sum,
+        "seed": config.seed,
+        "masks": if is_unmasked { "none" } else { &config.rollout.masks },
+        "allow": config.allow,
+        "will_step": !setup.never_steps,
+    })
+}
+
+/// The keyword arguments of one instance, and of each of its wrappers.
+fn arguments(config: &Config, index: usize) -> [(String, Value); 2] {
+    let wrapper = |wrapper: &Table| {
+        Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect())
+    };
+    [
+        ("arguments".into(), fill_table(&config.env_args, index).into()),
+        ("wrappers".into(), Value::Array(config.wrappers.iter().map(wrapper).collect())),
+    ]
+}
+
+/// Two lines of JSON, from which a user's own Python can make the instance with this index.
+pub fn describe(config: &Config, setup: &Setup, index: usize) -> String {
+    format!("{}\n{}", load(config, setup), to_json(&Table::from_iter(arguments(config, index)).into()))
+}
 
 pub(super) fn open(config: &Config, groups: &[&mut Group], share: &Share) -> Vec<u8> {
     let instance = |&(position, index): &(usize, usize)| -> Value {
         let group = &*groups[position];
-        let wrapper = |wrapper: &Table| {
-            Value::Table(fill_table(wrapper, index).into_iter().filter(|(key, _)| key != "name").collect())
-        };
-        Value::Table(Table::from_iter([
+        let place = [
             ("index".into(), (index as i64).into()),
             ("count".into(), (group.indices.len() as i64).into()),
             ("seed".into(), group.seeds[index - group.indices.start].into()),
-            ("arguments".into(), fill_table(&config.env_args, index).into()),
-            ("wrappers".into(), Value::Array(config.wrappers.iter().map(wrapper).collect())),
-        ]))
+        ];
+        Value::Table(place.into_iter().chain(arguments(config, index)).collect())
     };
     format!("O{}", to_json(&Value::Array(share.iter().map(instance).collect()))).into_bytes()
 }

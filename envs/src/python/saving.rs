@@ -51,6 +51,8 @@ impl Python {
             |_, _, share| requests::header(b'V', share),
             |reply, _, index, group| reply.saved(index, group).map(|pickle| instances.push(ByteBuf::from(pickle))),
         );
+        // Python has said why it could not save one.
+        let is_whole = instances.iter().all(|pickle| !pickle.is_empty());
         let views = |slots: &Slots| Views {
             acting: slots.acting.clone(),
             observations: slots.observations.clone().into(),
@@ -59,7 +61,7 @@ impl Python {
         let views = group.policies.iter().map(views).collect();
         let saved = Saved { instances, calls: group.calls, views, agent_scores: group.agent_scores.clone() };
         rmp_serde::encode::write_named(snapshot, &saved).expect("a snapshot is plain data");
-        group.fault.is_none()
+        is_whole && group.fault.is_none()
     }
 
     pub(super) fn restore_group(&mut self, group: &mut Group, snapshot: &[u8], contract: &Contract) {

@@ -16,6 +16,16 @@ struct Model {
     graph: Option<Graph>,
     #[prost(message, optional, tag = "8")]
     opset_import: Option<OperatorSet>,
+    #[prost(message, repeated, tag = "14")]
+    metadata_props: Vec<Property>,
+}
+
+#[derive(Clone, Message)]
+struct Property {
+    #[prost(string, tag = "1")]
+    key: String,
+    #[prost(string, tag = "2")]
+    value: String,
 }
 
 #[derive(Clone, Message)]
@@ -213,6 +223,13 @@ impl Graph {
         })
     }
 
+    /// In float64.
+    pub fn subtract_exactly(&mut self, value: &str, offsets: &[f64]) -> String {
+        let wide = self.cast(value, Dtype::Float64);
+        let offsets = self.constant(Dtype::Float64, &[offsets.len()], bytemuck::cast_slice(offsets));
+        self.apply("Sub", &[&wide, &offsets])
+    }
+
     pub fn cast(&mut self, value: &str, dtype: Dtype) -> String {
         self.with("Cast", &[value], [int("to", data_type(dtype).into())])
     }
@@ -231,9 +248,12 @@ impl Graph {
         self.with("Concat", &parts.iter().map(String::as_str).collect::<Vec<_>>(), [int("axis", 1)])
     }
 
-    pub fn into_model(self) -> Vec<u8> {
+    pub fn into_model(self, metadata: &[(&str, String)]) -> Vec<u8> {
+        let metadata_props =
+            metadata.iter().map(|(key, value)| Property { key: key.to_string(), value: value.clone() }).collect();
         let (graph, opset_import) =
             (Some(Self { name: "policy".into(), ..self }), Some(OperatorSet { version: OPSET }));
-        Model { ir_version: IR_VERSION, producer_name: "troupe".into(), graph, opset_import }.encode_to_vec()
+        Model { ir_version: IR_VERSION, producer_name: "troupe".into(), graph, opset_import, metadata_props }
+            .encode_to_vec()
     }
 }

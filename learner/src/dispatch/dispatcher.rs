@@ -9,8 +9,8 @@ use tokio::sync::mpsc::Receiver;
 use tokio::time::interval;
 use tonic::Code;
 use troupe_common::calls::Call;
-use troupe_common::config::Config;
-use troupe_common::origin::Details;
+use troupe_common::config::{Config, Waiver};
+use troupe_common::origin::{Details, Rules};
 use troupe_common::trajectory::Episode;
 use troupe_common::{refusal, say};
 use troupe_proto::v1::from_actor::Message as Received;
@@ -25,13 +25,15 @@ use super::messenger::Messenger;
 use super::reception::Reception;
 use super::roster::{Peer, Roster};
 use super::waits::{Situation, Waits};
-use super::{Batch, Event, Expected, FailedCall, IsVector, News, farewell};
+use super::{Amendment, Batch, Event, Expected, FailedCall, FailedEnvironment, News, farewell};
 use crate::Job;
 
 const TICK: Duration = Duration::from_millis(50);
 const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
 /// Faults of one group, with no finished episode between them, that end the run.
 const MOST_FAILURES: u32 = 5;
+/// More instances than this get a process each only if the user says so.
+const MOST_ISOLATED: usize = 256;
 
 pub struct Dispatcher {
     config: Config,
@@ -42,6 +44,11 @@ pub struct Dispatcher {
     versions: Vec<Arc<Version>>,
     opponents: Vec<Arc<Version>>,
     calls: Vec<Call>,
+    rules: Rules,
+    /// Until the first batch, to end the run is to refuse it.
+    has_delivered: bool,
+    /// For the next batch.
+    wrappers: Vec<String>,
     leases: Leases,
     roster: Roster,
     agreement: Agreement,
@@ -62,14 +69,16 @@ impl Dispatcher {
             folder: job.folder.clone(),
             welcome: v1::Welcome {
                 run_id: job.run_id.clone(),
-                config: config.to_toml_for_actors(),
+                config: config.to_toml(),
                 heartbeat_seconds: config.timeout.actor.0.as_secs_f64() / 4.0,
                 origin: serde_json::to_string(&expected.origin).expect("its paths are text"),
-                takes_frames: true,
             },
             versions: Vec::new(),
             opponents: Vec::new(),
             calls: Vec::new(),
+            rules: expected.origin.rules,
+            has_delivered: false,
+            wrappers: Vec::new(),
             leases,
             roster,
             agreement: Agreement::new(config, expected),
@@ -135,8 +144,8 @@ impl Dispatcher {
             return;
         }
         if self.calls.is_empty() {
-            self.agreement.require_calls();
-            let unable = |(&id, peer)| Some((id, self.agreement.check_abilities(peer).err()?));
+            self.agreement.require_troupe("calls to its environments");
+            let unable = |(&id, peer)| Some((id, self.agreement.check_is_able(peer).err()?));
             for (id, why) in self.roster.peers.iter().filter_map(unable).collect::<Vec<_>>() {
                 self.dismiss(id, Some(tonic::Status::failed_precondition(why.to_string())));
             }
@@ -158,6 +167,7 @@ impl Dispatcher {
 
     fn plan(&mut self) -> Result<()> {
         if let Some(delivered) = self.leases.take_batch() {
+            self.has_delivered = true;
             // No step is counted before the actor that took it is listed.
             self.write_placement();
             self.messenger.tell(News::Batch(Batch {
@@ -165,6 +175,7 @@ impl Dispatcher {
                 actors: self.leases.actors(),
                 dropped: std::mem::take(&mut self.leases.dropped),
                 transfer: std::mem::take(&mut self.reception.time),
+                wrappers: std::mem::take(&mut self.wrappers),
             }));
         }
         let mut orders = Vec::new();
@@ -223,7 +234,7 @@ impl Dispatcher {
 
     fn admit(&mut self, id: ActorId, peer: Peer) {
         let is_able =
-            || self.agreement.check_abilities(&peer).map_err(|why| tonic::Status::failed_precondition(why.to_string()));
+            || self.agreement.check_is_able(&peer).map_err(|why| tonic::Status::failed_precondition(why.to_string()));
         if let Err(why) = self.roster.check_room().and_then(|()| is_able()) {
             say::warning(format_args!("{} is turned away: {}", peer.name, why.message()));
             return drop(peer.outbox.send(Err(why)));
@@ -265,7 +276,7 @@ impl Dispatcher {
         match message {
             Received::Hello(_) => bail!("it said hello twice"),
             Received::Heartbeat(_) => {}
-            Received::Ready(v1::Ready { is_vector: true, .. }) => self.messenger.fail(IsVector.into()),
+            Received::Ready(v1::Ready { is_vector: true, .. }) => self.messenger.fail(Amendment::Vector.into()),
             Received::Ready(v1::Ready { evaluates, .. }) => {
                 peer.is_ready = true;
                 peer.evaluates = evaluates;
@@ -306,6 +317,12 @@ impl Dispatcher {
                 self.messenger.tell(News::Evaluated(scores, means));
             }
             Received::Notice(notice) => self.messenger.warn_once(&notice.text),
+            Received::Finding(v1::Finding { shared, wrappers }) => {
+                self.wrappers.extend(wrappers);
+                if !shared.is_empty() && !self.config.allows(Waiver::SharedState) {
+                    self.isolate(shared);
+                }
+            }
             Received::Fault(fault) => self.fault(id, fault)?,
         }
         Ok(())
@@ -317,21 +334,33 @@ impl Dispatcher {
             "" => Details::default(),
             text => serde_json::from_str(text).context("its details cannot be read")?,
         };
-        let is_fatal = peer.member.rank.is_some() && !self.agreement.is_reached();
-        let first = match self.agreement.check_spaces(peer, opened.spaces) {
+        let is_launched = peer.member.rank.is_some();
+        let is_fatal = is_launched && !self.agreement.is_reached();
+        let checked = self.agreement.check_code(peer, &details.sources).map_err(anyhow::Error::from);
+        let is_fatal = is_fatal || is_launched && checked.is_err() && !self.has_delivered;
+        let first = match checked.and_then(|()| self.agreement.check_spaces(peer, opened.spaces)) {
             Err(why) if is_fatal => {
                 self.refuse(&peer.name.clone(), &format!("{why:#}"));
                 return Ok(());
             }
             checked => checked?,
         };
-        if let Some(warning) = self.agreement.check_code(peer, &details) {
-            self.messenger.warn_once(&warning);
-        }
         if let Some(spaces) = first {
             self.messenger.tell(News::Spaces(spaces, details));
         }
         Ok(())
+    }
+
+    fn isolate(&mut self, shared: String) {
+        let cause = format!("instances of the environment share {shared}, and each changes it");
+        let fix = "--set rollout.isolate=true gives each its own process; or keep all state in `self`";
+        if self.rules < Rules::STRICT {
+            self.messenger.warn_once(&format!("{cause}. This stored run goes on as it began\n  fix: {fix}"));
+        } else if self.config.envs > MOST_ISOLATED && !self.config.rollout.vector {
+            self.messenger.fail(Waiver::SharedState.refusal(cause, fix).into());
+        } else {
+            self.messenger.fail(Amendment::Isolate(shared).into());
+        }
     }
 
     /// With no launcher, all actors are alike, and it does not matter which one found out.
@@ -353,8 +382,10 @@ impl Dispatcher {
             return Ok(());
         }
         match (kind, rank) {
-            (Kind::Unusable, Some(_)) if self.versions.is_empty() => self.refuse(&name, &format!("{what}{detail}")),
-            (Kind::Unusable, Some(_)) | (Kind::Breach, _) => self.messenger.fail(anyhow!("{name}: {what}{detail}")),
+            (Kind::Unusable, Some(_)) if !self.has_delivered => self.refuse(&name, &format!("{what}{detail}")),
+            (Kind::Unusable, Some(_)) | (Kind::Breach, _) => {
+                self.messenger.fail(FailedEnvironment(format!("{name}: {what}{detail}")).into())
+            }
             (Kind::Unusable | Kind::Resigned, _) => {
                 self.leases.leave(id);
                 self.roster.resigned.extend(rank);
@@ -391,9 +422,10 @@ impl Dispatcher {
                     say::warning(format_args!("{name}: {cause}; its group of environments is restarted{fix}{detail}"));
                 } else {
                     let fix = "debug it with `troupe check --env`, which runs the environment by itself";
-                    self.messenger.fail(anyhow!(
+                    let text = format!(
                         "{name}: {what}{detail}\n  its group has failed {failures} times in a row\n  fix: {fix}"
-                    ));
+                    );
+                    self.messenger.fail(FailedEnvironment(text).into());
                 }
             }
         }

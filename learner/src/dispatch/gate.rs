@@ -15,7 +15,6 @@ use nix::sys::resource::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
-use tonic::transport::server::{Connected, TcpConnectInfo};
 use troupe_common::limits;
 
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -116,25 +115,24 @@ impl axum::serve::Listener for Arrivals {
 /// A stream whose reads and writes fail once it is dismissed, so that its server drops it.
 pub struct Connection {
     stream: TcpStream,
-    address: SocketAddr,
+    pub address: SocketAddr,
     dismissed: Option<oneshot::Receiver<()>>,
     is_dismissed: bool,
 }
 
 impl Connection {
+    /// The first byte, which stays to be read.
+    pub async fn peek(&mut self) -> io::Result<u8> {
+        let mut first = [0];
+        std::future::poll_fn(|context| self.stream(context)?.poll_peek(context, &mut ReadBuf::new(&mut first))).await?;
+        Ok(first[0])
+    }
+
     fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
         if let Some(Poll::Ready(sent)) = self.dismissed.as_mut().map(|dismissed| Pin::new(dismissed).poll(context)) {
             (self.dismissed, self.is_dismissed) = (None, sent.is_ok());
         }
         if self.is_dismissed { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Pin::new(&mut self.stream)) }
-    }
-}
-
-impl Connected for Connection {
-    type ConnectInfo = TcpConnectInfo;
-
-    fn connect_info(&self) -> TcpConnectInfo {
-        self.stream.connect_info()
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Delivered {
     pub actor: Arc<str>,
     /// How often the group's episodes were started again since its last trajectory.
     pub restarts: u64,
+    /// How many of those were for a fault of its own.
+    pub crashes: u64,
     pub trajectory: Arc<Trajectory>,
     /// One for each policy.
     pub packed: Later<Vec<Packed>>,
@@ -263,6 +265,7 @@ impl Leases {
         self.set_phase(id.0, Phase::Idle);
         let group = &mut self.groups[id.0];
         let (key, restarts) = (if self.lag == Lag::Free { 0 } else { group.rollout }, group.restarts);
+        let crashes = group.failures.into();
         // One rollout proves little: an environment may fail only at the end of each episode.
         let is_well = !trajectory.episodes.is_empty() || group.rollout >= group.streak.1 + RECOVERY;
         *group = Group {
@@ -278,6 +281,7 @@ impl Leases {
             version,
             actor,
             restarts,
+            crashes,
             trajectory,
             packed,
         });

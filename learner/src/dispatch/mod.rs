@@ -11,9 +11,10 @@ mod prometheus;
 mod reception;
 mod roster;
 mod server;
+mod tls;
 mod waits;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -23,6 +24,7 @@ use troupe_algorithms::Packer;
 use troupe_common::calls::Call;
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Details, Origin};
+use troupe_common::say;
 use troupe_common::trajectory::{Episode, TrajectoryShape};
 use troupe_proto::v1;
 use troupe_runs::{Checkpoint, Status, Version};
@@ -31,6 +33,7 @@ use self::dispatcher::Dispatcher;
 pub use self::leases::Delivered;
 use self::leases::{ActorId, Leases};
 use self::messenger::Messenger;
+pub use self::tls::check_identity;
 use crate::{Job, Listeners};
 
 /// What the dispatcher acts on, from streams and from the main thread.
@@ -58,6 +61,8 @@ pub struct Batch {
     pub dropped: u64,
     /// Time spent on decoding and checking since then.
     pub transfer: Duration,
+    /// Wrappers that have since been seen to change actions or observations.
+    pub wrappers: Vec<String>,
 }
 
 pub enum News {
@@ -68,17 +73,47 @@ pub enum News {
     Evaluated(Vec<f64>, Episode),
 }
 
-/// The error of a run whose config lacks `rollout.vector`.
+/// A setting that the environment has turned out to need. As an error, it has the run start again with that.
 #[derive(Debug)]
-pub struct IsVector;
+pub enum Amendment {
+    Vector,
+    /// With what its instances share.
+    Isolate(String),
+    Offsets(BTreeMap<String, f64>),
+}
 
-impl std::fmt::Display for IsVector {
+impl std::fmt::Display for Amendment {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the environment has become a vector one\n  fix: start a new run, with --init-from this one")
+        match self {
+            Self::Vector => f.write_str("it is a vector environment"),
+            Self::Isolate(shared) => write!(
+                f,
+                "its instances share {shared} and each changes it, so each gets its own process (rollout.isolate)"
+            ),
+            Self::Offsets(offsets) => {
+                let names = say::some_of(&Vec::from_iter(offsets.keys().cloned()));
+                write!(
+                    f,
+                    "a float32 would round away the changes in {names}, so an offset is subtracted first (network.offsets)"
+                )
+            }
+        }
     }
 }
 
-impl std::error::Error for IsVector {}
+impl std::error::Error for Amendment {}
+
+/// The error of a run whose environment has failed for good, or has broken its API.
+#[derive(Debug)]
+pub struct FailedEnvironment(pub String);
+
+impl std::fmt::Display for FailedEnvironment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for FailedEnvironment {}
 
 /// The error of a run that a call has ended.
 #[derive(Debug)]

@@ -21,7 +21,8 @@ pub struct Peer {
     pub assembly: Assembly,
     pub is_ready: bool,
     pub evaluates: bool,
-    pub abilities: Vec<String>,
+    /// Whether it is troupe's own, and so can serve any run.
+    pub is_troupe: bool,
     /// It never holds more than the actor was asked for.
     pub outbox: mpsc::UnboundedSender<Result<v1::ToActor, tonic::Status>>,
     /// Dropping it ends the task that reads the stream.

@@ -16,17 +16,19 @@ use troupe_common::roles::{Member, Rank, Role};
 use troupe_common::say;
 use troupe_proto::v1::from_actor::Message;
 use troupe_proto::v1::learner_server::{Learner, LearnerServer};
-use troupe_proto::{DESCRIPTORS, FRAME_BYTES, PROTOCOL, WINDOW_BYTES, v1};
+use troupe_proto::{DESCRIPTORS, FRAME_BYTES, PROTOCOL, VERSION, WINDOW_BYTES, v1};
 
 use super::gate::{self, Gate};
 use super::leases::ActorId;
 use super::roster::Peer;
+use super::tls::{self, Client};
 use super::{Event, prometheus};
-use crate::{Job, Listeners};
+use crate::{Job, Listeners, Security};
 
 struct Service {
     /// The `authorization` that clients must show.
     bearer: Option<String>,
+    takes_plain_text: bool,
     silence: Span,
     gate: Gate,
     events: mpsc::Sender<Event>,
@@ -59,14 +61,21 @@ pub(super) fn spawn(
         // Frees the connection of an actor that was dropped for its silence.
         .http2_keepalive_interval(Some(config.timeout.actor.0))
         .http2_keepalive_timeout(Some(2 * config.timeout.actor.0));
-    if let Some(identity) = &job.identity {
-        server = identity.secure(server)?;
-    }
-    let (bearer, (reporter, health)) =
-        (job.token.as_ref().map(|token| format!("Bearer {token}")), tonic_health::server::health_reporter());
+    let Security { token, is_open_to_all, takes_plain_text, .. } = job.security.clone();
+    let bearer = token.filter(|_| !is_open_to_all).map(|token| format!("Bearer {token}"));
+    let (reporter, health) = tonic_health::server::health_reporter();
     let (gate, incoming) = Gate::open(asynchronous(listeners.grpc)?, gate::places().0);
-    let service =
-        Service { bearer, silence: config.timeout.actor, gate, events, status, streams: 0.into(), refusals: 0.into() };
+    let incoming = tls::accept(incoming, &job.security);
+    let service = Service {
+        bearer,
+        takes_plain_text,
+        silence: config.timeout.actor,
+        gate,
+        events,
+        status,
+        streams: 0.into(),
+        refusals: 0.into(),
+    };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -98,6 +107,14 @@ impl Service {
     }
 
     fn authenticate<T>(&self, request: &Request<T>) -> Result<(), Status> {
+        let is_private = |client: &Client| client.is_encrypted || client.address.ip().to_canonical().is_loopback();
+        if !self.takes_plain_text && !request.extensions().get().is_some_and(is_private) {
+            let status = Status::unauthenticated(
+                "the connection is not encrypted\n  fix: give troupe's own clients the learner's token with --token-file or \
+                 TROUPE_TOKEN, from which they get TLS; for another client, see docs/protocol.md",
+            );
+            return Err(self.refuse(address_of(request), status));
+        }
         let why = match (&self.bearer, request.metadata().get("authorization")) {
             (None, _) => return Ok(()),
             (Some(bearer), Some(shown)) if bool::from(shown.as_bytes().ct_eq(bearer.as_bytes())) => return Ok(()),
@@ -107,19 +124,27 @@ impl Service {
         let status = Status::unauthenticated(format!(
             "{why}\n  fix: give the learner's token with --token-file or TROUPE_TOKEN"
         ));
-        Err(self.refuse(request.remote_addr(), status))
+        Err(self.refuse(address_of(request), status))
     }
 
-    /// Who the actor is, and its abilities.
-    async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<(Member, Vec<String>), Status> {
+    /// Who the actor is, and whether it is troupe's own.
+    async fn greeting(&self, incoming: &mut Streaming<v1::FromActor>) -> Result<(Member, bool), Status> {
         let first =
             timeout(self.silence.0, incoming.message()).await.map_err(|_| Status::aborted("it said nothing"))?;
         let Some(Message::Hello(hello)) = first.map_err(unreadable)?.and_then(|first| first.message) else {
             return Err(Status::invalid_argument("the first message must be Hello"));
         };
-        if hello.protocol != PROTOCOL {
-            let why = format!("the actor speaks protocol version {}, and the learner {PROTOCOL}", hello.protocol);
-            return Err(Status::failed_precondition(format!("{why}\n  fix: run the same release of troupe on both")));
+        let mismatch = match hello.version.as_str() {
+            _ if hello.protocol != PROTOCOL => {
+                Some(format!("speaks protocol version {}, and the learner {PROTOCOL}", hello.protocol))
+            }
+            "" | VERSION => None,
+            other => Some(format!("is troupe {:.20}, and the learner {VERSION}", other.escape_debug().to_string())),
+        };
+        if let Some(why) = mismatch {
+            return Err(Status::failed_precondition(format!(
+                "the actor {why}\n  fix: run the same release of troupe on both"
+            )));
         }
         let label = |text: String| text.chars().filter(|c| !c.is_control()).take(255).collect::<String>();
         let member = Member {
@@ -131,8 +156,12 @@ impl Service {
             gpu_uuid: hello.gpu_uuid.map(label),
             why: "it joined as a service".into(),
         };
-        Ok((member, hello.abilities))
+        Ok((member, !hello.version.is_empty()))
     }
+}
+
+fn address_of<T>(request: &Request<T>) -> Option<std::net::SocketAddr> {
+    request.extensions().get().map(|client: &Client| client.address)
 }
 
 /// Tells a bad message, which is the sender's fault, from a broken connection.
@@ -152,8 +181,8 @@ impl Learner for Service {
 
     async fn act(&self, request: Request<Streaming<v1::FromActor>>) -> Result<Response<Self::ActStream>, Status> {
         self.authenticate(&request)?;
-        let (from, mut incoming) = (request.remote_addr(), request.into_inner());
-        let (member, abilities) = self
+        let (from, mut incoming) = (address_of(&request), request.into_inner());
+        let (member, is_troupe) = self
             .greeting(&mut incoming)
             .await
             .map_err(|status| if status.code() == Code::Aborted { status } else { self.refuse(from, status) })?;
@@ -169,7 +198,7 @@ impl Learner for Service {
             assembly: Default::default(),
             is_ready: false,
             evaluates: false,
-            abilities,
+            is_troupe,
             outbox,
             _reader: reader,
         };

@@ -1,5 +1,6 @@
 //! An algorithm for each of a run's policies, which learn side by side from the same rollouts.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -20,6 +21,8 @@ const GRADIENT_STEPS: &str = "gradient_steps";
 pub(super) struct Algorithms {
     pub lineup: Arc<Lineup>,
     each: Vec<Box<dyn Algorithm>>,
+    /// Those that the run's steps have shown to change actions or observations.
+    pub wrappers: BTreeSet<String>,
 }
 
 fn prefix(position: usize) -> String {
@@ -35,11 +38,15 @@ impl Algorithms {
             troupe_algorithms::make(&own, policy, slots, engine)
         };
         let each = each.into_iter().enumerate().map(algorithm).collect::<Result<_>>()?;
-        Ok(Self { lineup, each })
+        Ok(Self { lineup, each, wrappers: BTreeSet::new() })
     }
 
     pub fn policies(&self) -> Policies {
-        Policies { lineup: self.lineup.clone(), each: self.each.iter().map(|own| own.policy()).collect() }
+        let mut each: Vec<_> = self.each.iter().map(|own| own.policy()).collect();
+        for wrappers in each.iter_mut().filter_map(|policy| policy.origin.details.wrappers.as_mut()) {
+            wrappers.extend(self.wrappers.iter().cloned());
+        }
+        Policies { lineup: self.lineup.clone(), each }
     }
 
     pub fn packers(&self) -> Vec<Packer> {
@@ -50,9 +57,12 @@ impl Algorithms {
         self.each.iter().map(|own| own.gradient_steps()).sum()
     }
 
-    /// What a transition of each policy takes together, once that is known.
-    pub fn transition_bytes(&self) -> Option<f64> {
-        self.each.iter().map(|own| own.transition_bytes()).sum()
+    /// Each policy's agents and what one of its transitions takes, once that is known.
+    pub fn transition_bytes(&self) -> Option<Vec<(usize, f64)>> {
+        let sized = |(policy, own): (usize, &dyn Algorithm)| {
+            own.transition_bytes().map(|bytes| (self.lineup.members(policy).len(), bytes))
+        };
+        self.each.iter().map(AsRef::as_ref).enumerate().map(sized).collect()
     }
 
     /// Gives each policy's metrics.
@@ -88,6 +98,13 @@ impl Algorithms {
             parts.nest(&prefix(position), own);
         }
         Ok(())
+    }
+
+    pub fn inherit(&mut self, parts: &Parts) -> Result<()> {
+        if let [only] = &mut self.each[..] {
+            return only.inherit(parts);
+        }
+        self.each.iter_mut().enumerate().try_for_each(|(position, own)| own.inherit(&parts.nested(&prefix(position))))
     }
 
     pub fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()> {

@@ -2,28 +2,36 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use nix::libc::SIGUSR1;
 use troupe_common::say;
 
 use super::{POLL, Run};
-use crate::{Callback, Decisions};
+use crate::{Answer, Callback, Decisions};
 
 const NOTICE: Duration = Duration::from_secs(30);
+/// How long a callback has once a signal has come that may soon be followed by SIGKILL.
+const LAST_CHANCE: Duration = Duration::from_millis(100);
 
 impl Run<'_> {
-    /// `None` if a signal stops the run first.
+    /// `None` if it does not finish: it raises, or a signal stops the run first.
     pub(super) fn call_back(
         &mut self,
         callback: &dyn Callback,
         metrics: &serde_json::Value,
         is_python: bool,
-    ) -> Option<Decisions> {
+        mut write_policy: impl FnMut() -> Result<()>,
+    ) -> Result<Option<Decisions>> {
         callback.start(metrics, is_python);
         let began = Instant::now();
         let mut notice = NOTICE;
         loop {
-            let decisions = callback.decisions(POLL);
-            if decisions.is_some() || self.resources.stop.get().is_some() {
-                return decisions;
+            match callback.answer(POLL) {
+                Some(Answer::Decided(decisions)) => return Ok(Some(decisions)),
+                Some(Answer::Interrupted) => return Ok(None),
+                Some(Answer::Policy) => write_policy().map(|()| callback.say_policy_is_written())?,
+                None if is_urgent(self.resources.stop.get()) && began.elapsed() > LAST_CHANCE => return Ok(None),
+                None => {}
             }
             if began.elapsed() > notice {
                 say::note(format_args!("waiting for the callback to return ({} s so far)", notice.as_secs()));
@@ -32,4 +40,9 @@ impl Run<'_> {
             self.recorder.refresh();
         }
     }
+}
+
+/// Launchers forward SIGUSR1 with no deadline.
+pub(super) fn is_urgent(signal: Option<u8>) -> bool {
+    signal.is_some_and(|signal| i32::from(signal) != SIGUSR1)
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use troupe_common::config::Config;
 use troupe_common::metrics::Metrics;
+use troupe_common::origin::Rules;
 use troupe_common::parts::Parts;
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::trajectory::{GroupId, Trajectory, WeightsVersion};
@@ -27,6 +28,8 @@ use crate::spool::Rows;
 const HELD_OUT_EVERY: usize = 10;
 /// No more episodes are held out once those have so many steps.
 const MOST_HELD_OUT: u64 = 50_000;
+/// Whole episodes are held out only if they are no more than this share of all steps.
+const MOST_HELD_OUT_SHARE: f64 = 0.25;
 /// Held-out sequences that go through the network together.
 const TOGETHER: usize = 64;
 const STATES: &str = "demonstrations.states";
@@ -47,12 +50,8 @@ fn steps_in(episodes: &[Range<u64>]) -> u64 {
     episodes.iter().map(|own| own.end - own.start).sum()
 }
 
-/// Those to train on, and those to hold out. Of a single episode, the last tenth is held out.
-fn split(episodes: &[Range<u64>]) -> [Vec<Range<u64>>; 2] {
-    if let [Range { start, end }] = *episodes {
-        let middle = end - (end - start).div_ceil(HELD_OUT_EVERY as u64);
-        return [start..middle, middle..end].map(|part| vec![part]);
-    }
+/// Those to train on, and those to hold out. Where whole episodes would be too much, only the end of one is held out.
+fn split(episodes: &[Range<u64>], rules: Rules) -> [Vec<Range<u64>>; 2] {
     let every = HELD_OUT_EVERY.min(episodes.len());
     let mut parts = [Vec::new(), Vec::new()];
     let mut held = 0;
@@ -60,6 +59,14 @@ fn split(episodes: &[Range<u64>]) -> [Vec<Range<u64>>; 2] {
         let is_held = number % every == 0 && held < MOST_HELD_OUT;
         held += if is_held { episode.end - episode.start } else { 0 };
         parts[usize::from(is_held)].push(episode.clone());
+    }
+    let (all, [trained, held_out]) = (steps_in(episodes), &mut parts);
+    if episodes.len() == 1 || rules >= Rules::STRICT && held as f64 > MOST_HELD_OUT_SHARE * all as f64 {
+        let longest = held_out.iter().max_by_key(|own| own.end - own.start).expect("some were held out").clone();
+        let middle = longest.end - all.div_ceil(HELD_OUT_EVERY as u64).min(longest.end - longest.start - 1).max(1);
+        trained.extend(held_out.drain(..).map(|own| if own == longest { own.start..middle } else { own }));
+        trained.retain(|own| !own.is_empty());
+        held_out.push(middle..longest.end);
     }
     parts
 }
@@ -69,9 +76,10 @@ impl<'a> Cloning<'a> {
         if spool.steps() < 2 {
             refuse!("the demonstrations have {}\n  fix: record more", say::count(spool.steps() as usize, "step"));
         }
-        let [trained, held_out] = split(&spool.episodes);
+        let [trained, held_out] = split(&spool.episodes, policy.origin.rules);
         let held = match spool.episodes.len() {
             1 => "its last tenth is".into(),
+            _ if !spool.episodes.contains(&held_out[0]) => format!("the last {} steps of one are", steps_in(&held_out)),
             _ => format!(
                 "{} of them, with {} steps, {}",
                 held_out.len(),
@@ -142,7 +150,8 @@ impl<'a> Cloning<'a> {
             Self::follow(&mut self.acting, &rows, step * sequences..(step + 1) * sequences, &mut self.states)?;
             self.states.chunks_mut(width).zip(ends).filter(|(_, ends)| **ends).for_each(|(own, _)| own.fill(0.0));
         }
-        rows.observations.extend(self.spool.spaces.blank_row().repeat(sequences));
+        // Nothing reads the row after each sequence's last, but an encoder may take only real ones.
+        rows.observations.extend_from_within(..sequences * self.spool.spaces.row_bytes());
         let mut trajectory = Trajectory {
             observations: rows.observations.into(),
             masks: rows.masks,
@@ -197,10 +206,17 @@ impl Experience for Cloning<'_> {
             version: WeightsVersion(state.progress.updates),
             actor: "demonstrations".into(),
             restarts: 0,
+            crashes: 0,
             packed: Later::now(vec![algorithms.packers()[0].pack(&trajectory)?]),
             trajectory: Arc::new(trajectory),
         };
-        Ok(Some(Batch { delivered: vec![delivered], actors: 0, dropped: 0, transfer: Duration::ZERO }))
+        Ok(Some(Batch {
+            delivered: vec![delivered],
+            actors: 0,
+            dropped: 0,
+            transfer: Duration::ZERO,
+            wrappers: Vec::new(),
+        }))
     }
 
     /// Seldom enough to take a tenth of the time at most.
@@ -228,8 +244,14 @@ mod tests {
     fn every_step_is_either_trained_on_or_held_out_and_some_are_each() {
         for count in [1, 2, 9, 10, 25, 100_000] {
             let episodes: Vec<Range<u64>> = (0..count).map(|number| 7 * number..7 * (number + 1)).collect();
-            let [trained, held] = split(&episodes).map(|own| steps_in(&own));
+            let [trained, held] = split(&episodes, Rules::NEWEST).map(|own| steps_in(&own));
             assert!(trained + held == 7 * count && (1..=trained.min(MOST_HELD_OUT + 7)).contains(&held), "{count}");
         }
+    }
+
+    #[test]
+    fn a_tenth_is_held_out_however_unequal_the_episodes_are() {
+        let [trained, held] = split(&[0..5, 5..100], Rules::NEWEST);
+        assert_eq!((trained, steps_in(&held), held[0].start), (vec![0..5, 5..90], 10, 90));
     }
 }

@@ -17,14 +17,14 @@ use troupe_common::error::Refusal;
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::Details;
 use troupe_common::roles::Role;
-use troupe_common::say;
+use troupe_common::{refusal, say};
 use troupe_runs::{Outcome, Progress, Status, Summary, Undo, retry};
 
 use self::cloning::Cloning;
 use self::experience::{Actors, Experience};
 use self::start::Beginning;
 use self::training::Training;
-use crate::dispatch::{Dispatch, IsVector, News};
+use crate::dispatch::{Amendment, Dispatch, News};
 use crate::recorder::Recorder;
 use crate::{Job, Listeners, Resources, Spool};
 
@@ -53,19 +53,26 @@ pub fn run(job: &Job, listeners: Listeners, resources: &Resources) -> Result<Sum
     }
 }
 
-/// That a class is a vector environment shows only when an actor imports it. The run then starts again, with larger groups.
+/// Some settings show themselves only once the environment is made or stepped. The run then starts again, with those.
 fn run_as_found(job: &Job, listeners: Listeners, resources: &Resources, is_first: bool) -> Result<Summary> {
-    let was_found = !is_first && !job.config.rollout.vector && job.folder.config().is_ok_and(|own| own.rollout.vector);
-    if !was_found {
-        match run_once(job, listeners.try_clone()?, resources, is_first) {
-            Err(error) if error.is::<IsVector>() => {}
+    // A learner before this one may have found some.
+    let config = if is_first { job.config.clone() } else { job.folder.config()? };
+    let mut job = Job { config, ..job.clone() };
+    loop {
+        let error = match run_once(&job, listeners.try_clone()?, resources, is_first) {
+            Err(error) if error.is::<Amendment>() => error,
             ended => return ended,
-        }
+        };
+        let amendment: &Amendment = error.downcast_ref().expect("it was just found to be one");
+        job = job.amended(amendment);
+        let size = say::count(job.config.groups().size, "environment");
+        say::note(match amendment {
+            Amendment::Vector => {
+                format!("{} is a vector environment, so each instance will have {size}", job.config.env)
+            }
+            _ => format!("{} starts again: {amendment}", job.config.env),
+        });
     }
-    let job = job.vectorised();
-    let size = say::count(job.config.groups().size, "environment");
-    say::note(format_args!("{} is a vector environment, so each instance will have {size}", job.config.env));
-    run_once(&job, listeners, resources, is_first)
 }
 
 fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bool) -> Result<Summary> {
@@ -73,7 +80,9 @@ fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bo
     let resumed = beginning.checkpoint();
     let undo = Undo::new(&job.folder, resumed.is_some());
     let progress = resumed.map_or_else(Progress::default, |checkpoint| checkpoint.progress.clone());
-    let recorder = Recorder::new(job, first_status(job), &progress);
+    let mut status = first_status(job);
+    status.summary.set_origin(&beginning.expected().origin);
+    let recorder = Recorder::new(job, status, &progress);
     retry(|| recorder.write_first_files()).map_err(Refusal::of)?;
     let dispatch = Dispatch::start(job, listeners, resumed, beginning.expected(), recorder.status.clone())?;
     beginning.announce(&job.config)?;
@@ -81,11 +90,13 @@ fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bo
 
     let mut run = Run { job, resources, dispatch, recorder, weights_sum };
     let result = match run.start_and_train(beginning) {
-        Err(error) if error.is::<IsVector>() && progress.updates == 0 => {
+        Err(error) if matches!(error.downcast_ref(), Some(Amendment::Vector)) && progress.updates > 0 => {
+            Err(refusal!("the environment has become a vector one\n  fix: start a new run, with --init-from this one"))
+        }
+        Err(error) if error.is::<Amendment>() => {
             run.dispatch.finish(&Outcome::Running.to_string(), true);
             return Err(error);
         }
-        Err(error) if error.is::<IsVector>() => Err(Refusal::of(error).into()),
         result => result,
     };
 
@@ -94,7 +105,7 @@ fn run_once(job: &Job, listeners: Listeners, resources: &Resources, is_first: bo
     let (summary, written) = run.recorder.finish(outcome, error, run.weights_sum);
     let may_return = job.is_service() && outcome == Outcome::Stopped && resources.stop.get().is_some();
     run.dispatch.finish(&outcome.to_string(), may_return);
-    if is_first && result.as_ref().is_err_and(|error| error.is::<Refusal>()) {
+    if is_first && summary.updates == progress.updates && result.as_ref().is_err_and(|error| error.is::<Refusal>()) {
         undo.roll_back()?;
     }
     result.and(written).map(|()| summary)
@@ -131,12 +142,14 @@ impl<'a> Run<'a> {
             None => Box::new(Actors::default()),
         };
         drop(parts);
+        self.recorder.status.lock().expect("no holder panics").summary.set_origin(&policies.first().origin);
+        self.recorder.summarise(&state.progress);
         self.recorder.begin(&state.progress).map_err(|error| self.blame(error))?;
         let networks: Vec<_> = policies.each.iter().map(|own| own.network.clone()).collect();
         self.dispatch
             .begin(troupe_policy::trajectory_shapes(config, &policies.lineup, &networks), algorithms.packers());
         drop(policies);
-        Training::new(self, experience, algorithms, state).finish()
+        Training::new(self, experience, algorithms, state)?.finish()
     }
 
     /// From the first actor or, with no environment, from the demonstrations. `None` once the run is to stop.
@@ -173,7 +186,11 @@ impl<'a> Run<'a> {
 
     /// `None` once the run is to stop. The dispatcher says meanwhile what is being waited for.
     fn next_news(&mut self) -> Result<Option<News>> {
-        while !self.is_to_stop() {
+        self.news_until(Self::is_to_stop)
+    }
+
+    fn news_until(&mut self, is_over: impl Fn(&Self) -> bool) -> Result<Option<News>> {
+        while !is_over(self) {
             if let Some(news) = self.dispatch.news(POLL)? {
                 return Ok(Some(news));
             }

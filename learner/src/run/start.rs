@@ -1,25 +1,29 @@
 //! What a run starts from: nothing, another run's policy, or its own checkpoint.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
 use troupe_common::config::{Config, Schedule};
+use troupe_common::experiment::{Change, Experiment};
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{self, Details, Origin};
 use troupe_common::parts::Parts;
-use troupe_common::{say, seed};
-use troupe_policy::{Blueprint, Network, Policies, Policy, circumstances};
-use troupe_runs::{Checkpoint, open_policy};
+use troupe_common::{refuse, say, seed};
+use troupe_policy::{Blueprint, Encoding, Network, Policies, Policy, circumstances, number_name};
+use troupe_runs::{Checkpoint, Ending, open_policy};
 
 use super::algorithms::Algorithms;
 use super::state::State;
+use super::training::goal;
 use crate::dispatch::Expected;
 use crate::{Job, Resources, budget};
 
 #[allow(clippy::large_enum_variant, reason = "a learner has one")]
 enum Source {
     Nothing,
-    Policy(Policies),
+    /// With what its run's algorithms kept beside it, if that is at hand.
+    Policy(Policies, Option<Parts>),
     Checkpoint(Checkpoint),
 }
 
@@ -33,17 +37,26 @@ impl Beginning {
         let source = match (Checkpoint::resume(&job.folder, blueprints, job.config.replay.save)?, &job.config.init_from)
         {
             (Some(checkpoint), _) => Source::Checkpoint(checkpoint),
-            (None, Some(path)) => Source::Policy(open_policy(path, blueprints)?.0),
+            (None, Some(path)) => {
+                let (policies, file) = open_policy(path, blueprints)?;
+                let parts = job.config.algo.replays().then(|| Checkpoint::parts_beside(&file, &policies, blueprints));
+                Source::Policy(policies, parts.flatten())
+            }
             (None, None) => Source::Nothing,
         };
         let mut origin = match &source {
             Source::Nothing => Origin::new(),
-            Source::Policy(policies) => {
-                Origin::under(policies.first().origin.rules, policies.first().origin.details.read_by)
+            Source::Policy(policies, _) => {
+                let Origin { rules, details, .. } = &policies.first().origin;
+                let mut origin = Origin::under(*rules, details.read_by);
+                origin.details.masks.clone_from(&details.masks);
+                origin
             }
             Source::Checkpoint(checkpoint) => checkpoint.policies.first().origin.clone(),
         };
-        origin.settle(&job.folder.0);
+        origin.settle(&job.folder.path());
+        origin.typed.clone_from(&job.typed);
+        origin.waived.extend(&job.config.allow);
         if let Some(directory) = origin.workplace(false).filter(|_| !job.is_service()) {
             origin::announce_workplace(&directory);
         }
@@ -57,7 +70,7 @@ impl Beginning {
     pub fn expected(&self) -> Expected {
         let known = match &self.source {
             Source::Nothing => None,
-            Source::Policy(policy) => Some((policy, "the policy of --init-from")),
+            Source::Policy(policy, _) => Some((policy, "the policy of --init-from")),
             Source::Checkpoint(checkpoint) => Some((&checkpoint.policies, "the checkpoint")),
         };
         Expected {
@@ -70,8 +83,8 @@ impl Beginning {
         if let Some(Checkpoint { policies, progress, .. }) = self.checkpoint() {
             let before = Config::from_toml(&policies.first().config, "the checkpoint's config")?;
             say::note(format_args!("resuming from update {}, step {}", progress.updates, progress.steps));
-            for (_, text) in before.differences(config).iter().filter(|(key, _)| key != "out") {
-                say::note(format_args!("  changed {text}"));
+            for difference in before.differences(config).iter().filter(|own| own.key != "out") {
+                say::note(format_args!("  changed {difference}"));
             }
             if config.steps > before.steps && config.train.lr_schedule == Schedule::Linear {
                 say::note(
@@ -96,16 +109,25 @@ impl Beginning {
         let networks =
             troupe_policy::networks(resources.network, config, &lineup, self.origin.rules, directory.as_deref())?;
         let stored = match &self.source {
-            Source::Nothing => &[][..],
-            Source::Policy(policies) | Source::Checkpoint(Checkpoint { policies, .. }) => &policies.each,
+            Source::Nothing => Vec::new(),
+            Source::Policy(policies, _) | Source::Checkpoint(Checkpoint { policies, .. }) => policies.each.clone(),
         };
         for (position, encoder) in networks.iter().enumerate().filter_map(|(at, own)| Some((at, own.encoder.as_ref()?)))
         {
-            stored.get(position).map(|policy| encoder.check_against(policy)).transpose()?;
-            details.code.extend(encoder.code.clone());
+            stored.get(position).map(|policy| encoder.check_against(policy, config)).transpose()?;
+            details.sources.extend(&encoder.sources);
         }
         review(job, &lineup, &networks, &details)?;
-        let origin = Origin { details, ..self.origin };
+        // The steps of earlier commands have shown some of them.
+        details
+            .wrappers
+            .iter_mut()
+            .for_each(|found| found.extend(self.origin.details.wrappers.iter().flatten().cloned()));
+        let mut origin = Origin { details, ..self.origin };
+        let mut source = self.source;
+        if let Source::Checkpoint(checkpoint) = &mut source {
+            note_changes(job, checkpoint, &mut origin)?;
+        }
         let policy = |(position, network): (usize, &Arc<Network>)| {
             let untrained = || {
                 Policy::untrained(network.clone(), seed::policy(config.seed, position), config.normalize.observations)
@@ -113,24 +135,52 @@ impl Beginning {
             let policy = stored.get(position).map_or_else(untrained, Policy::clone);
             Policy {
                 network: network.clone(),
-                config: config.to_stored_toml(),
+                config: config.to_shareable_toml(),
                 score: None,
                 origin: origin.clone(),
                 ..policy
             }
         };
         let policies = Policies { lineup: lineup.into(), each: networks.iter().enumerate().map(policy).collect() };
-        if let Source::Checkpoint(Checkpoint { progress, versions, opponents, snapshots, parts, .. }) = self.source {
+        if let Source::Checkpoint(Checkpoint { progress, versions, opponents, snapshots, parts, .. }) = source {
             let mut algorithms = Algorithms::new(config, policies, resources.engine)?;
             algorithms.restore(&parts, progress.gradient_steps)?;
             return Ok((algorithms, State::resumed(progress, versions, opponents, snapshots), parts));
         }
-        let algorithms =
+        let mut algorithms =
             Algorithms::new(config, policies.map(|own| Policy { step: Some(0), ..own }), resources.engine)?;
+        if let Source::Policy(_, Some(parts)) = &source {
+            algorithms.inherit(parts)?;
+        }
         job.folder.set_best_aside()?;
         let state = State::new(&algorithms.policies(), config);
         Ok((algorithms, state, Parts::default()))
     }
+}
+
+/// Adds what this resume changes to the run's history, and keeps the policy of a run that had ended.
+fn note_changes(job: &Job, Checkpoint { policies, progress, .. }: &mut Checkpoint, origin: &mut Origin) -> Result<()> {
+    let before = Config::from_toml(&policies.first().config, "the checkpoint's config")?;
+    let differences =
+        Experiment::of(&before, &policies.first().origin).differences(&Experiment::of(&job.config, origin));
+    if differences.iter().any(|difference| difference.code().is_some()) {
+        progress.recent_crashes.clear();
+    }
+    origin.changes.extend(differences.into_iter().map(|difference| Change { step: progress.steps, difference }));
+    let ended = goal(&before, progress).filter(|_| progress.owed.is_none() && goal(&job.config, progress).is_none());
+    if let Some(status) = ended.filter(|_| progress.extended_from.iter().all(|own| own.steps != progress.steps)) {
+        let policy = job.folder.write_saved(progress.steps, policies)?;
+        say::note(format_args!("  the run had {status}, and that policy is kept as {policy}"));
+        let (steps, return_mean) = (progress.steps, progress.mean(|episode| episode.score));
+        progress.extended_from.push(Ending {
+            status,
+            steps,
+            return_mean,
+            weights_sha256: policies.weights_sum()?,
+            policy,
+        });
+    }
+    Ok(())
 }
 
 /// Refuses a run that cannot fit, and says what was assumed and which settings have no effect.
@@ -146,6 +196,21 @@ fn review(
     for (policy, network) in networks.iter().enumerate() {
         say::note(format_args!("{}{}; {} parameters", lineup.label(policy), network.spaces, network.len()));
         network.notes().iter().for_each(say::note);
+    }
+    if !matches!(details.masks.as_str(), "" | "none") {
+        say::note(format_args!("action masks come from {}, where 1 is legal (rollout.masks)", details.masks));
+    }
+    let names = |network: &Arc<Network>| {
+        let shifted = network.inputs.parts.iter().filter(|(_, encoding)| matches!(encoding, Encoding::Shifted(..)));
+        shifted
+            .flat_map(|(leaf, _)| (0..leaf.elements()).map(|position| number_name(leaf, position)))
+            .collect::<Vec<_>>()
+    };
+    let shifted: BTreeSet<String> = networks.iter().flat_map(names).collect();
+    if let Some(name) = config.network.offsets.keys().find(|name| !shifted.contains(*name)) {
+        refuse!(
+            "`network.offsets` has `{name}`, which is no number of a Box\n  fix: name one as in \"observation[0]\" or \"observation.clock[0]\""
+        );
     }
     config
         .unused(&circumstances(networks, learner.gpu_uuid.is_some(), !details.is_in_rust))

@@ -27,6 +27,8 @@ pub struct State {
     in_play: BTreeMap<GroupId, Vec<u64>>,
     /// Each group's snapshot after the last batch.
     pub snapshots: Vec<Bytes>,
+    /// The oldest weights of the last batch that had no crash. The calls made up to those have done no harm.
+    pub last_sound_version: Option<u64>,
 }
 
 /// By step and then by environment, so that the order does not depend on the groups.
@@ -52,7 +54,8 @@ impl State {
     ) -> Self {
         let all: Vec<u64> = opponents.iter().map(|own| own.number.0).collect();
         let in_play = (0..snapshots.len()).map(|group| (GroupId(group), all.clone())).collect();
-        Self { steps_before: progress.steps, progress, versions, opponents, in_play, snapshots }
+        let last_sound_version = versions.front().and_then(|oldest| oldest.number.0.checked_sub(1));
+        Self { steps_before: progress.steps, last_sound_version, progress, versions, opponents, in_play, snapshots }
     }
 
     pub fn version(&self, number: WeightsVersion) -> &Version {
@@ -84,6 +87,11 @@ impl State {
         }
         progress.updates += 1;
         progress.add_episodes(&episodes(delivered));
+        let crashes = delivered.iter().map(|part| part.crashes).sum();
+        progress.add_crashes(crashes);
+        if crashes == 0 {
+            self.last_sound_version = delivered.iter().map(|part| part.version.0).min();
+        }
         self.add_version(config, policies);
     }
 

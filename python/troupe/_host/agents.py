@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from . import masks, spaces
-from .channel import Breach, Unusable, notice
-from .instance import Hosted
+from . import masks, spaces, waivers
+from .channel import Breach, Unusable
+from .instance import Hosted, refuse_other_actions
 from .records import Numbers, Record
 
 if TYPE_CHECKING:
     from .loading import Request
 
 
-def is_multi_agent(env: Any) -> bool:
-    return any(own.__name__ in ("ParallelEnv", "AECEnv") for own in type(env).__mro__) or hasattr(
-        env, "possible_agents"
-    )
+# As `common/src/limits.rs` has it.
+MOST_AGENTS = 10_000
+# RLlib's key for all agents at once.
+EVERYONE = "__all__"
+
+
+def is_multi_agent(env: Any, rules: int) -> bool:
+    """A Gymnasium environment may list `possible_agents` for its own ends. RLlib's have spaces for each of them."""
+    if any(own.__name__ in ("ParallelEnv", "AECEnv") for own in type(env).__mro__):
+        return True
+    has_own_spaces = callable(getattr(env, "action_space", None)) or bool(getattr(env, "action_spaces", None))
+    is_single = isinstance(env, gymnasium.Env) and (rules == 1 or not has_own_spaces)
+    return hasattr(env, "possible_agents") and not is_single
+
+
+def means(all_numbers: list[Numbers]) -> Numbers:
+    """Over the agents that have each key. A flag that only some set, such as `is_success`, is 0 for the others."""
+    values: dict[str, list[float]] = {}
+    for key, value in (pair for numbers in all_numbers for pair in numbers):
+        values.setdefault(key, []).append(value)
+    counts = {key: len(all_numbers if key == "is_success" or {*own} == {1} else own) for key, own in values.items()}
+    return [(key, sum(own) / counts[key]) for key, own in values.items()][:64]
 
 
 def space_of(env: Any, kind: str, agent: Any) -> Any:
@@ -33,42 +51,73 @@ def space_of(env: Any, kind: str, agent: Any) -> Any:
         raise Unusable(f"it has no {kind} space for `{agent}`\n  fix: define {kind}_space(agent)") from None
 
 
-class Agent:
-    def __init__(self, env: Any, name: Any, position: int, has_info_masks: bool) -> None:
-        self.name, self.position = name, position
-        self.observation_space, self.action_space = (space_of(env, kind, name) for kind in ("observation", "action"))
-        self.encode = spaces.encoder(self.observation_space, f"the observation of `{name}`")
-        self.decode = spaces.decoder(self.action_space)
-        self.width = spaces.action_width(self.action_space)
-        self.flatten_mask = masks.flattener(self.action_space)
-        self.mask_width = sum(masks.choices(self.action_space))
-        self.read_mask: masks.Reader | None = self.from_info if has_info_masks and self.mask_width else None
-        for keys in masks.observation_keys(self.observation_space):
-            space = masks.from_observation(keys, self.observation_space, None)
-            if sum(np.prod(leaf.shape) for _, leaf in spaces.leaves(space, "")) == self.mask_width:
-                self.read_mask = partial(masks.from_observation, keys)
-            else:
-                notice(f"observation{list(keys)} of `{name}` does not fit its action space as a mask, {masks.IGNORED}")
+class Codec:
+    """For one pair of spaces, which many agents may share."""
 
-    def from_info(self, _: Any, info: Any) -> Any:
-        found = next((info[key] for key in masks.NAMES if key in info), None)
-        if found is None:
-            notice(f"the info of `{self.name}` has had no action mask, where all its actions count as legal")
-        return np.ones(self.mask_width, bool) if found is None else found
-
-    def describe(self, state: Any) -> dict[str, Any]:
-        return {
-            "observation": spaces.describe(self.observation_space, "observation"),
-            "action": spaces.describe(self.action_space, "action"),
-            "masked": self.read_mask is not None,
-            "state": state,
+    def __init__(self, observation_space: Any, action_space: Any, most_row_bytes: int | None) -> None:
+        spaces.check_size(observation_space, most_row_bytes)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.described = {
+            "observation": spaces.describe(observation_space, "observation"),
+            "action": spaces.describe(action_space, "action"),
         }
+        self.decode, self.width = spaces.decoder(action_space), spaces.action_width(action_space)
+        self.flatten_mask, self.mask_width = masks.flattener(action_space), sum(masks.choices(action_space))
+
+
+class Agent:
+    def __init__(self, name: Any, position: int, codec: Codec) -> None:
+        self.name, self.position, self.codec = name, position, codec
+        self.encode = spaces.encoder(codec.observation_space, f"the observation of `{name}`")
+        self.found: masks.Mask | None = None
+        self.has_had_mask = False
+
+    def attribute(self, env: Any, name: str) -> Callable[[], Any] | None:
+        """A method may take the agent. Anything else may give a dict of all agents' masks."""
+
+        def own_part(fetch: Callable[[], Any]) -> Any:
+            found = fetch()
+            return found[self.name] if isinstance(found, Mapping) and self.name in found else found
+
+        for layer in masks.layers(env):
+            if callable(method := getattr(layer, name, None)) and not masks.takes_nothing(method):
+                return partial(method, self.name)
+        fetch = masks.attribute_of(env, name)
+        return fetch and partial(own_part, fetch)
+
+    def find_mask(self, env: Any, setting: str, info_keys: set[Any], view: tuple[Any, Any] | None) -> None:
+        """`view` is its first observation and info, if it is to move now."""
+
+        def first_mask(mask: masks.Mask) -> bytes | None:
+            if mask.place.root == "observation":
+                part = masks.Place("observation", mask.place.keys).reader(attributes)(self.codec.observation_space, {})
+                size = sum(int(np.prod(leaf.shape)) for _, leaf in spaces.leaves(part, ""))
+                if size != self.codec.mask_width:
+                    raise Breach(f"it has {size} entries for `{self.name}`, whose actions need {self.codec.mask_width}")
+            self.found = mask
+            return view and self.mask(*view)
+
+        attributes = partial(self.attribute, env) if waivers.is_strict() else lambda _: None
+        if self.codec.mask_width:
+            self.found = masks.find(setting, self.codec.observation_space, info_keys, attributes, first_mask)
 
     def mask(self, observation: Any, info: Any) -> bytes:
-        if self.read_mask is None:
-            masks.notice_late(info if self.mask_width else None)
+        """Where only some agents' infos have masks, all of the others' actions are legal."""
+        if self.found is None:
             return b""
-        return self.flatten_mask(self.read_mask(observation, info))
+        is_optional = self.found.place.root == "info" and not (self.has_had_mask and waivers.is_strict())
+        if is_optional and self.found.place.keys[0] not in info:
+            return bytes([1]) * self.codec.mask_width
+        self.has_had_mask = True
+        return self.codec.flatten_mask(self.found.read(observation, info))
+
+
+class Departure(NamedTuple):
+    """How an agent's episode ended."""
+
+    reward: Any
+    # Its last observation and mask, if it was truncated.
+    cut: tuple[bytes, bytes] | None
 
 
 class Game(Hosted):
@@ -88,6 +137,10 @@ class Game(Hosted):
         """Resets the environment, and gives its agents' infos."""
         raise NotImplementedError
 
+    def first_movers(self) -> dict[Any, tuple[Any, Any]]:
+        """The observation and info of each agent that is to move after the first reset."""
+        raise NotImplementedError
+
     def first_views(self, record: Record) -> None:
         raise NotImplementedError
 
@@ -95,20 +148,37 @@ class Game(Hosted):
         raise NotImplementedError
 
     def start(self, seed: int) -> bytes:
+        self.check_count()
         infos = self.begin(seed)
+        self.check_count()
         possible = list(getattr(self.env, "possible_agents", ()))
         if not possible or len({*map(str, possible)}) < len(possible):
             raise Unusable(
                 "its `possible_agents` is missing, is empty or has a name twice\n  fix: list each agent once"
             )
-        has_masks = any(key in own for own in infos.values() if isinstance(own, Mapping) for key in masks.NAMES)
-        self.agents = [Agent(self.env, name, position, has_masks) for position, name in enumerate(possible)]
+        codecs: dict[tuple[int, int], Codec] = {}
+        self.agents = []
+        for position, name in enumerate(possible):
+            seen, done = (space_of(self.env, kind, name) for kind in ("observation", "action"))
+            if (id(seen), id(done)) not in codecs:
+                codecs[id(seen), id(done)] = Codec(seen, done, self.run.most_row_bytes)
+            self.agents.append(Agent(name, position, codecs[id(seen), id(done)]))
         self.by_name = {agent.name: agent for agent in self.agents}
+        info_keys = {key for own in infos.values() if isinstance(own, Mapping) for key in own}
+        movers = self.first_movers()
         for agent in self.agents:
-            spaces.check_size(agent.observation_space, self.run.most_row_bytes)
+            agent.find_mask(self.env, self.run.masks, info_keys, movers.get(agent.name))
+        self.mask_places = sorted({str(agent.found.place) for agent in self.agents if agent.found})
         state = self.find_state() if self.run.wants_state else None
-        self.spaces = [(str(agent.name), agent.describe(state)) for agent in self.agents]
+        self.spaces = [
+            (str(agent.name), agent.codec.described | {"masked": agent.found is not None, "state": state})
+            for agent in self.agents
+        ]
         return self.open(Record()).pack()
+
+    def check_count(self) -> None:
+        if (count := len(getattr(self.env, "possible_agents", ()))) > MOST_AGENTS:
+            raise Unusable(f"it has {count} agents, and the limit is {MOST_AGENTS}\n  fix: use fewer in each instance")
 
     def reset(self, seed: int | None = None) -> bytes:
         self.begin(seed)
@@ -117,6 +187,8 @@ class Game(Hosted):
     def open(self, record: Record) -> Record:
         self.playing, self.last_numbers, self.state = set(), [], None
         self.first_views(record)
+        for agent in map(self.agents.__getitem__, record.acting):
+            refuse_other_actions(space_of(self.env, "action", agent.name), agent.codec.action_space)
         if not record.acting:
             raise Breach("no agent is to move after reset()\n  fix: list the live agents in `agents`, and observe them")
         return record
@@ -137,13 +209,14 @@ class Game(Hosted):
         return spaces.describe(space, "observation")
 
     def dtypes(self) -> dict[str, str]:
-        each = [(own.observation_space, "observation") for own in self.agents]
-        each += [(own.action_space, "action") for own in self.agents]
+        codecs = dict.fromkeys(agent.codec for agent in self.agents)
+        each = [(own.observation_space, "observation") for own in codecs]
+        each += [(own.action_space, "action") for own in codecs]
         return {name: dtype for space, root in each for name, dtype in spaces.unusual_dtypes(space, root).items()}
 
     def known(self, names: Iterable[Any]) -> list[Agent]:
         try:
-            return [self.by_name[name] for name in names]
+            return [self.by_name[name] for name in names if name != EVERYONE]
         except KeyError as error:
             raise Breach(
                 f"the agent {error} is not in `possible_agents`\n  fix: list every agent that can ever appear there"
@@ -167,41 +240,47 @@ class Game(Hosted):
     def show(self, record: Record, agent: Agent, observation: Any, info: Any) -> None:
         self.playing.add(agent.position)
         record.acting.append(agent.position)
+        if agent.found is None and agent.codec.mask_width and info and waivers.is_strict():
+            masks.refuse_late(self.run.masks, info)
         record.views += self.row(agent, observation), agent.mask(observation, info)
 
-    def retire(self, record: Record, agent: Agent, observation: Any, reward: Any, is_cut: bool, info: Any) -> None:
+    def depart(self, agent: Agent, observation: Any, reward: Any, is_cut: bool, info: Any) -> Departure:
         self.playing.discard(agent.position)
-        self.answer(record, agent, reward, not is_cut, is_cut)
         self.last_numbers.append(self.sums.close(agent.position, info))
-        if is_cut and observation is None:
+        if not is_cut:
+            return Departure(reward, None)
+        if observation is None:
             raise Breach(f"`{agent.name}` was truncated with no observation\n  fix: give it its last one")
-        if is_cut:
-            record.cut += (
-                self.row(agent, observation),
-                agent.mask(observation, info) if self.run.wants_cut_masks else b"",
-            )
+        try:
+            mask = agent.mask(observation, info) if self.run.wants_cut_masks else b""
+        except Breach as error:
+            mask = masks.unknown_ending(error, agent.codec.mask_width)
+        return Departure(reward, (self.row(agent, observation), mask))
+
+    def retire(self, record: Record, agent: Agent, departure: Departure) -> None:
+        self.answer(record, agent, departure.reward, departure.cut is None, departure.cut is not None)
+        record.cut += departure.cut or ()
 
     def step(self, movers: NDArray[np.uint32], numbers: NDArray[np.float32]) -> Record:
         actions, start = {}, 0
         for agent in map(self.agents.__getitem__, movers.tolist()):
-            (actions[agent.position],) = agent.decode(numbers[None, start : start + agent.width])
-            start += agent.width
+            (actions[agent.position],) = agent.codec.decode(numbers[None, start : start + agent.codec.width])
+            start += agent.codec.width
         record, self.state = Record(), None
         self.play({self.agents[position].name: actions[position] for position in sorted(actions)}, record)
         if record.acting:
             return record
         if self.playing:
             raise Breach("agents are left, and none of them has an observation\n  fix: give each live agent one")
-        values: dict[str, list[float]] = {}
-        for key, value in (pair for own in self.last_numbers for pair in own):
-            values.setdefault(key, []).append(value)
-        record.ended, record.infos = [0], [[(key, sum(own) / len(own)) for key, own in values.items()][:64]]
+        record.ended, record.infos = [0], [means(self.last_numbers)]
         self.begin(None)
         return self.open(record)
 
 
 class Parallel(Game):
-    kept = (*Game.kept, "gathered")
+    kept = (*Game.kept, "gathered", "departed", "pays_late")
+    # Whether it has paid an agent that was not alive. From then on, an agent's last move waits for the episode's end.
+    pays_late = False
 
     def begin(self, seed: int | None) -> Mapping[Any, Any]:
         result = self.env.reset(seed=seed)
@@ -210,13 +289,19 @@ class Parallel(Game):
         self.first: tuple[Mapping[Any, Any], Mapping[Any, Any]] = result
         # By position, the rewards of agents that have been given no observation since.
         self.gathered: dict[int, float] = {}
+        # The agents that are done while others play on. A reward that they get later goes to their last move.
+        self.departed: dict[int, tuple[Any, Any]] = {}
         return self.first[1]
 
-    def first_views(self, record: Record) -> None:
+    def first_movers(self) -> dict[Any, tuple[Any, Any]]:
         observations, infos = self.first
-        for agent in self.known(self.env.agents):
-            if agent.name in observations:
-                self.show(record, agent, observations[agent.name], infos.get(agent.name, {}))
+        return {name: (observations[name], infos.get(name, {})) for name in self.env.agents if name in observations}
+
+    def first_views(self, record: Record) -> None:
+        movers = self.first_movers()
+        self.known(self.env.agents)
+        for agent in self.known(movers):
+            self.show(record, agent, *movers[agent.name])
 
     def play(self, actions: dict[Any, Any], record: Record) -> None:
         result = self.env.step(actions)
@@ -226,6 +311,7 @@ class Parallel(Game):
                 "  fix: return five dicts: observations, rewards, terminations, truncations and infos"
             )
         observations, rewards, terminations, truncations, infos = result
+        all_terminated, all_truncated = bool(terminations.get(EVERYONE)), bool(truncations.get(EVERYONE))
         live = {agent.position for agent in self.known(self.env.agents)}
         for position in sorted(self.playing.union(live, [agent.position for agent in self.known(rewards)])):
             agent = self.agents[position]
@@ -233,23 +319,33 @@ class Parallel(Game):
             reward, info = rewards.get(name, 0.0), infos.get(name, {})
             if position in self.gathered:
                 reward = reward + self.gathered.pop(position)
-            terminated, truncated = bool(terminations.get(name)), bool(truncations.get(name))
+            terminated = bool(terminations.get(name)) or all_terminated and not (truncations.get(name) or all_truncated)
+            truncated = bool(truncations.get(name)) or all_truncated
             is_done = terminated or truncated or position not in live
             if self.run.summed:
                 self.sums.add(position, info)
-            if is_done and position in self.playing:
-                self.retire(record, agent, observations.get(name), reward, truncated and not terminated, info)
+            if position in self.departed:
+                earlier, cut = self.departed[position]
+                self.departed[position], reward = (earlier + reward, cut), 0.0
+                if not is_done and name in observations:
+                    self.retire(record, agent, Departure(*self.departed.pop(position)))
+                    self.show(record, agent, observations[name], info)
+            elif is_done and position in self.playing:
+                departure = self.depart(agent, observations.get(name), reward, truncated and not terminated, info)
+                if self.pays_late:
+                    self.departed[position] = departure.reward, departure.cut
+                else:
+                    self.retire(record, agent, departure)
             elif is_done and reward:
-                notice(
-                    "an agent got a reward while not alive. That counts in its return, and nothing learns from it\n"
-                    "  fix: keep an agent in `agents` until its last reward"
-                )
+                self.pays_late = waivers.is_strict()
                 self.answer(record, agent, reward)
             elif not is_done and name in observations:
                 self.answer(record, agent, reward)
                 self.show(record, agent, observations[name], info)
             elif not is_done:
                 self.gathered[position] = reward
+        for position in () if self.playing else sorted(self.departed):
+            self.retire(record, self.agents[position], Departure(*self.departed.pop(position)))
 
 
 class Turns(Game):
@@ -260,7 +356,11 @@ class Turns(Game):
         # Some make an agent's mask only when it observes.
         return {None: self.env.last()[4], **self.env.infos} if seed is not None and self.env.agents else {}
 
+    def first_movers(self) -> dict[Any, tuple[Any, Any]]:
+        return {self.env.agent_selection: self.env.last()[::4]} if self.env.agents else {}
+
     def first_views(self, record: Record) -> None:
+        self.live_count = 0
         self.take_turns(record, is_first=True)
 
     def play(self, actions: dict[Any, Any], record: Record) -> None:
@@ -283,7 +383,7 @@ class Turns(Game):
                 self.show(record, agent, observation, info)
                 break
             if not is_first:
-                self.retire(record, agent, observation, reward, not terminated, info)
+                self.retire(record, agent, self.depart(agent, observation, reward, not terminated, info))
             env.step(None)
             self.state = None
         else:
@@ -291,10 +391,12 @@ class Turns(Game):
                 "an agent that is done stays in `agents` after step(None)\n"
                 "  fix: call self._was_dead_step(action) for it"
             )
-        for position in sorted(self.playing - {agent.position for agent in self.known(env.agents)}):
-            self.retire(
-                record, self.agents[position], None, env.rewards.get(self.agents[position].name, 0.0), False, {}
-            )
+        # Agents seldom leave unannounced, and looking for them at every turn would cost more than the turn.
+        if len(env.agents) != self.live_count or not record.acting:
+            self.live_count = len(env.agents)
+            for position in sorted(self.playing - {agent.position for agent in self.known(env.agents)}):
+                agent = self.agents[position]
+                self.retire(record, agent, self.depart(agent, None, env.rewards.get(agent.name, 0.0), False, {}))
 
 
 def host(env: Any, run: Request) -> Game:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +21,15 @@ from .channel import Unusable, install, notice, suggestion
 Arrays = dict[str, NDArray[Any]]
 PIECE_BYTES = 4 << 20
 MASKS, REWARDS, ENDS, SPACES = "action_masks", "rewards", "episode_ends", "spaces"
+# What D4RL, imitation, robomimic and others call the same arrays.
+ALIASES = {
+    "observations": ("obs", "observation", "states", "state"),
+    "actions": ("action", "acts"),
+    MASKS: ("action_mask",),
+}
+# Flags that are true on an episode's last row, or on its first.
+END_FLAGS = ("dones", "done", "terminals", "terminated", "terminations", "timeouts", "truncated", "truncations")
+START_FLAGS = ("episode_starts", "is_first")
 
 
 class Piece(NamedTuple):
@@ -69,7 +79,7 @@ class Npz:
         except zipfile.BadZipFile:
             raise Unusable("it is no .npz, or is cut off\n  fix: save it again with numpy.savez") from None
 
-    def spaces(self) -> dict[str, Any] | None:
+    def spaces(self, is_for_env: bool) -> dict[str, Any] | None:
         with self.open() as archive:
             if f"{SPACES}.npy" not in archive.namelist():
                 return None
@@ -78,7 +88,7 @@ class Npz:
 
     def episode_ends(self, archive: zipfile.ZipFile, steps: int) -> list[int]:
         if f"{ENDS}.npy" not in archive.namelist():
-            return [steps]
+            return self.flagged_ends(archive, steps)
         found = spaces.numbers(Column(archive, ENDS).whole(), f"`{ENDS}`").ravel()
         # They may count the observations, of which each episode has one more.
         if len(found) and found[-1] == steps + len(found):
@@ -92,16 +102,32 @@ class Npz:
         listed: list[int] = ends.tolist()
         return listed
 
+    def flagged_ends(self, archive: zipfile.ZipFile, steps: int) -> list[int]:
+        ends = {steps}
+        for name in (name for name in (*END_FLAGS, *START_FLAGS) if f"{name}.npy" in archive.namelist()):
+            flags = spaces.numbers(Column(archive, name).whole(), f"`{name}`")
+            if flags.size != steps or ((flags != 0) & (flags != 1)).any():
+                raise Unusable(
+                    f"`{name}` has shape {flags.shape}, or holds more than 0 and 1, and `actions` has {steps} rows\n"
+                    "  fix: give it a true or false for each step"
+                )
+            ends.update((np.flatnonzero(flags) + (name in END_FLAGS)).tolist())
+        return sorted(ends - {0}) or [steps]
+
     def pieces(self, needed: list[str]) -> Iterator[Piece]:
         """The last that is needed is an action."""
         with self.open() as archive:
-            held = [name.removesuffix(".npy") for name in archive.namelist()]
+            stored = by_usual_name([name.removesuffix(".npy") for name in archive.namelist()])
+            held = list(stored)
+            stored |= {name: stored[own] for name, own in stand_ins(needed, held).items()}
             for name in needed:
-                if name not in held:
+                if name not in stored:
                     raise Unusable(f"it has no array `{name}`\n  fix: {suggestion(name, held)}It has {', '.join(held)}")
-            if unused := [name for name in held if name not in (*needed, MASKS, REWARDS, ENDS, SPACES)]:
+            read = {name: own for name, own in stored.items() if name in (*needed, REWARDS) or is_mask(name)}
+            known = {*read.values(), ENDS, SPACES, *END_FLAGS, *START_FLAGS}
+            if unused := [stored[name] for name in held if stored[name] not in known]:
                 notice(f"{self.name} has arrays that are not read: {', '.join(unused)}")
-            columns = {name: Column(archive, name) for name in (*needed, MASKS, REWARDS) if name in held}
+            columns = {name: Column(archive, own) for name, own in read.items()}
             steps = columns[needed[-1]].length
             ends = self.episode_ends(archive, steps)
             for name, column in columns.items():
@@ -121,8 +147,42 @@ class Npz:
                     column.read(int(column.length > steps))
 
 
+def by_usual_name(names: list[str]) -> dict[str, str]:
+    """Each array's name here, and its name in the file."""
+    roots = {name.partition(".")[0] for name in names}
+    renamed: dict[str, str] = {}
+    for usual, aliases in ALIASES.items():
+        found = [alias for alias in aliases if alias in roots and usual not in roots]
+        if len(found) > 1:
+            raise Unusable(f"it has both `{found[0]}` and `{found[1]}`\n  fix: save the right one as `{usual}`")
+        renamed |= dict.fromkeys(found, usual)
+    parts = [name.partition(".") for name in names]
+    return {renamed.get(root, root) + dot + rest: name for name, (root, dot, rest) in zip(names, parts)}
+
+
+def stand_ins(needed: list[str], held: list[str]) -> dict[str, str]:
+    """MiniGrid's preset has a wrapper that keeps only the observation's `image`."""
+    return {"observations": "observations.image"} if "observations" in needed and "observations.image" in held else {}
+
+
+def is_mask(name: str) -> bool:
+    return name.partition(".")[0] == MASKS
+
+
 def may_be_longer(name: str) -> bool:
-    return name.startswith("observations") or name == MASKS
+    return name.startswith("observations") or is_mask(name)
+
+
+def is_numeric(space: Any) -> bool:
+    return isinstance(space, (*spaces.CHOICES, gymnasium.spaces.Box, gymnasium.spaces.MultiBinary))
+
+
+def numeric_parts(space: Any) -> Any:
+    """A Dict without its text, which a run's wrappers must drop too."""
+    if not isinstance(space, gymnasium.spaces.Dict):
+        return space
+    kept = {key: part for key, part in space.spaces.items() if spaces.is_nested(part) or is_numeric(part)}
+    return gymnasium.spaces.Dict({key: numeric_parts(part) for key, part in kept.items()})
 
 
 def by_leaf(root: str, value: Any) -> Arrays:
@@ -152,8 +212,15 @@ class Minari:
                 f"  fix: check the path or, for an ID, run `minari download {name}`"
             ) from None
 
-    def spaces(self) -> dict[str, Any] | None:
+    def spaces(self, is_for_env: bool) -> dict[str, Any] | None:
+        """With an environment, it is that which says what the policy sees."""
         observation, action = self.dataset.observation_space, self.dataset.action_space
+        if not is_for_env and numeric_parts(observation) != observation:
+            raise Unusable(
+                "its observations have a part that is not numbers, such as text\n"
+                "  fix: name its environment with --env, with wrappers that drop that part"
+            )
+        observation = numeric_parts(observation)
         infos = self.dataset[0].infos if len(self.dataset) else None
         has_masks = any(key in (infos or ()) for key in masks.NAMES) or any(masks.observation_keys(observation))
         return {
@@ -165,9 +232,11 @@ class Minari:
     def pieces(self, needed: list[str]) -> Iterator[Piece]:
         for number, episode in enumerate(self.dataset.iterate_episodes()):
             arrays = by_leaf("observations", episode.observations) | by_leaf("actions", episode.actions)
+            arrays |= {name: arrays[own] for name, own in stand_ins(needed, list(arrays)).items()}
             for key in masks.NAMES:
                 if key in (episode.infos or ()):
-                    arrays[MASKS] = np.asarray(episode.infos[key])
+                    arrays |= by_leaf(MASKS, episode.infos[key])
+            arrays = {name: array for name, array in arrays.items() if name in needed or is_mask(name)}
             steps = len(arrays[needed[-1]])
             for name, array in arrays.items():
                 if len(array) != steps and not (may_be_longer(name) and len(array) == steps + 1):
@@ -186,6 +255,8 @@ def find(name: str) -> list[Npz | Minari]:
     if path.is_file():
         return [Npz(path)]
     files = sorted(path.glob("*.npz")) if path.is_dir() else sorted(map(Path, glob.glob(str(path))))
+    # macOS leaves a `._NAME` beside each file that it copies.
+    files = [file for file in files if not file.name.startswith(".")]
     if not files and path.suffix.lower() == ".npz":
         raise Unusable("there is no such file\n  fix: check the path, which counts from the working directory")
     return [Npz(file) for file in files] or [Minari(name)]

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from . import waivers
 from .channel import Unusable, notice
 from .masks import layers
 
@@ -66,8 +67,10 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
             game._frameskip = 1
         inner = list(layers(env))[:-1]
         if game._obs_type == "ram" or any(isinstance(layer, gymnasium.ObservationWrapper) for layer in inner):
-            notice(
-                "troupe:Atari reads the screen itself, so `obs_type` and observation wrappers before it have no effect"
+            waivers.refuse(
+                None,
+                "troupe:Atari reads the screen itself, so `obs_type` and observation wrappers before it have no effect",
+                "for the RAM, leave troupe:Atari out, or set preset = none; put other wrappers after it",
             )
         is_plain = type(game).__name__ == "AtariEnv" and game._frameskip == 1 and not getattr(game, "continuous", False)
         # Going straight to the emulator saves a copy of each screen. Nothing in between may want to see a step.
@@ -98,9 +101,11 @@ class Atari(gymnasium.Wrapper[Frames, Any, Any, Any]):
         self.changes += self.hidden != before
         self.to_watch -= 1
         if self.changes == MOST_CHANGES:
-            notice(
+            waivers.refuse(
+                "cropped-game",
                 f"something moves outside rows {self.kept.start} to {self.kept.stop}, which troupe:Atari's `crop` "
-                "keeps, so the policy may not see all of the game\n  fix: set `wrappers` with a wider crop, or none"
+                "keeps, so the policy would not see all of the game",
+                "set `wrappers` with a wider crop, or none",
             )
 
     def wait(self) -> bool:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Dict, MultiBinary
 from numpy.typing import NDArray
 
 from . import archives, masks, spaces
 from .archives import MASKS, REWARDS, Piece
 from .channel import Breach, Channel, Cursor, Unusable, fault, notice
 
-# An action may pass a bound by this share of it, as rounding to float32 can make it.
-SLACK = 1e-6
+# An action that passes a bound by up to this share of its range is clipped, as an environment would clip it. One that
+# passes it by more is in other units.
+SLACK = 0.05
+# Passing a bound by this share of it is only rounding.
+ROUNDING = 1e-6
 
 
 def outline(space: Any) -> list[tuple[Any, ...]]:
@@ -54,8 +58,10 @@ def checked(piece: Piece, name: str, leaf: Any) -> NDArray[Any]:
             is_outside = (array < first) | (array >= first + (leaf.n if count is None else count)) | (array % 1 != 0)
             require(is_outside, array, piece, name, f"which is outside {leaf!s:.200}")
         elif name.startswith("actions"):
-            low, high = (bound + side * SLACK * (1 + abs(bound)) for bound, side in [(leaf.low, -1), (leaf.high, 1)])
-            require((array < low) | (array > high), array, piece, name, f"which is outside {leaf!s:.200}")
+            width = leaf.high.astype(np.float64) - leaf.low
+            excess = abs(array - array.clip(leaf.low, leaf.high))
+            is_far = excess > SLACK * np.where(np.isfinite(width), width, 1)
+            require(is_far, array, piece, name, f"which is far outside {leaf!s:.200}")
         elif leaf.dtype.kind != "f" and array.dtype != leaf.dtype:
             require(array.astype(leaf.dtype) != array, array, piece, name, f"which a {leaf.dtype} cannot hold")
     return array
@@ -70,30 +76,40 @@ class Recorder:
         self.observations = spaces.leaves(self.observation_space, "observations")
         self.actions = spaces.leaves(self.action_space, "actions")
         self.mask_width = sum(masks.choices(self.action_space))
+        self.clipped = 0
 
     def check_spaces(self, own: dict[str, Any]) -> None:
         for kind, ours in [("observation", self.observation_space), ("action", self.action_space)]:
             theirs = spaces.rebuild(own[kind])
             # Versions of one environment often differ in their observations' bounds, which nothing here depends on.
-            if (
-                outline(theirs) != outline(ours)
-                or kind == "action"
-                and not all(map(has_same_bounds, *map(boxes, (theirs, ours))))
-            ):
+            if kind == "action":
+                fits = outline(theirs) == outline(ours) and all(map(has_same_bounds, *map(boxes, (theirs, ours))))
+            else:
+                # The run's wrappers may drop parts, or keep only the image.
+                is_image = isinstance(theirs, Dict) and not isinstance(ours, Dict) and "image" in theirs.spaces
+                recorded = outline(theirs["image"] if is_image else theirs)  # type: ignore[index]
+                fits = all(part in recorded for part in outline(ours))
+            if not fits:
                 raise Unusable(
                     f"its {kind} space is {theirs!s:.300}, and this run's is {ours!s:.300}\n"
                     "  fix: use the environment, arguments and wrappers that it was recorded with"
                 )
 
     def legal(self, piece: Piece, rows: int) -> NDArray[np.bool_] | None:
-        names = [name for name in piece.arrays if name.rpartition(".")[2] in masks.NAMES]
-        for name in sorted(names, key=lambda name: name != MASKS):
-            array = spaces.numbers(piece.arrays[name], f"`{name}`").reshape(rows, -1)
+        """A mask may be nested like the action, with an array for each part."""
+        parts: dict[str, list[str]] = {}
+        for name in sorted(piece.arrays):
+            if found := re.match(r"(.*\.)?action_masks?(?=\.|$)", name):
+                parts.setdefault(found[0], []).append(name)
+        for root in sorted(parts, key=lambda root: root != MASKS):
+            order = [root + name.removeprefix("actions") for name, _ in self.actions]
+            names = sorted(parts[root], key=lambda name: order.index(name) if name in order else len(order))
+            array = np.hstack([spaces.numbers(piece.arrays[name], f"`{name}`").reshape(rows, -1) for name in names])
             if array.shape[1] == self.mask_width:
-                require((array != 0) & (array != 1), array, piece, name, "where a mask has 0 or 1")
+                require((array != 0) & (array != 1), array, piece, root, "where a mask has 0 or 1")
                 legal: NDArray[np.bool_] = array != 0
                 return legal
-            if name == MASKS:
+            if root == MASKS:
                 raise Unusable(f"a row of `{MASKS}` has {array.shape[1]} entries\n  fix: give it {self.mask_width}")
         if self.is_masked:
             notice(f"the environment has action masks and the demonstrations have no `{MASKS}`, so all count as legal")
@@ -109,6 +125,10 @@ class Recorder:
         columns += [legal] if self.is_masked and legal is not None else []
         for name, leaf in self.actions:
             taken = checked(piece, name, leaf)
+            if isinstance(leaf, Box):
+                inside = taken.clip(leaf.low, leaf.high)
+                self.clipped += int((abs(taken - inside) > ROUNDING * (1 + abs(inside))).sum())
+                taken = inside
             numbers = (taken - getattr(leaf, "start", 0)).reshape(rows, -1)
             if (counts := masks.choices(leaf)) and legal is not None:
                 chosen = np.take_along_axis(legal, first + np.cumsum([0, *counts[:-1]]) + numbers.astype(np.int64), 1)
@@ -146,7 +166,7 @@ class Reader:
         own_spaces = []
         for source in sources:
             self.name = source.name
-            own_spaces.append(source.spaces())
+            own_spaces.append(source.spaces(described is not None))
         described = described or next(filter(None, own_spaces), None)
         if described is None:
             raise Unusable("it does not say what its spaces are\n  fix: name its environment with --env")
@@ -168,6 +188,10 @@ class Reader:
                 if size >= archives.PIECE_BYTES:
                     yield {"ends": ends}, records
                     ends, records, size = [], [], 0
+        if recorder.clipped:
+            notice(
+                f"{recorder.clipped} numbers of the demonstrated actions were just past their bounds, and are clipped"
+            )
         yield {"ends": ends}, records
         yield {}, []
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -23,14 +25,13 @@ TRIED = 3
 def find(name: str, directory: str, objects: dict[str, Any]) -> Any:
     if scripts.stands_for_code(name):
         return scripts.find(objects, name)
-    source, _, attribute = name.rpartition(":")
+    source, _, attribute = sources.from_directory(name, directory).rpartition(":")
     if not source:
         raise Unusable(f"`network.encoder` is {name!r}\n  fix: write path/file.py:Class, or module:Class")
     if directory not in sys.path:
         sys.path.insert(0, directory)
-    is_elsewhere = source.endswith(".py") and directory != os.getcwd()
     sources.named_modules.add(source)
-    module = loading.load_module(os.path.join(directory, os.path.expanduser(source)) if is_elsewhere else source)
+    module = loading.load_module(source)
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -59,11 +60,13 @@ def channels_first(space: Any, parts: Iterator[dict[str, Any]]) -> Any:
 class Encoder(torch.nn.Module):
     """Takes each image as `[rows, pixels × channels]`, and then the other features if there are any."""
 
-    def __init__(self, request: dict[str, Any], seed: int) -> None:
+    def __init__(self, request: dict[str, Any], script: scripts.Contents, seed: int) -> None:
         super().__init__()
         self.name, self.parts = request["name"], request["inputs"]
         self.space = channels_first(spaces.rebuild(request["space"]), iter(self.parts))
-        objects = scripts.unpack(request["code"]).objects if request["code"] else {}
+        # What names the code that it uses.
+        self.roots = [self.name, *script.names, *re.findall(r'"([^"]+)"', request["arguments"])]
+        objects = script.objects
         make = find(self.name, request["directory"] or os.getcwd(), objects)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -82,35 +85,49 @@ class Encoder(torch.nn.Module):
                 raise Unusable(f"the encoder {self.name} gives a {kind}\n  fix: make it a torch.nn.Module")
             self.eval()
             self.width = self.measure()
+        self.shapes = {name: tensor.shape for name, tensor in self.tensors().items()}
 
     def example(self, rows: int) -> list[torch.Tensor]:
         """Ones, so that a set has members and a mask hides nothing."""
         images = [int(np.prod(image_shape(part))) for part in self.parts if is_image(part)]
-        features = max((part["end"] for part in self.parts if not is_image(part)), default=0)
-        return [torch.ones(rows, width) for width in [*images, features] if width]
+        features = torch.ones(rows, max((part["end"] for part in self.parts if not is_image(part)), default=0))
+        for part, (_, leaf) in zip(self.parts, spaces.leaves(self.space, "")):
+            if "unit" in part:
+                inside = np.clip(1, leaf.low, leaf.high).ravel() * part["unit"]
+                features[:, part["start"] : part["end"]] = torch.tensor(inside)
+        return [own for own in [*(torch.ones(rows, width) for width in images), features] if own.shape[1]]
 
     @torch.no_grad()
     def measure(self) -> int:
-        """Convolutions are faster on images whose channels are last in memory, but `view` refuses those."""
-        self.width, self.is_contiguous = 0, False
-        try:
-            return self.run(self.example(TRIED)).shape[1]
-        except RuntimeError:
-            if not any(map(is_image, self.parts)):
-                raise
-        self.is_contiguous = True
-        return self.run(self.example(TRIED)).shape[1]
+        """Finds the first form of the observation that the module takes.
+
+        Convolutions are faster on images whose channels are last in memory, but `view` refuses those. Whole numbers
+        come as floats, as in Stable-Baselines3, but an embedding refuses those.
+        """
+        self.width = 0
+        layouts = [False, True][: 1 + any(map(is_image, self.parts))]
+        dtypes = [torch.float32, torch.int64][: 1 + any("unit" in part for part in self.parts)]
+        errors = []
+        for self.whole_dtype in dtypes:
+            for self.is_contiguous in layouts:
+                try:
+                    return self.run(self.example(TRIED)).shape[1]
+                except (RuntimeError, IndexError) as error:
+                    errors.append(error)
+        raise errors[len(layouts) - 1]
 
     def observation(self, space: Any, parts: Iterator[dict[str, Any]], inputs: list[torch.Tensor]) -> Any:
-        """It takes the images from the front of `inputs`."""
+        """It takes the images from the front of `inputs`. Each part is a copy, which the module may change in place."""
         if spaces.is_nested(space):
             inner = {key: self.observation(part, parts, inputs) for key, part in spaces.parts(space)}
             return inner if isinstance(space, gymnasium.spaces.Dict) else tuple(inner.values())
         if is_image(part := next(parts)):
             channels, height, width = image_shape(part)
             image = inputs.pop(0).reshape(-1, height, width, channels).permute(0, 3, 1, 2)
-            return image.clone(memory_format=torch.contiguous_format) if self.is_contiguous else image
-        columns = inputs[-1][:, part["start"] : part["end"]].contiguous()
+            return image.clone(memory_format=torch.contiguous_format) if self.is_contiguous else image.clone()
+        columns = inputs[-1][:, part["start"] : part["end"]].clone(memory_format=torch.contiguous_format)
+        if "unit" in part:
+            columns = (columns / part["unit"]).to(self.whole_dtype)
         return columns if part["kind"] == "one_hot" else columns.reshape(columns.shape[0], *space.shape)
 
     def run(self, inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -142,6 +159,18 @@ class Encoder(torch.nn.Module):
         """In the order of the flat vector. A module may replace a buffer, so they are looked up each time."""
         return dict(self.module.named_parameters()) | dict(self.module.named_buffers())
 
+    def check_shapes(self) -> None:
+        now = {name: tensor.shape for name, tensor in self.tensors().items()}
+        for name in (name for name in now | self.shapes if now.get(name) != self.shapes.get(name)):
+            before, after = (list(own[name]) if name in own else "nothing" for own in (self.shapes, now))
+            raise Unusable(
+                f"the encoder's `{name}` has changed from {before} to {after} as it ran, and weights are stored in "
+                "fixed shapes\n  fix: give it its full size in __init__, and change it in place"
+            )
+
+    def checksums(self, modules: Mapping[str, ModuleType]) -> dict[str, dict[str, str]]:
+        return sources.checksums("encoder", self.roots, modules)
+
     def describe(self) -> dict[str, Any]:
         for name, tensor in self.tensors().items():
             if tensor.is_complex() or not (tensor.is_floating_point() or tensor.float().to(tensor.dtype).equal(tensor)):
@@ -150,4 +179,4 @@ class Encoder(torch.nn.Module):
                     "  fix: keep a constant as a plain attribute, and complex numbers as pairs of real ones"
                 )
         shapes = [(name, list(tensor.shape)) for name, tensor in self.tensors().items()]
-        return {"width": self.width, "tensors": shapes, "code": sources.checksums()}
+        return {"width": self.width, "tensors": shapes, "sources": self.checksums(sources.own_modules())}

@@ -22,13 +22,24 @@ class Program:
         for position in reversed(range(len(nodes))):
             needed.update(nodes[position]["inputs"] if position in needed else ())
         order = sorted(needed, key=lambda position: (nodes[position]["op"] != "given", position))
-        slots = {position: slot for slot, position in enumerate(order)}
-        self.given = [nodes[position] for position in order if nodes[position]["op"] == "given"]
-        self.steps = [
-            (getattr(formulas, nodes[position]["op"])(nodes[position]), [slots[i] for i in nodes[position]["inputs"]])
-            for position in order[len(self.given) :]
-        ]
+        slots = {position: slot for slot, position in enumerate(order) if nodes[position]["op"] == "given"}
+        self.given = [nodes[position] for position in slots]
+        self.steps: list[tuple[Function, list[int]]] = []
+        for position in order[len(self.given) :]:
+            node = nodes[position]
+            inputs = [slots[own] for own in node["inputs"]]
+            if node["op"] == "recurrence":
+                # Its whole states go in the slot before its result, where a `state` node reads them.
+                self.steps.append((formulas.recurrence(node), inputs))
+                node, inputs = {"op": "slice", "start": 0, "width": node["width"]}, [self.last_slot()]
+            elif node["op"] == "state":
+                inputs = [inputs[0] - 1]
+            self.steps.append((getattr(formulas, node["op"])(node), inputs))
+            slots[position] = self.last_slot()
         self.outputs = [slots[position] for position in outputs]
+
+    def last_slot(self) -> int:
+        return len(self.given) + len(self.steps) - 1
 
     def __call__(self, values: list[Array]) -> list[Array]:
         """Takes a value for each given node. A result that is the same for every row may have only one."""
@@ -47,7 +58,6 @@ class Formulas:
         self.tensors, self.encoders = tensors, encoders
         # Rows in each sequence.
         self.length = 1
-        self.states: Array = None
 
     def array(self, values: Any, dtype: str = "float32") -> Array:
         return np.asarray(values, dtype)
@@ -170,13 +180,12 @@ class Formulas:
             for x, kept in zip(by_step(from_input), by_step(keep)):
                 states.append(cell(x, state))
                 state = states[-1] * kept
-            self.states = xp.stack(states, 1).reshape(len(from_input), -1)
-            return self.states[:, :size]
+            return xp.stack(states, 1).reshape(len(from_input), -1)
 
         return recur
 
     def state(self, _: Node) -> Function:
-        return lambda _: self.detach(self.states)
+        return self.detach
 
     def encoder(self, node: Node) -> Function:
         return self.encoders[node["set"]]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from . import arguments, infos, masks, saving, scripts, spaces
-from .channel import Breach, Unusable, notice, suggestion
+import numpy as np
+
+from . import arguments, infos, masks, saving, scripts, spaces, waivers
+from .channel import Breach, Unusable, suggestion
+from .draws import Draws
 
 if TYPE_CHECKING:
     from .loading import Request
@@ -19,6 +23,9 @@ class Hosted:
 
     # As `exchange.rs` reads them, once it has been started.
     spaces: Any
+    # Where its masks come from, as `rollout.masks` would say.
+    mask_places: list[str]
+    draws: Draws
     # The attributes that are saved beside the environment's own state.
     kept: tuple[str, ...] = ()
 
@@ -49,17 +56,30 @@ class Hosted:
         if (found := self.method(method)) is None:
             hint = suggestion(method, [name for layer in masks.layers(self.env) for name in dir(layer)])
             raise Breach(f"it has no method `{method}` to call\n  fix: {hint}Name one of its own, or of a wrapper's")
-        objects = scripts.unpack(stored["code"]).objects if stored.get("code") else {}
+        objects = scripts.unpack(stored.get("code", ""), is_apart=False).objects
         found(*arguments.restore(stored["arguments"], objects), **arguments.restore(stored["keywords"], objects))
 
     def save(self) -> bytes:
         own = {name: getattr(self, name) for name in self.kept}
-        return saving.save(self.env, own | {"sums": self.sums.totals})
+        return saving.save(self.env, own | {"sums": self.sums.totals, "draws": self.draws.streams})
 
     def restore(self, pickled: bytes) -> None:
         own = saving.restore(self.env, pickled)
         self.sums.totals = own.pop("sums")
+        self.draws.streams = own.pop("draws", self.draws.streams)
         vars(self).update(own)
+
+    def check_step(self, result: Any) -> None:
+        """Looks for mistakes that are too slow to look for at every step."""
+
+
+def refuse_other_actions(now: Any, trained: Any) -> None:
+    if now is not trained and now != trained:
+        waivers.refuse(
+            "changed-actions",
+            f"reset() has changed the action space to {now!s:.200}, and the policy keeps to {trained!s:.200}",
+            "keep one space for all episodes, and mask the actions that an episode lacks",
+        )
 
 
 class Instance(Hosted):
@@ -74,7 +94,7 @@ class Instance(Hosted):
 
     def summing_step(self, action: Any) -> Any:
         result = self.env.step(action)
-        if isinstance(result, (tuple, list)) and len(result) == 5:
+        if self.run.summed and isinstance(result, (tuple, list)) and len(result) == 5:
             self.sums.add(0, result[4])
         return result
 
@@ -113,42 +133,37 @@ class Instance(Hosted):
             ) from None
         if self.run.rules > 1:
             self.read_spaces()
-        self.read_mask = masks.find(self.env, self.action_space, observation, info, self.run.rules)
-        self.began_with_mask = any(name in info for name in masks.NAMES)
-        self.spaces["masked"] = self.read_mask is not None
-        self.watch_spaces()
+        self.attributes = partial(masks.attribute_of, self.env)
+        mask = masks.find(
+            self.run.masks,
+            self.observation_space,
+            info,
+            self.attributes,
+            lambda mask: self.flatten_mask(mask.read(observation, info)),
+        )
+        self.read_mask, self.mask_places = (mask.read, [str(mask.place)]) if mask else (None, [])
+        self.spaces["masked"] = mask is not None
+        self.first_observation = np.array(observation) if type(observation) is np.ndarray else None
         return self.view(observation, info)
 
     def reset(self, seed: int | None = None) -> bytes:
         observation, info = checked(self.env.reset() if seed is None else self.env.reset(seed=seed))
-        self.watch_spaces()
+        refuse_other_actions(self.env.action_space, self.action_space)
         return self.view(observation, info)
 
-    def notice_mask(self, info: Any) -> None:
-        """Names a mask in a step's info, unless the first reset had one, which was named then."""
-        if not self.began_with_mask:
-            masks.notice_late(info)
-
-    def watch_spaces(self) -> None:
-        for name in SPACES:
-            now, trained = getattr(self.env, name), getattr(self, name)
-            if now is not trained and now != trained:
-                notice(
-                    f"reset() has changed `{name}`, and the policy keeps to {trained!s:.200}\n"
-                    "  fix: keep one space for all episodes, and mask the actions that an episode lacks"
-                )
+    def check_step(self, result: Any) -> None:
+        if self.read_mask is None:
+            masks.refuse_late(self.run.masks, None, self.attributes)
+        if isinstance(result, tuple) and result and self.first_observation is not None:
+            spaces.refuse_rounded(self.observation_space, self.first_observation, result[0])
 
     def last_mask(self, observation: Any, info: Any) -> bytes:
-        """An environment need not have a mask once its episode is over."""
         if self.read_mask is None:
             return b""
         try:
             return self.flatten_mask(self.read_mask(observation, info))
         except Exception as error:
-            notice(
-                f"a truncated episode's last step has no action mask ({error}), so every action counts as legal there"
-            )
-            return bytes(sum(masks.choices(self.action_space)))
+            return masks.unknown_ending(repr(error), sum(masks.choices(self.action_space)))
 
     def view(self, observation: Any, info: Any) -> bytes:
         """The observation's row, and then its mask."""

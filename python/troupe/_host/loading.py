@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import json
 import os
 import re
 import sys
@@ -20,7 +21,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from . import arguments, registries, scripts, sources, trust, vector
+from . import arguments, registries, scripts, sources, trust, vector, waivers
 from .channel import Unusable, install, notice, suggestion
 
 # Families that register their IDs when imported: the pattern of an ID, the module and its package.
@@ -40,7 +41,7 @@ class Request:
     env: str
     wrappers: list[str]
     rules: int
-    # For `env` and for `wrappers`, if a policy file from elsewhere names them: their arguments, to be shown.
+    # For `env` and for `wrappers`, if a file or a folder from elsewhere names them: their arguments, to be shown.
     untrusted: list[str | None]
     most_row_bytes: int | None
     # A script's, or empty.
@@ -50,6 +51,12 @@ class Request:
     wants_state: bool
     # The patterns of `log.sum`.
     summed: list[str]
+    seed: int
+    # `rollout.masks`.
+    masks: str
+    allow: list[str]
+    # False where the environment only shows its spaces.
+    will_step: bool
 
 
 def load_module(name: str, package: str | None = None) -> Any:
@@ -155,10 +162,10 @@ class Named:
     def distrust(self) -> Unusable:
         choice = "set `wrappers` yourself" if self.is_wrapper else "name the environment yourself with --env"
         return Unusable(
-            f"the policy file is outside its run's folder, and asks to run {self.text!r} "
+            f"it is not from a run's folder that this user's troupe wrote, and asks to run {self.text!r} "
             f"with the arguments {self.untrusted:.2000}\n"
             "  That is not known to be a registered ID, an Env or Wrapper class, or code under the working directory\n"
-            f"  fix: if you trust the file, add --trust; or {choice}"
+            f"  fix: if you trust it, add --allow foreign-code, or run `troupe trust` on its folder; or {choice}"
         )
 
     def attribute(self, module: Any, ids: list[str]) -> Callable[..., Any]:
@@ -192,8 +199,19 @@ class Named:
                 return game
             register_from_packages(name)
         if versions(name):
-            if module and not is_its_id and name.isidentifier() and not self.source.startswith("gymnasium"):
-                notice(f"{self.text} is read as Gymnasium's registered {versions(name)[-1].id}")
+            is_stock = str(versions(name)[-1].entry_point).startswith("gymnasium.")
+            if (
+                module
+                and is_stock
+                and not is_its_id
+                and name.isidentifier()
+                and not self.source.startswith("gymnasium")
+            ):
+                waivers.refuse(
+                    None,
+                    f"{self.source} has no `{name}`, and registers no such ID",
+                    f"{suggestion(name, dir(module))}Name its class or function, or write {versions(name)[-1].id}",
+                )
             return None
         if module is not None:
             return self.attribute(module, [*gymnasium.registry, *registries.pettingzoo_ids()])
@@ -241,17 +259,26 @@ def is_single_wrapper(found: Any) -> bool:
 class Factory:
     """Making this imports all that is named, so that a mistake shows before any instance is made."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, script: scripts.Contents) -> None:
         if int(gymnasium.__version__.split(".")[0]) < 1:
             raise Unusable(f"Gymnasium {gymnasium.__version__} is too old\n  fix: {install('gymnasium>=1')}")
         sys.path.insert(0, os.getcwd())
-        objects = scripts.enter(request.code) if request.code else {}
+        objects = script.objects
+        self.names = [request.env, *request.wrappers, *script.names]
+        # What `env` alone gave for the last instance. The wrappers inside that come with the environment.
+        self.bare: Any = None
+        self.order: list[str] = [name for label in scripts.labels(request.code) for name in label.get("order", ())]
         self.base = Named(request.env, request.untrusted[0], False, request.rules, objects)
         self.layers = [Named(own, request.untrusted[1], True, request.rules, objects) for own in request.wrappers]
         spec = versions(self.base.name)[-1] if self.base.is_registered else None
         self.is_vector = request.is_vector or (spec.entry_point is None if spec else vector.is_vector(self.base.make))
         if spec and self.is_vector:
             self.base.make = partial(gymnasium.make_vec, self.base.name)
+
+    def roots_of(self, env: Any, request: dict[str, Any]) -> list[str]:
+        """The texts that name the code which this instance uses."""
+        texts = re.findall(r'"([^"]+)"', json.dumps([request["arguments"], request["wrappers"]]))
+        return [*self.names, type(getattr(env, "unwrapped", env)).__name__, *texts]
 
     def vector(self, stored: dict[str, Any], inner: list[Any], count: int, seed: int) -> Any:
         """`inner` are the wrappers that each of its environments gets."""
@@ -280,7 +307,9 @@ class Factory:
         inner = []
         while self.is_vector and wrappers and is_single_wrapper(wrappers[0][0]):
             inner.append(wrappers.pop(0)[1])
+        stored = {name: stored[name] for name in [*self.order, *stored] if name in stored}
         made = self.vector(stored, inner, count, seed) if self.is_vector else self.base(stored)
+        self.bare = made if self.base.is_registered or isinstance(self.base.make, type) else None
         for _, wrap in wrappers:
             made = wrap(made)
         return made

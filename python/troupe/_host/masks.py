@@ -1,4 +1,4 @@
-"""Where an environment keeps its action mask, and the mask as a byte for each value of each choice."""
+"""Where an environment of any kind keeps its action mask, and the mask as a byte for each value of each choice."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from itertools import accumulate
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from . import spaces
-from .channel import Breach, notice
+from . import spaces, waivers
+from .channel import Breach, Unusable
 
 # From an observation and its info to the mask.
 Reader = Callable[[Any, Any], Any]
+# From a name to a function that gives the environment's attribute or calls its method, if it has one.
+Attributes = Callable[[str], Callable[[], Any] | None]
 NAMES = ("action_mask", "action_masks")
-IGNORED = "so illegal actions may be taken"
+FIX = (
+    "set rollout.masks to where the mask is (observation.KEY, info.KEY or env.NAME, after `not` if 1 means blocked), "
+    "or to none"
+)
 
 
 def choices(space: Any) -> list[int]:
@@ -77,19 +82,49 @@ def flattener(space: Any, path: str = "action") -> Callable[[Any], bytes]:
     return flatten
 
 
-def from_info(key: str, _: Any, info: Any) -> Any:
-    if not (isinstance(info, dict) and key in info):
-        raise Breach(f'info has no "{key}", though the first reset gave one')
-    return info[key]
+class Place(NamedTuple):
+    """Where a mask may be, as `rollout.masks` names it."""
+
+    # `observation`, `info` or `env`.
+    root: str
+    keys: tuple[Any, ...]
+    is_inverted: bool = False
+
+    def __str__(self) -> str:
+        return "not " * self.is_inverted + ".".join(map(str, (self.root, *self.keys)))
+
+    @classmethod
+    def parse(cls, setting: str) -> Place:
+        root, *keys = setting.split()[-1].split(".")
+        return cls(root, tuple(int(key) if key.isdigit() else key for key in keys), setting.startswith("not "))
+
+    def reader(self, attributes: Attributes) -> Reader:
+        fetch = attributes(self.keys[0]) if self.root == "env" else None
+
+        def read(observation: Any, info: Any) -> Any:
+            if fetch is not None:
+                found = reduce(getitem, self.keys[1:], fetch())
+            else:
+                try:
+                    found = reduce(getitem, self.keys, {"observation": observation, "info": info}[self.root])
+                except (LookupError, TypeError):
+                    raise Breach(f"there is no action mask in {self}\n  fix: give one at every step") from None
+            return inverted(found) if self.is_inverted else found
+
+        return read
 
 
-def from_attribute(layer: Any, name: str, *_: Any) -> Any:
-    found = getattr(layer, name)
-    return found() if callable(found) else found
+class Mask(NamedTuple):
+    place: Place
+    read: Reader
 
 
-def from_observation(keys: tuple[Any, ...], observation: Any, _: Any) -> Any:
-    return reduce(getitem, keys, observation)
+def inverted(mask: Any) -> Any:
+    if isinstance(mask, Mapping):
+        return {key: inverted(part) for key, part in mask.items()}
+    if is_nested(mask) or getattr(mask, "dtype", None) == np.dtype(object):
+        return (tuple if isinstance(mask, tuple) else list)(map(inverted, mask))
+    return None if mask is None else 1 - spaces.numbers(mask, "the action mask").astype(np.float64)
 
 
 def observation_keys(space: Any) -> Iterator[tuple[Any, ...]]:
@@ -109,51 +144,75 @@ def takes_nothing(method: Any) -> bool:
     return all(own.default is not own.empty or own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD) for own in parameters)
 
 
-def declared(env: Any, info: dict[str, Any]) -> Iterator[tuple[str, Reader]]:
-    """The two conventions, which are obeyed or else end the run."""
+def attribute_of(env: Any, name: str) -> Callable[[], Any] | None:
+    """That of the outermost layer which has one. A method that needs arguments is no mask."""
     for layer in layers(env):
-        if callable(getattr(layer, "action_masks", None)):
-            yield "action_masks()", partial(from_attribute, layer, "action_masks")
-    if "action_mask" in info:
-        yield 'info["action_mask"]', partial(from_info, "action_mask")
-
-
-def implied(env: Any, info: dict[str, Any]) -> Iterator[tuple[str, Reader]]:
-    """Other things with a mask's name, which are obeyed if they fit the action space."""
-    for keys in observation_keys(env.observation_space):
-        yield "observation" + "".join(f"[{key!r}]" for key in keys), partial(from_observation, keys)
-    if "action_masks" in info:
-        yield 'info["action_masks"]', partial(from_info, "action_masks")
-    for layer in layers(env):
-        for name in NAMES:
-            found = getattr(layer, name, None)
-            if found is not None and (not callable(found) or takes_nothing(found)):
-                yield f"the attribute `{name}`", partial(from_attribute, layer, name)
-
-
-def find(env: Any, action_space: Any, observation: Any, info: dict[str, Any], rules: int) -> Reader | None:
-    """Where masks will come from, going by the first reset. One that cannot be obeyed is named."""
-    for place, read in declared(env, info):
-        if choices(action_space):
-            return read
-        notice(f"{place} is ignored, because every action is continuous")
-        return None
-    for place, read in implied(env, info):
-        try:
-            if not any(flattener(action_space)(read(observation, info))):
-                raise Breach("it allows no action")
-        except (Breach, LookupError, TypeError) as error:
-            notice(f"{place} cannot be used as an action mask ({error}), {IGNORED}")
-            continue
-        if rules > 1:
-            return read
-        notice(f"this run began without the mask in {place}, and goes on without it, {IGNORED}\n  fix: start a new run")
+        found = getattr(layer, name, None)
+        if callable(found) and takes_nothing(found):
+            return found  # type: ignore[no-any-return]
+        if found is not None and not callable(found):
+            return partial(getattr, layer, name)
     return None
 
 
-def notice_late(info: Any) -> None:
-    if isinstance(info, dict) and any(name in info for name in NAMES):
-        notice(
-            f"step() gives an action mask in its info, and the first reset() did not. It is not used, {IGNORED}\n"
-            '  fix: return {"action_mask": mask} as the info of reset() too'
+def places(observation_space: Any, info: Any, attributes: Attributes) -> Iterator[Place]:
+    """Those that have something with a mask's name, the commonest conventions first."""
+    usual = [Place("env", ("action_masks",)), Place("info", ("action_mask",))]
+    usual += [Place("observation", keys) for keys in observation_keys(observation_space)]
+    for place in [*usual, Place("info", ("action_masks",)), Place("env", ("action_mask",))]:
+        try:
+            is_there = (
+                attributes(place.keys[0]) if place.root == "env" else place.root != "info" or place.keys[0] in info
+            )
+        except Exception:
+            is_there = True  # Reading it will say what it raises.
+        if is_there:
+            yield place
+
+
+def find(
+    setting: str,
+    observation_space: Any,
+    info: Any,
+    attributes: Attributes,
+    first_masks: Callable[[Mask], bytes | None],
+) -> Mask | None:
+    """Where masks will come from, going by the first reset.
+
+    `first_masks` gives the flattened masks of those that are to act, if any are, and raises if the mask does not fit.
+    """
+    if setting == "none":
+        return None
+    misfits = []
+    for place in places(observation_space, info, attributes) if setting == "auto" else [Place.parse(setting)]:
+        try:
+            mask = Mask(place, place.reader(attributes))
+            if (first := first_masks(mask)) is None or any(first):
+                return mask
+            misfits.append(f"{place} cannot be the action mask: it allows no action")
+        except Exception as error:
+            why = str(error).partition("\n")[0] if isinstance(error, Breach) else f"it raised {error!r}"
+            misfits.append(f"{place} cannot be the action mask: {why}")
+    if misfits:
+        waivers.refuse(None, misfits[0], FIX)
+    return None
+
+
+def refuse_late(setting: str, info: Any, attributes: Attributes = lambda _: None) -> None:
+    """For an environment that had no mask after its first reset."""
+    for place in places(None, info if isinstance(info, Mapping) else (), attributes) if setting == "auto" else ():
+        raise Unusable(
+            f"step() gives an action mask in {place}, and the first reset() did not\n"
+            "  fix: give it after reset() too, or set rollout.masks = none"
         )
+
+
+def unknown_ending(why: object, width: int) -> bytes:
+    """In place of the mask of a truncated episode's last observation, which DQN's target needs."""
+    waivers.refuse(
+        "unmasked-endings",
+        f"a truncated episode's last observation has no action mask ({str(why).splitlines()[0]}), "
+        "so DQN would bootstrap from illegal actions",
+        "give the mask in that step's observation or info too",
+    )
+    return bytes(width)

@@ -9,12 +9,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from .channel import Breach, Unusable, notice
+from .channel import notice
 from .masks import layers
 
 MOST_BYTES = 1_000_000
 # What troupe saves of a wrapper by itself.
 COUNTS = {gymnasium.wrappers.TimeLimit: "_elapsed_steps"}
+NOT_SAVED = "so its episodes start again after a resume or a fault, and summary.json counts those restarts"
 STATEFUL = (np.ndarray, deque, list, float)
 
 
@@ -27,7 +28,9 @@ def can_save(env: Any) -> bool:
     savers = [layer for layer in layers(env) if has_state_dict(layer)]
     for layer in savers:
         if not hasattr(layer, "load_state_dict"):
-            raise Unusable(f"{type(layer).__name__} has state_dict() and no load_state_dict()\n  fix: add that too")
+            kind = type(layer).__name__
+            notice(f"{kind} has state_dict() and no load_state_dict(), {NOT_SAVED}\n  fix: add that too")
+            return False
     for layer in layers(env) if savers else ():
         if layer is savers[0]:
             break
@@ -47,19 +50,31 @@ def state_of(layer: Any) -> dict[str, Any]:
     return state | {"state_dict": layer.state_dict()} if has_state_dict(layer) else state
 
 
+def pickled(state: Any) -> bytes:
+    try:
+        return pickle.dumps(state, 4)
+    except (pickle.PicklingError, AttributeError):
+        # A class that cannot be found by its name, such as a namedtuple that a method makes.
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(state, 4))
+
+
 def save(env: Any, own: dict[str, Any]) -> bytes:
-    """`own` is what troupe itself keeps of the instance."""
+    """`own` is what troupe itself keeps of the instance. No bytes stand for a state that cannot be saved."""
     state = {"layers": [state_of(layer) for layer in layers(env)], "own": own}
     try:
-        pickled = pickle.dumps(state, 4)
+        saved = pickled(state)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise Breach(f"state_dict() cannot be pickled ({error})\n  fix: return numbers, arrays and the like") from None
-    if len(pickled) > MOST_BYTES:
-        raise Breach(
-            f"state_dict() takes {len(pickled) / 1e6:.1f} MB, and the limit is 1 MB\n"
+        notice(f"state_dict() cannot be pickled ({error}), {NOT_SAVED}\n  fix: return numbers, arrays and the like")
+        return b""
+    if len(saved) > MOST_BYTES:
+        notice(
+            f"state_dict() is over the limit of 1 MB, {NOT_SAVED}\n"
             "  fix: leave out what never changes, or what a reset would rebuild"
         )
-    return pickled
+        return b""
+    return saved
 
 
 def restore(env: Any, pickled: bytes) -> dict[str, Any]:

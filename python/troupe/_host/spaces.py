@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from . import waivers
 from .channel import Breach, Unusable
 
 Encoder = Callable[[Any], bytes]
@@ -49,6 +50,12 @@ def describe(space: Any, path: str, depth: int = 0) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "shape": space.shape, "n": n, "start": start}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": space.shape}
+    if type(space).__name__ == "MissionSpace":
+        raise Unusable(
+            f"{path} is a mission in words, which is not supported\n  fix: turn its words into numbers with "
+            """--set 'wrappers=[{name="minigrid.wrappers:DictObservationSpaceWrapper"}]'"""
+            ", or drop it with --set preset=minigrid if it never changes"
+        )
     raise Unusable(
         f"{path} is a {type(space).__module__}.{type(space).__name__}, which is not supported\n"
         "  fix: use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
@@ -153,6 +160,31 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], path: str)
     if lost.any():
         raise Breach(f"{path} holds {array[lost].flat[0]}, which its space's {dtype.name} cannot hold")
     return cast
+
+
+def refuse_rounded(space: Any, first: NDArray[Any], later: Any) -> None:
+    """Refuses a float32 space for float64 numbers so large that rounding hides their changes, as a timestamp's."""
+    is_wide = type(later) is np.ndarray and later.dtype == first.dtype == np.float64 and later.shape == first.shape
+    if is_wide and getattr(space, "dtype", None) == np.float32:
+        with np.errstate(all="ignore"):
+            is_lost = (abs(later - first) >= 0.25) & (later.astype(np.float32) == first.astype(np.float32))
+        if is_lost.any():
+            waivers.refuse(
+                "rounded-observations",
+                f"observation[{is_lost.argmax()}] is near {first[is_lost][0]:.2g}, where the float32 of its space "
+                "rounds its changes away",
+                "give the Box dtype=np.float64",
+            )
+
+
+def reward(value: Any) -> float:
+    if np.size(array := numbers(value, "the reward")) > 1:
+        raise Breach(
+            f"the reward has shape {array.shape}, where one number is expected\n"
+            "  fix: for one policy that moves a whole team, sum it with a RewardWrapper whose reward() returns "
+            "sum(reward); for a policy for each agent, write the environment as a PettingZoo ParallelEnv"
+        )
+    return scalar(array, "the reward")
 
 
 def action_width(space: Any) -> int:

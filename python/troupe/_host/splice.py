@@ -45,5 +45,6 @@ def splice(printed: bytes, encoder: Encoder) -> bytes:
         whole, opset_imports=inner.opset_import, functions=inner.functions, ir_version=inner.ir_version
     )
     spliced.producer_name = model.producer_name
+    spliced.metadata_props.extend(model.metadata_props)
     encoded: bytes = spliced.SerializeToString()
     return encoded

@@ -98,7 +98,7 @@ class Engine:
         }
         return {}, []
 
-    def run(self, data: memoryview, number: int, rows: int, length: int, seed: int | None) -> Reply:
+    def run(self, data: memoryview, number: int, rows: int, length: int, seed: int) -> Reply:
         """Gives each output's rows, and last the gradient's norm. An encoder is in train mode only for its own loss."""
         program, trains = self.passes[number]
         given = []
@@ -109,11 +109,17 @@ class Engine:
         for position, weights in enumerate(self.sets):
             if weights.encoder and weights.encoder.training != (position == trains):
                 weights.encoder.train(position == trains)
-        if seed is not None:
-            (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
+        if self.encoder:
+            seed_all(seed)
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
         self.formulas.length = length
         with torch.set_grad_enabled(trains is not None):
             outputs = program(given)
+            for weights in self.sets:
+                if weights.encoder:
+                    weights.encoder.check_shapes()
             norm = torch.zeros(()) if trains is None else self.sets[trains].differentiate(outputs.pop().mean())
         whole = [output.detach().expand(rows, -1) for output in outputs]
         return {}, [output.cpu().numpy().tobytes() for output in [*whole, norm]]
@@ -174,14 +180,15 @@ class Trainer:
         from . import scripts
         from .encoder import Encoder
 
-        if request["code"]:
-            scripts.enter(request["code"])
+        seed_all(0)
+        torch.default_generator.manual_seed(0)
+        script = scripts.enter(request["code"])
         initial = b""
         if seed is not None:
             seed_all(seed)
-            initial = flatten(list(Encoder(request, seed).tensors().values()))
+            initial = flatten(list(Encoder(request, script, seed).tensors().values()))
         seed_all(0)
-        encoder = self.encoders[json.dumps(request["space"])] = Encoder(request, 0)
+        encoder = self.encoders[json.dumps(request["space"])] = Encoder(request, script, 0)
         return {"encoder": encoder.describe()}, [initial]
 
     def seat(self, _: memoryview, number: int, space: Any, gone: list[int]) -> Reply:

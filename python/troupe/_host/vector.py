@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import masks, registries, spaces
-from .channel import Breach, Unusable, notice
+from . import masks, registries, spaces, waivers
+from .channel import Breach, Unusable
 from .instance import Hosted, checked
 from .records import Record
 
@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 Flags = NDArray[np.bool_]
 # What a vector environment puts in `info` for its own purposes.
-BOOKKEEPING = {"final_obs", "final_info", "env_id", "players", "elapsed_step", "TimeLimit.truncated"}
+FINAL_OBSERVATIONS = ("final_obs", "final_observation")
+BOOKKEEPING = {*FINAL_OBSERVATIONS, "final_info", "env_id", "players", "elapsed_step", "TimeLimit.truncated"}
+
+# Packages whose vector environments reset in the next step, whether or not they say so.
+NEXT_STEP_PACKAGES = ("gymnasium", "envpool", "ale_py")
+# EnvPool's board games have their masks here.
+ENVPOOL_MASK = "legal_action_mask"
 
 
 def is_of_baselines(kind: type) -> bool:
@@ -45,7 +51,7 @@ def own_info(info: Mapping[str, Any], position: int, count: int) -> dict[str, An
             continue
         if isinstance(value, Mapping):
             found[key] = own_info(value, position, count)
-        elif isinstance(value, (np.ndarray, list)) and np.ndim(value) > 0 and len(value) == count:
+        elif (len(value) if isinstance(value, (list, tuple)) else next(iter(getattr(value, "shape", ())), 0)) == count:
             found[key] = value[position]
     return found
 
@@ -54,10 +60,19 @@ class Vector(Hosted):
     """It resets an episode in the step after its last. That step is neither learnt from nor counted."""
 
     kept = ("is_acting",)
+    is_mode_unknown = False
+    # Whether an episode that has ended is reset by the time `step` returns.
+    has_reset = False
 
     def __init__(self, env: Any, run: Request, count: int) -> None:
         super().__init__(env, run)
         self.count = count
+        if any(type(layer).__module__.startswith("supersuit.vector") for layer in masks.layers(env)):
+            raise Unusable(
+                "SuperSuit's vector forms have a row for each agent, and troupe needs to know which agents share a "
+                "game\n  fix: give the PettingZoo environment itself, with no pettingzoo_env_to_vec_env_v1 or "
+                "concat_vec_envs_v1, and leave out rollout.vector"
+            )
         if getattr(env, "num_envs", None) != count:
             found = f"has {env.num_envs}" if hasattr(env, "num_envs") else "is no vector environment"
             raise Unusable(
@@ -74,7 +89,9 @@ class Vector(Hosted):
         self.encode_all = spaces.batch_encoder(self.observation_space, "observation", count)
         self.flatten_mask = masks.flattener(self.action_space)
         self.mask_width = sum(masks.choices(self.action_space))
-        self.read_mask: masks.Reader | None = None
+        self.mask: masks.Mask | None = None
+        # By position, the masks that episodes had as they were cut off, where a reset follows at once.
+        self.last_masks: dict[int, bytes] = {}
         self.all = np.arange(count, dtype=np.uint32)
         self.is_acting: Flags = np.ones(count, bool)
         # An environment that only resets is given an action that it has had before.
@@ -110,35 +127,63 @@ class Vector(Hosted):
         observations, info = checked(self.env.reset() if is_seeded else self.env.reset(seed=seed))
         return observations, info
 
-    def find_mask(self, observations: Any, info: Any) -> masks.Reader | None:
-        if not self.mask_width:
-            return None
-        if (method := self.method("action_masks")) is not None:
-            return lambda *_: method()
-        for key in filter(info.__contains__, masks.NAMES):
-            return partial(masks.from_info, key)
-        for keys in masks.observation_keys(self.observation_space):
-            if np.size(masks.from_observation(keys, observations, info)) == self.count * self.mask_width:
-                return partial(masks.from_observation, keys)
-            notice(f"observation{list(keys)} does not fit the action space as a mask, {masks.IGNORED}")
-        return None
+    def members(self) -> list[Any]:
+        """The environments inside, if they are in this process."""
+        found = vars(getattr(self.env, "unwrapped", self.env)).get("envs")
+        return found if isinstance(found, list) and len(found) == self.count else []
+
+    def attribute(self, name: str) -> Callable[[], Any] | None:
+        """The vector environment's own, or else those of the environments inside."""
+        if (own := masks.attribute_of(self.env, name)) is not None:
+            return own
+        if members := self.members():
+            fetches: list[Any] = [masks.attribute_of(member, name) for member in members]
+            return (lambda: [fetch() for fetch in fetches]) if all(fetches) else None
+        remote = self.remote_attribute(name)
+        return remote if remote is not None and remote()[0] is not None else None
+
+    def remote_attribute(self, name: str) -> Any:
+        return self.inner_method(name)
 
     def start(self, seed: int) -> bytes:
         observations, info = self.reset_all(seed)
-        self.read_mask = self.find_mask(observations, info)
-        self.spaces["masked"] = self.read_mask is not None
+        setting = self.run.masks
+        if setting == "auto" and registries.is_envpool(getattr(self.env, "unwrapped", self.env)):
+            setting = f"info.{ENVPOOL_MASK}" if ENVPOOL_MASK in info else setting
+        self.mask = masks.find(
+            setting,
+            self.observation_space,
+            info,
+            self.attribute,
+            lambda mask: self.masks_of(mask.read(observations, info), self.all).tobytes(),
+        )
+        self.mask_places = [str(self.mask.place)] if self.mask else []
+        self.spaces["masked"] = self.mask is not None
         return self.show(Record(), observations, info).pack()
+
+    def check_step(self, result: Any) -> None:
+        if self.mask is None:
+            masks.refuse_late(self.run.masks, None, self.attribute)
 
     def reset(self, seed: int | None = None) -> bytes:
         return self.show(Record(), *self.reset_all(seed)).pack()
 
     def masks_of(self, found: Any, chosen: Any) -> NDArray[np.uint8]:
-        if isinstance(found, np.ndarray) and found.dtype != object and found.size == self.count * self.mask_width:
-            legal = np.frombuffer(b"".join(masks.pieces(found.reshape(self.count, -1)[chosen])), np.uint8)
+        """`found` has all environments' masks: one after another, or as a batch of each part of the action."""
+        if hasattr(found, "shape") and np.asarray(found).dtype != object:
+            if np.size(found := np.asarray(found)) != self.count * self.mask_width:
+                raise Breach(f"the action masks have shape {found.shape}, and need {(self.count, self.mask_width)}")
+            legal = b"".join(masks.pieces(found.reshape(self.count, -1)[chosen]))
         else:
-            each = list(found) if isinstance(found, tuple) and len(found) == self.count else found
-            legal = np.frombuffer(b"".join([self.flatten_mask(pick(each, own)) for own in chosen]), np.uint8)
-        return legal.reshape(-1, self.mask_width)
+            legal = b"".join([self.flatten_mask(self.mask_at(found, position)) for position in chosen])
+        return np.frombuffer(legal, np.uint8).reshape(len(chosen), self.mask_width)
+
+    def mask_at(self, found: Any, position: int) -> Any:
+        if isinstance(found, Mapping):
+            # Gymnasium adds `_key` beside each key of an info.
+            found = {key: part for key, part in found.items() if not (str(key)[:1] == "_" and key[1:] in found)}
+        is_one_for_each = isinstance(found, tuple) and self.mask is not None and self.mask.place.root == "env"
+        return found[position] if is_one_for_each else pick(found, position)
 
     def show(self, record: Record, observations: Any, info: Any) -> Record:
         """Adds what the acting environments see."""
@@ -147,23 +192,53 @@ class Vector(Hosted):
         if np.count_nonzero(self.is_acting) < self.count:
             record.acting = self.all[self.is_acting]
             columns = [own[self.is_acting] for own in columns]
-        if self.read_mask is None:
-            masks.notice_late(info if self.mask_width else None)
-        else:
-            columns.append(self.masks_of(self.read_mask(observations, info), record.acting))
+        if self.mask is None:
+            if "action_mask" in info or "action_masks" in info:
+                masks.refuse_late(self.run.masks, info)
+        elif len(record.acting):
+            columns.append(self.masks_of(self.mask.read(observations, info), record.acting))
         record.views = [(columns[0] if len(columns) == 1 else np.concatenate(columns, 1)).tobytes()]
         return record
 
-    def cut_row(self, observation: Any, info: Any) -> bytes:
-        """Of one environment. Only a mask in these two can be had for an episode that is over."""
+    def mask_before_reset(self, position: int) -> bytes:
+        """For a mask that is an attribute, which a reset overwrites."""
+        assert self.mask is not None
+        if self.has_reset:
+            if position not in self.last_masks:
+                raise Breach(f"{self.mask.place} already belongs to the next episode")
+            return self.last_masks.pop(position)
+        return self.masks_of(self.mask.read(None, None), [position]).tobytes()
+
+    def keep_last_masks(self) -> None:
+        """For the modes that reset within `step`: has each environment inside note its mask as it is cut off."""
+        if self.mask is None or self.mask.place.root != "env" or not self.run.wants_cut_masks:
+            return
+
+        def step(position: int, original: Callable[[Any], Any], read: masks.Reader, action: Any) -> Any:
+            result = original(action)
+            if result[3]:
+                self.last_masks[position] = self.flatten_mask(read(None, None))
+            return result
+
+        for position, member in enumerate(self.members()):
+            if masks.attribute_of(member, self.mask.place.keys[0]):
+                read = self.mask.place.reader(partial(masks.attribute_of, member))
+                vars(member)["step"] = partial(step, position, member.step, read)
+
+    def cut_row(self, position: int, observation: Any, info: Any) -> bytes:
+        """Of one environment, from its own last observation and info."""
         row = self.encode(observation)
-        if self.read_mask is None or not self.run.wants_cut_masks:
+        if self.mask is None or not self.run.wants_cut_masks:
             return row
         try:
-            return row + self.flatten_mask(self.read_mask(observation, info))
-        except Breach:
-            notice("a truncated episode's last step has no action mask, so every action counts as legal there")
-            return row + bytes(self.mask_width)
+            is_attribute = self.mask.place.root == "env"
+            return row + (
+                self.mask_before_reset(position)
+                if is_attribute
+                else self.flatten_mask(self.mask.read(observation, info))
+            )
+        except Breach as error:
+            return row + masks.unknown_ending(error, self.mask_width)
 
     def each(self, values: Any, name: str) -> NDArray[Any]:
         if type(values) is np.ndarray and values.shape == (self.count,) and values.dtype.kind in "bf":
@@ -198,7 +273,7 @@ class Vector(Hosted):
             record.ended = self.all[has_ended].tolist()
             record.infos = [self.sums.close(position, info_of(position)) for position in record.ended]
             cut = record.answered[record.truncated > record.terminated].tolist()
-            record.cut = [self.cut_row(last_of(position), info_of(position)) for position in cut]
+            record.cut = [self.cut_row(position, last_of(position), info_of(position)) for position in cut]
 
     def five_values(self, result: Any) -> Any:
         if not isinstance(result, (tuple, list)) or len(result) != 5 or not isinstance(result[4], Mapping):
@@ -212,32 +287,43 @@ class Vector(Hosted):
         observations, rewards, terminated, truncated, info = self.five_values(self.act(movers, numbers))
         record, has_ended = self.answers(rewards, terminated, truncated)
         if "final_obs" in info or "final_observation" in info:
-            raise Breach(
-                "its info has a final observation, as if it reset in the same step, and its metadata does not say so\n"
-                '  fix: set metadata["autoreset_mode"] = gymnasium.vector.AutoresetMode.SAME_STEP'
+            # It has reset in this very step, whatever its metadata says.
+            return self.after_same_step(record, has_ended, observations, info)
+        if self.is_mode_unknown and has_ended.any():
+            waivers.refuse(
+                "assumed-autoreset",
+                'it has no metadata["autoreset_mode"], so there is no telling whether it resets an episode in its last '
+                "step or in the next",
+                'set that to "NextStep", or to "SameStep" with the last observation in info["final_obs"]',
             )
         self.conclude(record, has_ended, partial(pick, observations), partial(own_info, info, count=self.count))
         self.is_acting = ~has_ended
         return self.show(record, observations, info)
 
-
-class SameStep(Vector):
-    def step(self, movers: NDArray[np.uint32], numbers: NDArray[np.float32]) -> Record:
-        observations, rewards, terminated, truncated, info = self.five_values(self.act(movers, numbers))
-        record, has_ended = self.answers(rewards, terminated, truncated)
-
+    def after_same_step(self, record: Record, has_ended: Flags, observations: Any, info: Any) -> Record:
         def last_of(position: int) -> Any:
-            if "final_obs" not in info:
-                raise Breach(
-                    'an episode was truncated with no info["final_obs"]\n  fix: put its last observation there'
-                )
-            return pick(info["final_obs"], position)
+            for key in filter(info.__contains__, FINAL_OBSERVATIONS):
+                return pick(info[key], position)
+            raise Breach('an episode was truncated with no info["final_obs"]\n  fix: put its last observation there')
 
         def info_of(position: int) -> dict[str, Any]:
-            return own_info(info.get("final_info", info) if has_ended[position] else info, position, self.count)
+            last = info.get("final_info", info) if has_ended[position] else info
+            return own_info(last, position, self.count) if isinstance(last, Mapping) else last[position]
 
+        self.has_reset = True
         self.conclude(record, has_ended, last_of, info_of)
         return self.show(record, observations, info)
+
+
+class SameStep(Vector):
+    def start(self, seed: int) -> bytes:
+        first = super().start(seed)
+        self.keep_last_masks()
+        return first
+
+    def step(self, movers: NDArray[np.uint32], numbers: NDArray[np.float32]) -> Record:
+        observations, rewards, terminated, truncated, info = self.five_values(self.act(movers, numbers))
+        return self.after_same_step(*self.answers(rewards, terminated, truncated), observations, info)
 
 
 class NoAutoreset(Vector):
@@ -248,14 +334,17 @@ class NoAutoreset(Vector):
         if has_ended.any():
             observations, fresh = checked(self.env.reset(options={"reset_mask": has_ended}))
             # A reset's info has only the environments that were reset.
-            for key in masks.NAMES:
-                if key in info and key in fresh:
-                    info = {key: [pick((fresh if own else info)[key], at) for at, own in enumerate(has_ended)]}
+            if self.mask is not None and self.mask.place.root == "info":
+                key = self.mask.place.keys[0]
+                each = [own_info(fresh if own else info, at, self.count).get(key) for at, own in enumerate(has_ended)]
+                info = {key: each}
         return self.show(record, observations, info)
 
 
-class Baselines(Vector):
+class Baselines(SameStep):
     """Stable-Baselines3's, which resets in the same step and has a list of infos."""
+
+    has_reset = True
 
     def single_spaces(self) -> tuple[Any, Any]:
         return self.env.observation_space, self.env.action_space
@@ -264,10 +353,23 @@ class Baselines(Vector):
         return self.env.get_images()[0]
 
     def inner_method(self, name: str) -> Any:
-        return partial(self.env.env_method, name) if self.env.has_attr(name) else None
+        return partial(self.env.env_method, name) if self.has_inside(name) else None
+
+    def has_inside(self, name: str) -> bool:
+        """`VecEnv.has_attr` is newer than Stable-Baselines3 2.5, and a worker dies of `get_attr` for what it lacks."""
+        if members := self.members():
+            return all(any(hasattr(layer, name) for layer in masks.layers(member)) for member in members)
+        return all(self.env.env_method("has_wrapper_attr", name))
+
+    def remote_attribute(self, name: str) -> Any:
+        if not self.has_inside(name):
+            return None
+        is_method = callable(self.env.get_attr(name, 0)[0])
+        return partial(self.env.env_method if is_method else self.env.get_attr, name)
 
     def mask_info(self, infos: Any) -> dict[str, Any]:
-        return {key: [own.get(key) for own in infos] for key in masks.NAMES if key in infos[0]}
+        keys = masks.NAMES if self.run.masks in ("auto", "none") else masks.Place.parse(self.run.masks).keys[:1]
+        return {key: [own.get(key) for own in infos] for key in keys if key in infos[0]}
 
     def reset_infos(self) -> Any:
         return self.env.unwrapped.reset_infos
@@ -294,7 +396,7 @@ class Baselines(Vector):
             }
 
         self.conclude(record, has_ended, last_of, info_of)
-        if self.read_mask is not None:
+        if self.mask is not None:
             infos = [self.reset_infos()[at] if own else infos[at] for at, own in enumerate(has_ended)]
         return self.show(record, observations, self.mask_info(infos))
 
@@ -306,14 +408,13 @@ def host(env: Any, run: Request, count: int) -> Vector:
     if is_of_baselines(type(env)):
         return Baselines(env, run, count)
     mode = getattr(env, "metadata", {}).get("autoreset_mode")
-    if mode is None and hasattr(env, "num_envs"):
-        notice(
-            'it has no metadata["autoreset_mode"], so it is taken to reset an episode in the step after its last\n'
-            "  fix: set that to one of gymnasium.vector.AutoresetMode's"
-        )
     name = str(getattr(mode, "value", mode or "NextStep")).lower().replace("_", "").replace("-", "")
     if name not in MODES:
         raise Unusable(
             f'its metadata["autoreset_mode"] is {mode!r}\n  fix: use one of gymnasium.vector.AutoresetMode\'s'
         )
-    return MODES[name](env, run, count)
+    hosted = MODES[name](env, run, count)
+    bare = getattr(env, "unwrapped", env)
+    is_known = type(bare).__module__.partition(".")[0] in NEXT_STEP_PACKAGES or registries.is_envpool(bare)
+    hosted.is_mode_unknown = mode is None and not is_known
+    return hosted

@@ -1,0 +1,123 @@
+//! What a new run takes over from the policy of `--init-from`.
+
+use std::path::Path;
+
+use troupe_common::config::{Algorithm, Config, Settings, Waiver};
+use troupe_common::error::Refusal;
+use troupe_common::refuse;
+use troupe_policy::{Blueprint, Head, Policy};
+
+use crate::{Checkpoint, open_policy, run_folder_of};
+
+/// After cloning: the most updates of a warm-up, and `train.target_kl`.
+const WARMUP_UPDATES: u64 = 20;
+const CLONES_KL: f64 = 0.01;
+/// With a replay buffer: the gradient steps of a warm-up, with the earlier run's critics and with new ones.
+const WARMUP_GRADIENT_STEPS: [f64; 2] = [2000.0, 20_000.0];
+
+/// Changes the config so that the run starts as good as that policy, and says what it has set for that.
+pub(crate) fn adopt(
+    settings: &Settings,
+    config: &mut Config,
+    blueprints: &[Blueprint],
+) -> Result<Option<String>, Refusal> {
+    let Some(source) = &config.init_from else { return Ok(None) };
+    let (policies, file) = open_policy(source, blueprints)?;
+    let trained = Config::from_toml(&policies.first().config, "the policy's config")?;
+    adopt_network(policies.first(), settings, config)?;
+    adopt_encoder(&trained, &file, settings, config)?;
+    if config.policies.is_empty() {
+        config.policies = trained.policies.clone();
+    }
+    // Statistics that move would move the policy's actions, with nothing learnt.
+    if !settings.has("normalize.frozen") {
+        config.normalize.frozen = config.normalize.observations;
+    }
+    Ok(if config.algo.replays() {
+        let has_critics = Checkpoint::parts_beside(&file, &policies, blueprints).is_some();
+        Some(spare_off_policy(has_critics, settings, config))
+    } else {
+        (trained.clones() && !config.clones()).then(|| spare_clone(settings, config))
+    })
+}
+
+/// A run that starts from a policy has that policy's network.
+fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
+    let trained_by = policy.network.head.algorithm();
+    if trained_by != Head::of(config).algorithm() {
+        refuse!(
+            "--init-from names a policy for {}, which {} cannot train\n  fix: use --algo {trained_by}",
+            trained_by.to_uppercase(),
+            config.algo
+        );
+    }
+    let asked = config.clone();
+    let encoder_args = settings.has("network.encoder_args").then(|| asked.network.encoder_args.clone());
+    (config.network, config.normalize.observations) = (policy.network.settings.clone(), policy.observations.is_some());
+    if let Some(text) = config.differences(&asked).into_iter().find(|own| settings.has(&own.key)) {
+        refuse!(
+            "--init-from takes the network from the policy, and this would change it: {text}\n  fix: leave that setting out"
+        );
+    }
+    // The policy's have no secrets.
+    config.network.encoder_args = encoder_args.unwrap_or(config.network.encoder_args.clone());
+    Ok(())
+}
+
+/// A cloned policy comes with a critic that knows nothing, whose advantages would undo it.
+fn spare_clone(settings: &Settings, config: &mut Config) -> String {
+    let batch = config.batch_steps() as u64;
+    if !settings.has("train.warmup") && config.network.custom.is_none() {
+        config.train.warmup = (config.updates() / 10).clamp(1, WARMUP_UPDATES) * batch;
+    }
+    if !settings.has("train.target_kl") {
+        config.train.target_kl = Some(CLONES_KL);
+    }
+    format!(
+        "the policy was cloned, so only its critic learns for the first {} steps (train.warmup), and train.target_kl is {}",
+        config.train.warmup,
+        config.train.target_kl.map_or("none".into(), |kl| kl.to_string())
+    )
+}
+
+/// The first gradient steps are on a nearly empty buffer, and perhaps with critics that know nothing.
+fn spare_off_policy(has_critics: bool, settings: &Settings, config: &mut Config) -> String {
+    let is_dqn = config.algo == Algorithm::Dqn;
+    if !settings.has("train.warmup") {
+        config.train.warmup =
+            (WARMUP_GRADIENT_STEPS[usize::from(!has_critics && !is_dqn)] / config.replay.ratio) as u64;
+    }
+    if is_dqn && !settings.has("explore.start") {
+        config.explore.start = config.explore.end;
+    }
+    let (warmup, epsilon) = (config.train.warmup, config.explore.start);
+    match (is_dqn, has_critics) {
+        (true, _) => format!(
+            "ε starts at {epsilon} (explore.start), and the learning rate rises over {warmup} steps (train.warmup)"
+        ),
+        (_, true) => format!(
+            "the critics are those of the policy's checkpoint, and learn alone for {warmup} steps (train.warmup)"
+        ),
+        _ => {
+            format!("the policy comes with no checkpoint, so new critics learn alone for {warmup} steps (train.warmup)")
+        }
+    }
+}
+
+/// An encoder is code, so it is taken only from the user, or from a run's folder that is trusted.
+fn adopt_encoder(trained: &Config, file: &Path, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
+    let Some(name) = config.network.encoder.as_ref().filter(|_| !settings.has("network.encoder")) else {
+        return Ok(());
+    };
+    let of_folder = run_folder_of(file, trained).map(|folder| folder.config().map(|own| (folder.is_sealed(&own), own)));
+    let (is_sealed, own) = of_folder.transpose()?.unwrap_or((false, trained.clone()));
+    if !is_sealed {
+        let cause = format!(
+            "{} is not in a run's folder that this user's troupe wrote, and asks to run the encoder {name:?}",
+            file.display()
+        );
+        config.refuse(Waiver::ForeignCode, cause, "if you trust it, set network.encoder to that yourself")?;
+    }
+    (config.code.encoder, config.network.encoder_args) = (own.code.encoder, own.network.encoder_args);
+    Ok(())
+}
