@@ -53,10 +53,10 @@ test: gpu-kit lint
 		cargo test --release --locked --workspace
 	$(PYTHON) -m pytest -n 3
 
-# A benchmark compares this build with the last release, which is built from git's history.
-target/last-release/troupe:
+# A benchmark compares this build with the first release, which is built from git's history.
+target/first-release/troupe:
 	rm -rf $(@D) && mkdir -p $(@D)
-	git archive c0cbc16 | tar -x -C $(@D)
+	git archive c36800e | tar -x -C $(@D)
 	cargo install --locked --path $(@D) --root $(@D) --target-dir $(@D)/target
 	cp $(@D)/bin/troupe $@
 
@@ -94,7 +94,7 @@ bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.
 	touch $@
 
 # `make bench ONLY="envpool spread"` runs those workloads alone.
-bench: build bench/.venv/installed target/last-release/troupe
+bench: build bench/.venv/installed target/first-release/troupe
 	bench/.venv/bin/python bench/speed.py $(ONLY)
 
 bench-pong: build venv

@@ -31,7 +31,7 @@ PEERS = {
 # rejax takes only environments written in JAX. Sample Factory's and RLlib's start alone outlasts the others' `solve`.
 LEFT_OUT = {("rejax", "halfcheetah"), ("rejax", "pong"), ("Sample Factory", "solve")}
 LEFT_OUT |= {("RLlib", "solve"), ("RLlib", "pong")}
-RELEASE = str(ROOT / "target/last-release/troupe")
+RELEASE = str(ROOT / "target/first-release/troupe")
 IN_THE_RELEASE = ("cartpole", "python", "halfcheetah", "pong")
 # On `cartpole`, these also run beside one busy process.
 SHARING, BUSY = ("troupe", "rejax", "Stable-Baselines3"), ", busy host"

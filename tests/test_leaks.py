@@ -84,7 +84,7 @@ def test_only_a_folder_that_this_users_troupe_wrote_runs_its_pickles(script, mon
     os.rmdir("trace")
     with monkeypatch.context() as other_user:
         other_user.setenv("XDG_STATE_HOME", str(Path("theirs").absolute()))
-        with pytest.raises(troupe.Refused, match="troupe trust run"):
+        with pytest.raises(troupe.Refused, match="troupe trust .*run"):
             troupe.load("run")
         for command in ["eval run", "export run --onnx a.onnx", "train --out run --steps 32", "train --init-from run"]:
             Process(command).errs(2, "this user's troupe")

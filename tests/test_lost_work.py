@@ -164,6 +164,7 @@ def test_a_run_whose_folder_is_renamed_goes_on_there():
     Folder().advances()
     os.rename("run", "moved")
     moved = Folder("moved").advances()
+    until(lambda: moved.checkpoints)
     os.kill(moved.pid(0), signal.SIGKILL)
     process.says("resuming from")
     moved.advances()

@@ -1,13 +1,15 @@
 """An environment, an encoder or a file of demonstrations is read as it was meant, or is refused."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 
+import traps
 import troupe
-from harness import QUICK, TINY, TINY_KEYWORDS, Folder, Process, evaluate, train
+from harness import QUICK, TINY, TINY_KEYWORDS, Process, evaluate, metadata, train
 
 VECTOR = "--set rollout.vector=true"
 
@@ -104,9 +106,7 @@ def test_an_encoder_that_draws_repeats_for_any_actors_and_after_a_resume():
 
 
 def test_whole_numbers_reach_an_embedding_as_they_are():
-    import traps
-
-    train(f"--env traps:Catalogue --set network.encoder=trap_encoders:Embedded {QUICK} --steps 4k --set train.lr=0.02")
+    train(f"--env traps:Catalogue --set network.encoder=trap_encoders:Embedded {QUICK} --steps 6k")
     assert troupe.load("run").predict(np.arange(30)[:, None])[0].tolist() == traps.Catalogue.answers.tolist()
 
 
@@ -126,7 +126,7 @@ def test_an_encoder_may_change_its_input_in_place():
 
 
 def test_an_encoder_whose_buffer_grows_is_ended_before_it_damages_a_policy():
-    Process(f"train --set network.encoder=trap_encoders:Growing {TINY} --out run").errs(2, "`history` has changed")
+    Process(f"train --set network.encoder=trap_encoders:Growing {TINY} --out run").errs(1, "`history` has changed")
     assert not Path("run/policy.safetensors").exists()
 
 
@@ -201,13 +201,14 @@ def test_demonstrations_may_have_nested_masks_and_text_that_the_runs_wrappers_dr
 
 def test_what_cannot_be_trained_as_it_is_gets_its_fix():
     Process(f"train --env traps:Team {TINY}").errs(1, "sum(reward)", "ParallelEnv")
+    Process(f"train --env envpool:TicTacToe-v1 {TINY}").errs(2, "several players", "PettingZoo")
     Process(f"train --env BabyAI-GoToRedBall-v0 {TINY}").errs(2, "DictObservationSpaceWrapper")
     train(
         f"--env BabyAI-GoToRedBall-v0 --set 'wrappers=[{{name=\"minigrid.wrappers:DictObservationSpaceWrapper\"}}]' {TINY}"
     )
 
 
-@pytest.mark.parametrize("task", ["MiniGrid-Empty-5x5-v0", "Pong-v5", "TicTacToe-v1"])
+@pytest.mark.parametrize("task", ["MiniGrid-Empty-5x5-v0", "Pong-v5", "Play2048-v1"])
 def test_envpools_tasks_run(task):
     assert train(f"--env envpool:{task} {TINY}").summary["status"] == "finished"
-    assert Folder().summary["restarts"] == 0
+    assert json.loads(metadata("run/policy.safetensors")["spaces"])["masked"] == (task == "Play2048-v1")

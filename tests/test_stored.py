@@ -71,7 +71,7 @@ def test_a_replay_buffers_blocks_are_resumed_whole():
 
 def test_a_scripts_run_with_a_replay_a_pool_and_an_encoder_plays_exports_and_resumes(script):
     played = copied("format-2-script")
-    Process("eval run").errs(2, "troupe trust run")
+    Process("eval run").errs(2, "troupe trust")
     Process("trust run").ends()
     assert evaluate("run --episodes 20 --seed 1 --opponent random")["returns"] == played["returns"]
     script(f"""

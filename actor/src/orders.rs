@@ -273,13 +273,17 @@ impl<'a> Actor<'a> {
         held.iter_mut().for_each(|held| self.environments.catch_up(&mut held.group, due));
         rollout::collect(&mut held, &mut self.environments, players, self.config, collect.rollout, &self.link.is_over)?;
         self.pass_on_notices();
-        for held in self.held.iter_mut().filter(|held| wanted.contains(&held.lease) && self.link.check().is_ok()) {
-            let Some(mut trajectory) = held.finish(&mut self.environments) else { continue };
-            let envs = held.group.indices.len();
+        for position in 0..self.held.len() {
+            let held = &mut self.held[position];
+            let (lease, envs) = (held.lease, held.group.indices.len());
+            let is_due = wanted.contains(&lease) && self.link.check().is_ok();
+            let Some(mut trajectory) = is_due.then(|| held.finish(&mut self.environments)).flatten() else { continue };
+            // Saving its state may have given one, and the learner hears nothing after its last batch.
+            self.pass_on_notices();
             shapes[0].split(&mut trajectory, envs)?;
             shapes[1..].iter().zip(&mut trajectory.others).try_for_each(|(shape, own)| shape.split(own, envs))?;
             let encoded = troupe_proto::encode_trajectory(trajectory, version);
-            troupe_proto::chunks(held.lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
+            troupe_proto::chunks(lease, &encoded).for_each(|chunk| self.link.send(Sent::Trajectory(chunk)));
             (self.resources.progress)();
         }
         self.report_faults();

@@ -56,6 +56,11 @@ def envpool_task(envpool: Any, name: str) -> Make:
         )
 
     def make(num_envs: int, seed: int, **arguments: Any) -> Any:
+        if envpool.make_spec(name, **arguments).config.max_num_players > 1:
+            raise Unusable(
+                "it is a game of several players, which EnvPool gives as a row for each\n"
+                "  fix: use the game from PettingZoo, such as classic/tictactoe-v3, which also has self-play"
+            )
         # There is an actor for each core already.
         return envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, **{"num_threads": 1, **arguments})
 

@@ -50,7 +50,7 @@ def describe(space: Any, path: str, depth: int = 0) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "shape": space.shape, "n": n, "start": start}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": space.shape}
-    if type(space).__name__ == "MissionSpace":
+    if type(space).__name__.endswith("MissionSpace"):
         raise Unusable(
             f"{path} is a mission in words, which is not supported\n  fix: turn its words into numbers with "
             """--set 'wrappers=[{name="minigrid.wrappers:DictObservationSpaceWrapper"}]'"""
