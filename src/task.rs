@@ -89,7 +89,12 @@ fn settle(stored: &Stored, mut trained: Config, mut asked: Settings) -> Result<T
         if is_respelt && trained_file.is_some() {
             asked.remove("env");
         }
-        let mut config = trained.settings().overlay(&asked).resolve()?;
+        // The other spelling may be a Rust environment, which has no vector form.
+        let mut stored_settings = trained.settings();
+        if is_respelt && trained_file.is_none() {
+            stored_settings.remove("rollout.vector");
+        }
+        let mut config = stored_settings.overlay(&asked).resolve()?;
         let is_changed = |name: &&String| trained.env_args.get(*name) != config.env_args.get(*name);
         if !asked.has("eval.level") && config.env_args.keys().filter(is_changed).any(|name| config.is_the_levels(name))
         {

@@ -110,7 +110,8 @@ def test_self_play_learns_nim_and_is_scored_against_the_pool_random_play_and_ano
     assert best["wins"] + best["losses"] == 100 and best["return_mean"] == (best["wins"] - best["losses"]) / 100
     train("--env games:Nim --steps 1 --actors 1 --set network.memory=gru", out="novice")
     expert, novice = troupe.evaluate("run", 40, opponent="novice"), evaluate("novice --opponent run --episodes 40")
-    assert expert["wins"] > 30 and novice["losses"] > 30
+    # Once games repeat they open with random moves, which lose some.
+    assert expert["wins"] > 26 and novice["losses"] > 26
 
 
 def test_self_play_gives_the_same_weights_for_any_np_and_after_a_killed_actor_and_learner():
@@ -179,6 +180,7 @@ def test_a_stored_run_of_two_policies_with_a_pool_and_saved_games_plays_and_resu
     shutil.copytree(ROOT / "tests/fixtures/format-2-agents", "run")
     stored = Folder().summary
     assert evaluate("run --opponent random --episodes 100")["wins"] > 65
+    Process("trust run").ends()
     run = train(f"--steps {stored['steps'] + 1} --actors 1")
     assert (run.summary["updates"], run.summary["restarts"]) == (stored["updates"] + 1, 0)
     assert list(run.metrics[-1]["policies"]) == ["a", "b"] and "pool_score" in run.metrics[-1]

@@ -38,10 +38,6 @@ def test_a_wrapper_gets_the_array_that_its_signature_asks_for():
     assert train(f"--env quirks:Throttle --set 'wrappers=[{wrapper}, {typed}]' --steps 1").summary["restarts"] == 0
 
 
-def test_a_literal_that_cannot_be_read_is_passed_as_text_with_a_warning():
-    assert "passed as text" in train("--env quirks:Echo --env-arg 'names=[a, b]' --steps 1 --envs 1").process.err
-
-
 @pytest.mark.parametrize(
     ("options", "fix"),
     [

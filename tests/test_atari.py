@@ -82,6 +82,7 @@ def test_the_small_preset_trains_and_a_crop_off_the_screen_is_named():
 
 
 @pytest.mark.parametrize(("game", "is_cut"), [("Pong", False), ("Breakout", False), ("Freeway", True)])
-def test_a_crop_that_hides_part_of_a_game_gets_a_warning(game, is_cut):
-    run = train(f"--env ALE/{game}-v5 --set preset=atari-small --envs 1 --steps 512 --actors 1")
-    assert ("something moves outside rows 34 to 194" in run.process.err) == is_cut
+def test_a_crop_that_hides_part_of_a_game_is_refused(game, is_cut):
+    run = Process(f"train --env ALE/{game}-v5 --set preset=atari-small --envs 1 --steps 512 --actors 1")
+    run.ends(2 if is_cut else 0)
+    assert ("something moves outside rows 34 to 194" in run.err) == is_cut

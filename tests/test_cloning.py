@@ -122,7 +122,7 @@ def spoil(name, row, value, dtype=float):
 @pytest.mark.parametrize(
     ("change", "parts"),
     [
-        (lambda data: data.update(action=data.pop("actions")), ["no array `actions`", "did you mean `action`"]),
+        (lambda data: data.update(actoins=data.pop("actions")), ["no array `actions`", "did you mean `actoins`"]),
         (lambda data: data.update(observations=data["observations"][:100]), ["100 rows", "episode 8, step 4"]),
         (lambda data: data.update(observations=data["observations"][:, :5]), ["shape (5,)", "(32,)"]),
         (lambda data: data.update(episode_ends=data["episode_ends"] - 1), ["episode_ends", "end with 144"]),

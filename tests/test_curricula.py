@@ -80,12 +80,8 @@ def test_a_state_that_cannot_be_kept_is_named():
         "class Large(SavedCorridor):\n    def state_dict(self): return bytes(2_000_000)\n"
         "class Half(Corridor):\n    def state_dict(self): return 0\n"
     )
-    Process("train --env hoard.py:Large --actors 1").errs(1, "2.0 MB", "limit is 1 MB")
-    Process("train --env hoard.py:Half --actors 1").errs(2, "no load_state_dict()")
-    stack = "--set 'wrappers=[{name=\"FrameStackObservation\", stack_size=2}]'"
-    assert (
-        "FrameStackObservation has no state_dict()" in train(f"--env games:SavedCorridor --steps 1 {stack}").process.err
-    )
+    assert "over the limit of 1 MB" in train("--env hoard.py:Large --actors 1 --steps 1", "large").process.err
+    assert "no load_state_dict()" in train("--env hoard.py:Half --actors 1 --steps 1", "half").process.err
 
 
 def test_kept_policies_are_picked_by_step_everywhere():

@@ -60,11 +60,11 @@ def test_buffers_frozen_parameters_and_modes_are_as_in_pytorch_and_a_run_repeats
         "export policy.safetensors --onnx a.onnx",
         "train --init-from policy.safetensors",
     ]:
-        Process(command).errs(2, "outside its run's folder", "nets.py:Stateful")
+        Process(command).errs(2, "run's folder", "nets.py:Stateful")
     with pytest.raises(troupe.Refused, match="trust=True"):
         troupe.load("policy.safetensors")
     Path("nets.py").write_text(Path("nets.py").read_text().replace("ones(2)", "ones(3)"))
-    Process("train --steps 256 --actors 1 --out run").errs(2, "`unused` of shape [3]")
+    Process("train --steps 256 --actors 1 --out run --allow changed-code").errs(2, "`unused` of shape [3]")
 
 
 class Screen(tasks.Masked):

@@ -70,7 +70,7 @@ def test_check_reports_spaces_breaches_repeatability_and_speed():
     )
     Path("my env.py").write_text(
         "import random, tasks\nclass Noisy(tasks.Constant):\n"
-        "    def step(self, action): return [random.random()], *super().step(action)[1:]\n"
+        "    def step(self, action): return [random.SystemRandom().random()], *super().step(action)[1:]\n"
     )
     assert "does NOT repeat" in Process("check --env 'my env.py:Noisy'").ends().out
     Process("check --env tasks:Broken --env-arg how=old_reset").errs(1, "reset() did not return")

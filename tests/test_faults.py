@@ -55,7 +55,7 @@ def test_a_faulty_environment_is_named_and_replaced(how, parts):
 
 
 def test_one_that_saves_its_state_gets_one_more_try_from_there_which_changes_no_weight():
-    options = "--env games:BrittleCorridor-v0 --envs 4 --actors 1 --set rollout.length=16 --steps 384"
+    options = "--env games:BrittleCorridor-v0 --envs 4 --actors 1 --set rollout.length=16 --steps 384 --allow crashes"
     never, once, always = (train(f"{options} --env-arg how={how}", out=how) for how in ("never", "once", "always"))
     assert "SIGKILL; its group of environments goes on from its saved state" in once.process.err
     assert (once.summary["restarts"], once.summary["weights_sha256"]) == (0, never.summary["weights_sha256"])

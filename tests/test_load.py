@@ -125,7 +125,7 @@ def test_samples_follow_the_probabilities_and_masks_and_an_episodes_start_clears
     first = policy.predict(seen, action_masks={"side": np.int8(mask[2:]), "keys": np.int8(mask[:2])})[1]
     cleared, kept = policy.predict([seen] * 2, np.vstack([first] * 2), [True, False], action_masks=[mask] * 2)[1]
     assert np.allclose(cleared, first, atol=1e-6) and not np.allclose(kept, first)
-    with pytest.warns(UserWarning, match="trained with masks"):
+    with pytest.raises(ValueError, match="trained with action masks"):
         policy.predict(seen)
     with pytest.raises(ValueError, match="no legal action"):
         policy.predict(seen, action_masks=[0] * 8)

@@ -59,7 +59,8 @@ CALLING = """
 
     os.environ["SCRIPT"] = str(os.getpid())
     evaluation = {"every": 64, "env_args": {"length": 7}}
-    troupe.train(Saved, steps=64, envs=2, actors=1, rollout={"length": 8}, eval=evaluation, callback=watch, out=os.environ["OUT"])
+    small = dict(steps=64, envs=2, actors=1, rollout={"length": 8})
+    troupe.train(Saved, eval=evaluation, callback=watch, out=os.environ["OUT"], **small)
 """
 
 
@@ -186,3 +187,11 @@ def test_deleting_the_kubernetes_jobs_leaves_the_runs_volume():
     folder = ROOT / "deploy/kubernetes"
     listed = (folder / "kustomization.yaml").read_text().partition("resources: [")[2].partition("]")[0].split(", ")
     assert listed and not any("kind: PersistentVolumeClaim" in (folder / name).read_text() for name in listed)
+
+
+def test_what_a_wrapper_remembers_outlasts_a_resume():
+    stack = "--set 'wrappers=[{name=\"FrameStackObservation\", stack_size=3}]' --set train.lr_schedule=constant"
+    options = f"--env games:SavedCorridor --actors 1 --envs 4 --set rollout.length=8 {stack}"
+    train(f"{options} --steps 128")
+    resumed, unbroken = train(f"{options} --steps 256"), train(f"{options} --steps 256", "unbroken")
+    assert resumed.summary["weights_sha256"] == unbroken.summary["weights_sha256"]

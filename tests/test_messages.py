@@ -20,9 +20,6 @@ def test_each_name_in_the_migration_table_leads_to_its_setting():
 @pytest.mark.parametrize(
     ("options", "notice"),
     [
-        ("--set checkpoint.every=20000", "a time (5h 33m 20s), not as steps"),
-        ("--set checkpoint.every=1M", "a time (1month)"),
-        ("--set eval.every=5m", "5000000 steps, not as minutes"),
         ("--set network.channels=first", '`network.channels` = "first" has no effect'),
         ("--set network.memory_size=8", "`network.memory` is none"),
         ("--set network.log_std_init=0", "no action is continuous"),

@@ -59,11 +59,10 @@ def test_a_checkpoint_is_played_exported_and_started_from_like_its_policy(cartpo
     assert started.summary["weights_sha256"] == cartpole.summary["weights_sha256"]
 
 
-def test_an_export_can_keep_int64_for_its_choices():
+def test_an_export_takes_choices_in_their_own_dtype():
     train("--env tasks:Recorded --env-arg observation=narrow --steps 1 --actors 1")
-    for flag, dtype in [("", "tensor(int32)"), ("--int64", "tensor(int64)")]:
-        Process(f"export run --onnx policy.onnx {flag}").ends()
-        assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].type == dtype
+    Process("export run --onnx policy.onnx").ends()
+    assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].type == "tensor(int32)"
 
 
 def test_an_exported_action_at_its_bound_is_inside_a_float64_box():

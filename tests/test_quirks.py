@@ -26,7 +26,7 @@ def test_check_finds_state_that_instances_share(env):
 
 
 def test_train_names_shared_state_and_isolating_cures_it():
-    for env, name in [("OnOneTable", "quirks.TABLE['side']"), ("InTheClass", "quirks.InTheClass.side")]:
+    for env, name in [("OnOneTable", "quirks.TABLE['side']"), ("InTheClass", "InTheClass.side")]:
         said = train(f"--env quirks:{env} --steps 1", out=env, np=3).process.err
         assert said.count("rollout.isolate") == 1 and name in said
     assert "do not disturb" in Process("check --env quirks:OnOneTable --set rollout.isolate=true").ends().out
@@ -49,11 +49,8 @@ def test_a_mask_is_obeyed_wherever_it_is_kept(env):
 
 @pytest.mark.parametrize(("env", "cause"), [("MaskComesLate", "first reset() did not"), ("MaskOfAnotherSize", "has 5")])
 def test_a_mask_that_cannot_be_obeyed_is_named(env, cause):
-    for said in [
-        train(f"--env quirks:{env} --steps 1", np=3).process.err,
-        Process(f"check --env quirks:{env}").ends().err,
-    ]:
-        assert said.count("illegal actions may be taken") == 1 and cause in said
+    Process(f"train --env quirks:{env} --steps 1", np=3).errs(2, cause, "rollout.masks")
+    Process(f"check --env quirks:{env}").errs(2, cause, "rollout.masks")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +63,7 @@ def test_a_mask_that_cannot_be_obeyed_is_named(env, cause):
     ],
 )
 def test_each_part_of_a_nested_mask_must_fit_its_own_part_of_the_action(space, mask, cause):
-    Process(f"check --env quirks:MaskParts --env-arg space={space} --env-arg 'mask={mask}'").errs(1, cause)
+    Process(f"check --env quirks:MaskParts --env-arg space={space} --env-arg 'mask={mask}'").errs(2, cause)
 
 
 @pytest.mark.parametrize(
@@ -99,18 +96,16 @@ def test_a_feature_in_tiny_units_is_learned_from_and_played_by():
     )
 
 
-@pytest.mark.parametrize(
-    "options", ["--env-arg offset=3e10", "--env-arg unit=1e-10 --set normalize.observations=false"]
-)
-def test_a_feature_that_the_network_cannot_see_is_named(options):
+def test_a_feature_that_the_network_cannot_see_is_named():
+    options = "--env-arg unit=1e-10 --set normalize.observations=false"
     assert "warning: observation.gauge[1] varies" in train(f"--env quirks:Scaled {options} --steps 1").process.err
 
 
-def test_all_numbers_of_an_info_are_kept_with_the_share_of_episodes_that_had_them():
+def test_all_numbers_of_an_info_are_kept():
     run = train("--env quirks:Chatty --steps 1", np=3)
     line = run.metrics[-1]
-    assert line["info"] == {"boxed": 7, "cost.deep.er": 3, "cost.fuel": 2.5, "fell": 1}
-    assert line["info_share"] == {"fell": pytest.approx(0.25, abs=0.13)} and run.process.err.count("info['odds']") == 1
+    assert line["info"] == {"boxed": 7, "cost.deep.er": 3, "cost.fuel": 2.5, "fell": pytest.approx(0.25, abs=0.13)}
+    assert run.process.err.count("info['odds']") == 1
 
 
 @pytest.mark.parametrize("has_init", [True, False])

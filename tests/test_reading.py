@@ -53,10 +53,9 @@ def test_a_vector_environments_mask_may_be_a_dict():
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "baselines"])
 def test_dqn_bootstraps_a_time_limit_from_the_mask_before_the_reset(mode):
-    small = "--set network.hidden=[16] --set replay.start=100 --set replay.n_step=1 --set train.gamma=0.5 --set train.tau=0.1"
-    train(
-        f"--env traps:coupons --env-arg mode={mode} {VECTOR} --algo dqn {small} --actors 1 --steps 3k --set train.lr=0.01"
-    )
+    small = "--set network.hidden=[16] --set replay.start=100 --set replay.n_step=1"
+    small += " --set train.gamma=0.5 --set train.tau=0.1 --set train.lr=0.01"
+    train(f"--env traps:coupons --env-arg mode={mode} {VECTOR} --algo dqn {small} --actors 1 --steps 3k")
     assert troupe.load("run").value([1.0], action_masks=[True, False]) == pytest.approx(0, abs=0.1)
 
 
@@ -106,7 +105,8 @@ def test_an_encoder_that_draws_repeats_for_any_actors_and_after_a_resume():
 
 
 def test_whole_numbers_reach_an_embedding_as_they_are():
-    train(f"--env traps:Catalogue --set network.encoder=trap_encoders:Embedded {QUICK} --steps 6k")
+    options = f"{QUICK} --steps 12k --set train.entropy=0.1"
+    train(f"--env traps:Catalogue --set network.encoder=trap_encoders:Embedded {options}")
     assert troupe.load("run").predict(np.arange(30)[:, None])[0].tolist() == traps.Catalogue.answers.tolist()
 
 
@@ -203,9 +203,8 @@ def test_what_cannot_be_trained_as_it_is_gets_its_fix():
     Process(f"train --env traps:Team {TINY}").errs(1, "sum(reward)", "ParallelEnv")
     Process(f"train --env envpool:TicTacToe-v1 {TINY}").errs(2, "several players", "PettingZoo")
     Process(f"train --env BabyAI-GoToRedBall-v0 {TINY}").errs(2, "DictObservationSpaceWrapper")
-    train(
-        f"--env BabyAI-GoToRedBall-v0 --set 'wrappers=[{{name=\"minigrid.wrappers:DictObservationSpaceWrapper\"}}]' {TINY}"
-    )
+    wrappers = 'wrappers=[{name="minigrid.wrappers:DictObservationSpaceWrapper"}]'
+    train(f"--env BabyAI-GoToRedBall-v0 --set '{wrappers}' {TINY}")
 
 
 @pytest.mark.parametrize("task", ["MiniGrid-Empty-5x5-v0", "Pong-v5", "Play2048-v1"])

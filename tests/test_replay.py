@@ -91,7 +91,7 @@ def test_an_illegal_action_is_never_taken_or_bootstrapped_from(length, ending):
     with np.errstate(all="raise", under="ignore"):
         assert policy.predict(seen, deterministic=False, action_masks=masks)[0][1] == 0
     for player in (policy, policy.to_torch()):
-        with pytest.warns(UserWarning, match="all count as legal"):
+        with pytest.raises(ValueError, match="trained with action masks"):
             player.value(seen)
 
 

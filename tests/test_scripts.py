@@ -80,8 +80,7 @@ def test_a_scripts_own_environment_trains_and_later_resumes_and_evaluates_from_a
     run = train("--steps 128", out="home/run", np=2)
     assert "resuming" in run.process.err and run.summary["return_mean"] == evaluate("home/run")["return_mean"] == 7
     shutil.copy("home/run/policy.safetensors", ".")
-    Process("eval policy.safetensors").errs(2)
-    assert troupe.evaluate("policy.safetensors", trust=True)["return_mean"] == 7
+    Process("eval policy.safetensors --trust").errs(2, "only the run's folder holds")
 
 
 def test_a_script_that_is_run_again_resumes_and_a_change_to_it_is_named(script):
@@ -93,7 +92,7 @@ def test_a_script_that_is_run_again_resumes_and_a_change_to_it_is_named(script):
     script(source(1, 64)).ends()
     again = script("# A comment moves every line.\n" + source(1, 128)).ends().err
     assert "resuming from update 2" in again and "warning" not in again
-    assert "environment, or a value that it uses, has changed" in script(source(2, 128)).ends().err
+    script(source(2, 128)).ends(1).says("other code, or other values in it: the script's environment")
 
 
 def test_ranks_share_several_runs_and_a_refusal_and_the_callback_runs_once(script):

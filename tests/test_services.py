@@ -82,7 +82,7 @@ def test_an_actor_with_the_wrong_token_environment_or_spaces_exits_2_and_the_run
     command, right = f"actor --learner {address}", {"TROUPE_TOKEN": "open-sesame"}
     good = Process(command, env=right)
     run.advances()
-    Process(command).errs(2, "wants a token")
+    Process(command).errs(2, "token")
     Process(command, env={"TROUPE_TOKEN": "guess"}).errs(2, "token is wrong")
     Process(command, env={**right, "PYTHONPATH": ""}).errs(2, "no module `tasks`")
     Process(command, env={**right, "CHOICES": "3"}).errs(2, "Discrete(3)", "Discrete(2)")
@@ -112,7 +112,7 @@ def test_tls_trusts_only_the_given_authority():
     Process("learner --tls-cert ours.pem --tls-key theirs.key").errs(2, "--tls-key")
     learner, run, address = serve("--steps 5k --tls-cert ours.pem --tls-key ours.key")
     Process(f"actor --learner {address} --tls-ca theirs.pem").errs(2, "TLS")
-    Process(f"actor --learner {address} --wait 1s").errs(1, "if the learner has TLS, add --tls-ca")
+    Process(f"actor --learner {address} --wait 1s").errs(2, "add --tls-ca")
     Process(f"actor --learner {address.replace('127.0.0.1', 'localhost')} --tls-ca ours.pem").errs(2, "a name that")
     Process(f"actor --learner {address} --tls-ca ours.pem").ends()
     assert learner.ends() and run.summary["status"] == "finished"
@@ -167,8 +167,9 @@ def misbehave(address, hello, on_collect, observation=None):
 
 
 def test_a_bad_client_is_turned_away_with_a_reason_and_the_run_goes_on():
-    learner, run, address = serve(f"--env tasks:Constant {ENDLESS} --set rollout.length=8")
-    actor, hello = Process(f"actor --learner {address}"), pb.FromActor(hello=pb.Hello(protocol=1, host="stranger"))
+    learner, run, address = serve(f"--env tasks:Constant {ENDLESS} --set rollout.length=8 --insecure")
+    actor = Process(f"actor --learner {address} --insecure")
+    hello = pb.FromActor(hello=pb.Hello(protocol=1, host="stranger"))
     run.advances()
 
     def chunk(lease, data, total=None):
@@ -220,12 +221,9 @@ def test_silent_strangers_neither_end_a_run_nor_keep_an_actor_out(port):
     stop(learner, first, second)
 
 
-@pytest.mark.parametrize(
-    ("options", "ability"),
-    [("--env-arg 'span=(1, 9)'", "python-values"), ("--set network.channels=last", "any-images")],
-)
-def test_an_actor_that_would_misread_the_run_is_turned_away_with_the_reason(options, ability):
-    learner, _, address = serve(f"--env any {options} {ENDLESS}")
+@pytest.mark.parametrize("options", ["--env-arg 'span=(1, 9)'", "--set network.channels=last"])
+def test_an_actor_that_would_misread_the_run_is_turned_away_with_the_reason(options):
+    learner, _, address = serve(f"--env any {options} {ENDLESS} --insecure")
     picture = {"type": "Box", "dtype": "float32", "shape": [8, 8, 3], "low": [0], "high": [1]}
-    assert ability in misbehave(address, pb.FromActor(hello=pb.Hello(protocol=1)), None, picture)
-    stop(learner.says(ability))
+    assert "use `troupe actor`" in misbehave(address, pb.FromActor(hello=pb.Hello(protocol=1)), None, picture)
+    stop(learner.says("turned away"))

@@ -140,6 +140,7 @@ def test_a_report_tells_hundreds_of_settings_apart():
     config = (train("--steps 1").path / "config.toml").read_text()
     for number in range(600):
         shutil.copytree("run", f"runs/{number}", ignore=shutil.ignore_patterns("checkpoints", "*.safetensors"))
-        Path(f"runs/{number}/config.toml").write_text(config.replace("lr = 0.002", f"lr = {number // 2}e-6"))
+        own = config.replace("lr = 0.002", f"lr = {number // 2}e-6").replace("seed = 0", f"seed = {number % 2}")
+        Path(f"runs/{number}/config.toml").write_text(own)
     groups = json.loads(Process(f"report {' '.join(map(str, Path('runs').iterdir()))} --json").ends().out)["groups"]
     assert [(group["count"], list(group["settings"])) for group in groups] == [(2, ["train.lr"])] * 300

@@ -99,6 +99,7 @@ def test_a_run_of_format_3_plays_and_resumes():
     run = train("--steps 5k --actors 1")
     assert run.summary["return_mean"] > 0.9
     assert [(change["key"], change["step"]) for change in run.summary["changes"]] == [
+        ("steps", 1024),
         ("train.lr", 1024),
         ("steps", 4096),
     ]

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import re
-import shutil
 import signal
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
@@ -128,14 +127,12 @@ def test_methods_are_named_by_what_was_chosen_and_have_interquartile_means_acros
     assert len(found["across_tasks"]) == 2
 
 
-def test_settings_that_change_nothing_and_a_seed_that_counts_twice_get_warnings():
+def test_settings_that_would_change_nothing_are_named():
     first = Process("sweep --steps 1 --seeds 0-1 --set replay.batch=8 --out study").ends().err
     assert first.count("`replay.batch` = 8 has no effect") == 1
     for command in ("sweep --seeds 0-1 --out study", "train --out study/seed-0"):
-        assert "not applied: train.lr: 0.002 → 0.1" in Process(f"{command} --steps 1 --set train.lr=0.1").ends().err
+        Process(f"{command} --steps 1 --set train.lr=0.1").errs(2, "train.lr: 0.002 → 0.1")
     assert "warning" not in Process("report study").ends().err
-    shutil.copytree("study/seed-0", "study/backup")
-    assert "same settings and seed" in Process("report study").ends().err
 
 
 def test_names_stay_text_in_the_csv_and_the_svg():

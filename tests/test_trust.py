@@ -38,7 +38,11 @@ def elsewhere(tmp_path_factory, monkeypatch):
 
 
 def download(trained, config, name="policy.safetensors"):
-    rewrite(trained.path / "policy.safetensors", name, lambda _, metadata: metadata.update(config=config))
+    def change(_, metadata):
+        metadata.update(config=config)
+        del metadata["weights_sha256"]
+
+    rewrite(trained.path / "policy.safetensors", name, change)
 
 
 @pytest.mark.parametrize(
@@ -93,19 +97,12 @@ def test_a_run_finds_its_own_file_from_any_directory_and_notices_a_change(env):
     write_env("other", 8)
     Process(f"train --env {env} --steps 1 --envs 1 --out run", cwd="project").ends()
     assert evaluate("project/run")["return_mean"] == evaluate("../project/run", cwd="other")["return_mean"] == 3
-    said = Process(f"train --env {env} --steps 200 --out ../project/run", cwd="other", np=2).ends().err
+    said = Process(f"train --env {env} --steps 200 --envs 1 --out ../project/run", cwd="other", np=2).ends().err
     assert Folder("project/run").summary["return_mean"] == 3 and "warning" not in said and "/project, where" in said
     Path("project").rename("moved")
     write_env("moved", 55)
+    assert evaluate("moved/run")["return_mean"] == 55
+    Path("moved/envs.py").write_text(Path("moved/envs.py").read_text().replace("float(", "2 * float("))
     for command in ["eval moved/run", "train --steps 300 --out moved/run"]:
-        process = Process(command).ends()
-        assert "code has changed" in process.err and "envs.py" in process.err and "55.00" in process.out
-
-
-def test_actors_whose_code_differs_are_named():
-    write_env("one", 3)
-    write_env("two", 8)
-    learner = Process("learner --env envs.py:Game --steps 1 --actors 2 --listen 127.0.0.1:0 --out ../run", cwd="one")
-    for process in [Process(f"actor --learner {Folder().address}", cwd=folder) for folder in ("one", "two")]:
-        process.ends()
-    assert learner.ends().err.count("code differs between actor") == 1
+        Process(command).errs(2, "envs.py", "--allow changed-code")
+        assert "110.00" in Process(f"{command} --allow changed-code").ends().out

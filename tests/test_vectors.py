@@ -76,8 +76,8 @@ def test_envpool_is_seeded_even_where_a_function_makes_it():
 
 
 @pytest.mark.parametrize("env", [f"normalised {VECTOR}", """Chain --set 'wrappers=[{name="NormalizeReward"}]'"""])
-def test_a_wrapper_that_normalises_gets_a_warning(env):
-    assert "not saved with the policy" in train(f"--env games:{env} --steps 1 --actors 1").process.err
+def test_a_wrapper_that_normalises_is_refused(env):
+    Process(f"train --env games:{env} --steps 1 --actors 1").errs(2, "not saved with the policy")
 
 
 def test_ales_own_reports_raw_scores():

@@ -1,6 +1,5 @@
 """Watching runs and comparing them: TensorBoard, the report and the terminal."""
 
-import json
 import os
 import pty
 import shutil
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import DEADLINE, TROUPE, Folder, Process, train, until
+from harness import DEADLINE, TROUPE, Folder, Process, report, train, until
 
 
 def test_tensorboard_reads_one_curve_across_a_kill_and_a_resume():
@@ -47,7 +46,7 @@ def test_the_report_groups_seeds_marks_unfinished_runs_and_loads_cleanly_in_chro
     train("--steps 1e9 --stop-after 1s --set train.lr=0.0001", out="slow")
     Path("<b>.py").write_text("from tasks import Constant")
     train("--env '<b>.py:Constant' --steps 1 --actors 1", out="other")
-    groups = json.loads(Process(f"report a b '{hostile}' slow other ./a --html page.html --json").ends().out)["groups"]
+    groups = report(f"a b '{hostile}' slow other ./a --unfinished --html page.html")["groups"]
     finals = [run.summary["return_mean"] for run in runs]
     assert [(group["count"], group["unfinished"]) for group in groups] == [(3, 0), (1, 1), (1, 0)]
     assert (groups[0]["return_mean"], groups[0]["return_std"]) == pytest.approx((np.mean(finals), np.std(finals)))

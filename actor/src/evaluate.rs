@@ -71,7 +71,7 @@ pub(crate) fn assign(trained: &Lineup, found: &Lineup, whose: &str) -> Result<Ve
 }
 
 /// Two greedy players in a game with no chance play one game over and over. So each game that repeats an earlier one adds
-/// a random move to the opening of those after it, up to half the first game's length.
+/// a random move to the opening of those after it, up to a quarter of the first game's length.
 #[derive(Default)]
 struct Openings {
     /// Hashes of the games so far, and of this one.
@@ -96,7 +96,7 @@ impl Openings {
 
     fn end_game(&mut self, seat: Option<usize>, score: f64) {
         (seat, score.to_bits()).hash(&mut self.game);
-        let longest = *self.longest.get_or_insert(self.steps / 2);
+        let longest = *self.longest.get_or_insert(self.steps.div_ceil(4).min(self.steps / 2));
         let is_repeat = !self.played.insert(std::mem::take(&mut self.game).finish());
         (self.steps, self.length) = (0, (self.length + u64::from(is_repeat)).min(longest));
     }

@@ -14,6 +14,8 @@ const WARMUP_UPDATES: u64 = 20;
 const CLONES_KL: f64 = 0.01;
 /// With a replay buffer: the gradient steps of a warm-up, with the earlier run's critics and with new ones.
 const WARMUP_GRADIENT_STEPS: [f64; 2] = [2000.0, 20_000.0];
+/// At the whole learning rate, the networks forget the mistakes that a good policy no longer puts in the buffer.
+const SHARE_OF_RATE: f64 = 0.25;
 
 /// Changes the config so that the run starts as good as that policy, and says what it has set for that.
 pub(crate) fn adopt(
@@ -87,11 +89,14 @@ fn spare_off_policy(has_critics: bool, settings: &Settings, config: &mut Config)
         config.train.warmup =
             (WARMUP_GRADIENT_STEPS[usize::from(!has_critics && !is_dqn)] / config.replay.ratio) as u64;
     }
+    if !settings.has("train.lr") {
+        config.train.lr *= SHARE_OF_RATE;
+    }
     if is_dqn && !settings.has("explore.start") {
         config.explore.start = config.explore.end;
     }
     let (warmup, epsilon) = (config.train.warmup, config.explore.start);
-    match (is_dqn, has_critics) {
+    let start = match (is_dqn, has_critics) {
         (true, _) => format!(
             "ε starts at {epsilon} (explore.start), and the learning rate rises over {warmup} steps (train.warmup)"
         ),
@@ -101,7 +106,8 @@ fn spare_off_policy(has_critics: bool, settings: &Settings, config: &mut Config)
         _ => {
             format!("the policy comes with no checkpoint, so new critics learn alone for {warmup} steps (train.warmup)")
         }
-    }
+    };
+    format!("{start}; train.lr is {}", config.train.lr)
 }
 
 /// An encoder is code, so it is taken only from the user, or from a run's folder that is trusted.

@@ -92,7 +92,7 @@ impl OffPolicy {
         let Self { config, engine, columns, .. } = self;
         let mut scalars = self.plan.scalars();
         scalars[self.learning_rates.policy] = policy_rate;
-        scalars[self.learning_rates.others] = learning_rate;
+        scalars[self.learning_rates.critics] = learning_rate;
         for (adam, every) in self.sets.iter().filter_map(|set| set.adam) {
             scalars[adam.steps] = (steps.start / every) as f32;
         }

@@ -72,11 +72,13 @@ pub(super) struct Stage {
     pub sums: Vec<(&'static str, Scalar)>,
 }
 
+const CRITICS: &str = "critics.";
+
 #[derive(Clone, Copy)]
 pub(super) struct LearningRates {
-    /// A warm-up holds it back.
+    /// A warm-up holds it back. SAC's temperature has it too, as it would run away under a policy that cannot answer.
     pub policy: Scalar,
-    pub others: Scalar,
+    pub critics: Scalar,
 }
 
 /// Each call to `descend` or `follow` adds a stage, and they run in that order.
@@ -99,7 +101,7 @@ impl<'a> Recipe<'a> {
         let own =
             WeightSet { prefix: String::new(), parameters, initial: policy.parameters.get()?.clone(), adam: None };
         let columns = Columns::new(&mut plan, policy);
-        let learning_rates = LearningRates { policy: plan.scalar(), others: plan.scalar() };
+        let learning_rates = LearningRates { policy: plan.scalar(), critics: plan.scalar() };
         Ok(Self {
             plan,
             config,
@@ -140,7 +142,7 @@ impl<'a> Recipe<'a> {
         let critics = Critics::new(self.network)?;
         let parameters = critics.add_parameters(&mut self.plan);
         let initial = critics.initial_parameters(self.config.seed);
-        Ok(self.add(Rc::new(critics), "critics.".into(), parameters, initial))
+        Ok(self.add(Rc::new(critics), CRITICS.into(), parameters, initial))
     }
 
     fn set_of<N>(&mut self, weighted: &Weighted<N>) -> &mut WeightSet {
@@ -175,15 +177,16 @@ impl<'a> Recipe<'a> {
     ) -> [Var; M] {
         let adam = Adam::new(&mut self.plan, trained.parameters);
         self.set_of(trained).adam = Some((adam, self.every));
+        let is_critics = self.set_of(trained).prefix == CRITICS;
         let mut task = self.plan.task(1);
         let (norm, found) = task.differentiate(loss, trained.parameters, &metrics.map(|(_, value)| value));
         let means: [Var; M] = std::array::from_fn(|position| found[position].mean());
         let is_first = self.stages.is_empty();
         let reported = metrics.iter().map(|(name, _)| *name).zip(means).chain(is_first.then_some(("grad_norm", norm)));
         let reported: Vec<_> = reported.map(|(name, mean)| (name, task.scalar(), mean)).collect();
-        let LearningRates { policy, others } = self.learning_rates;
+        let LearningRates { policy, critics } = self.learning_rates;
         let descent = Descent {
-            learning_rate: if trained.parameters == self.sets[0].parameters { policy } else { others }.get(),
+            learning_rate: if is_critics { critics } else { policy }.get(),
             norm,
             max_norm: self.config.train.max_grad_norm,
             is_taken: 1.0.into(),

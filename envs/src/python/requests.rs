@@ -31,7 +31,7 @@ pub(super) fn load(config: &Config, setup: &Setup) -> serde_json::Value {
         "wants_state": config.network.critic == Critic::State,
         "summed": config.log.sum,
         "seed": config.seed,
-        "masks": if is_unmasked { "none" } else { &config.rollout.masks },
+        "masks": if is_unmasked { "unobeyed" } else { &config.rollout.masks },
         "allow": config.allow,
         "will_step": !setup.never_steps,
     })

@@ -27,6 +27,8 @@ use crate::{budget, unseen};
 
 /// A launcher may kill the run before an update this long is done, so the one before it is kept ready to be saved.
 const SLOW_UPDATE: Duration = Duration::from_millis(250);
+/// The same with no launcher, where a service manager or Slurm waits for ten seconds at least.
+const VERY_SLOW_UPDATE: Duration = Duration::from_secs(5);
 
 /// How a run with this config has ended, if it has come that far.
 pub(super) fn goal(config: &Config, progress: &Progress) -> Option<Outcome> {
@@ -227,7 +229,8 @@ impl<'r, 'a> Training<'r, 'a> {
         let (updates, steps) = (self.state.progress.updates, self.state.progress.steps);
         let new_steps: u64 = delivered.iter().map(|part| part.trajectory.environment_steps()).sum();
         let at = Clock { updates, steps, steps_after: steps + new_steps };
-        if self.learning < SLOW_UPDATE {
+        let is_launched = self.run.job.placement.launcher != "none";
+        if self.learning < if is_launched { SLOW_UPDATE } else { VERY_SLOW_UPDATE } {
             return self.algorithms.update(delivered, &self.state, at);
         }
         let whole = self.checkpoint()?;

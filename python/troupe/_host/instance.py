@@ -32,6 +32,7 @@ class Hosted:
     def __init__(self, env: Any, run: Request) -> None:
         self.env, self.run = env, run
         self.sums = infos.Sums(run.summed)
+        self.as_built = saving.memories(env)
         # What it was restored from and how many calls it had had by then, until it has had those again.
         self.restored: tuple[bytes, int] | None = None
 
@@ -61,10 +62,10 @@ class Hosted:
 
     def save(self) -> bytes:
         own = {name: getattr(self, name) for name in self.kept}
-        return saving.save(self.env, own | {"sums": self.sums.totals, "draws": self.draws.streams})
+        return saving.save(self.env, self.as_built, own | {"sums": self.sums.totals, "draws": self.draws.streams})
 
     def restore(self, pickled: bytes) -> None:
-        own = saving.restore(self.env, pickled)
+        own = saving.restore(self.env, self.as_built, pickled)
         self.sums.totals = own.pop("sums")
         self.draws.streams = own.pop("draws", self.draws.streams)
         vars(self).update(own)

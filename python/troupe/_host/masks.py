@@ -13,13 +13,15 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from . import spaces, waivers
-from .channel import Breach, Unusable
+from .channel import Breach, Unusable, notice
 
 # From an observation and its info to the mask.
 Reader = Callable[[Any, Any], Any]
 # From a name to a function that gives the environment's attribute or calls its method, if it has one.
 Attributes = Callable[[str], Callable[[], Any] | None]
 NAMES = ("action_mask", "action_masks")
+# The second stands for a stored run that took no notice of masks.
+UNMASKED = ("none", "unobeyed")
 FIX = (
     "set rollout.masks to where the mask is (observation.KEY, info.KEY or env.NAME, after `not` if 1 means blocked), "
     "or to none"
@@ -181,7 +183,9 @@ def find(
 
     `first_masks` gives the flattened masks of those that are to act, if any are, and raises if the mask does not fit.
     """
-    if setting == "none":
+    if setting == "unobeyed" and (place := next(places(observation_space, info, attributes), None)):
+        notice(f"this run began without the mask in {place}, and goes on without it\n  fix: start a new run")
+    if setting in UNMASKED:
         return None
     misfits = []
     for place in places(observation_space, info, attributes) if setting == "auto" else [Place.parse(setting)]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import random
 from collections import deque
 from typing import Any
 
@@ -16,7 +17,11 @@ MOST_BYTES = 1_000_000
 # What troupe saves of a wrapper by itself.
 COUNTS = {gymnasium.wrappers.TimeLimit: "_elapsed_steps"}
 NOT_SAVED = "so its episodes start again after a resume or a fault, and summary.json counts those restarts"
-STATEFUL = (np.ndarray, deque, list, float)
+ATOMS = (bool, int, float, str, type(None), np.random.Generator, np.random.RandomState, random.Random)
+# A longer collection is a log, and one that is nested more deeply may hold itself.
+MOST_ITEMS, DEEPEST = 1000, 4
+# For each layer, its attributes by name, pickled.
+Memories = list[dict[str, bytes]]
 
 
 def has_state_dict(layer: Any) -> bool:
@@ -31,15 +36,24 @@ def can_save(env: Any) -> bool:
             kind = type(layer).__name__
             notice(f"{kind} has state_dict() and no load_state_dict(), {NOT_SAVED}\n  fix: add that too")
             return False
-    for layer in layers(env) if savers else ():
-        if layer is savers[0]:
-            break
-        if any(isinstance(value, STATEFUL) for value in vars(layer).values()):
-            notice(
-                f"the wrapper {type(layer).__name__} has no state_dict(), so whatever it remembers is lost when a run "
-                "resumes or its actors change\n  fix: subclass it, and add state_dict() and load_state_dict(state)"
-            )
     return bool(savers)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject
+    if type(value) in (dict, list, tuple, set, deque):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value) <= MOST_ITEMS and depth < DEEPEST and all(is_plain(item, depth + 1) for item in items)
+    return type(value) in ATOMS or isinstance(value, np.generic)
+
+
+def memories(env: Any) -> Memories:
+    """The plain data of each wrapper that has no `state_dict`, around a layer that has one."""
+    found = list(layers(env))
+    innermost = max((depth for depth, layer in enumerate(found) if has_state_dict(layer)), default=0)
+    attributes = [{} if has_state_dict(layer) else vars(layer) for layer in found[:innermost]]
+    return [{name: pickle.dumps(own[name], 4) for name in own if is_plain(own[name])} for own in attributes]
 
 
 def state_of(layer: Any) -> dict[str, Any]:
@@ -60,9 +74,13 @@ def pickled(state: Any) -> bytes:
         return bytes(cloudpickle.dumps(state, 4))
 
 
-def save(env: Any, own: dict[str, Any]) -> bytes:
+def save(env: Any, as_built: Memories, own: dict[str, Any]) -> bytes:
     """`own` is what troupe itself keeps of the instance. No bytes stand for a state that cannot be saved."""
-    state = {"layers": [state_of(layer) for layer in layers(env)], "own": own}
+    changed = [
+        {name: value for name, value in now.items() if value != built.get(name)}
+        for built, now in zip(as_built, memories(env))
+    ]
+    state = {"layers": [state_of(layer) for layer in layers(env)], "memories": changed, "own": own}
     try:
         saved = pickled(state)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -77,7 +95,7 @@ def save(env: Any, own: dict[str, Any]) -> bytes:
     return saved
 
 
-def restore(env: Any, pickled: bytes) -> dict[str, Any]:
+def restore(env: Any, as_built: Memories, pickled: bytes) -> dict[str, Any]:
     """Gives what troupe itself had kept."""
     state, found = pickle.loads(pickled), list(layers(env))
     if [has_state_dict(layer) for layer in found] != ["state_dict" in saved for saved in state["layers"]]:
@@ -94,5 +112,9 @@ def restore(env: Any, pickled: bytes) -> dict[str, Any]:
                 now.bit_generator.state = value.bit_generator.state
             else:
                 vars(layer)[name] = value
+    # Release 0.1 stored none. A value that is right already is left, since it may be an inner layer's own object.
+    for layer, built, now, changed in zip(found, as_built, memories(env), state.get("memories", ())):
+        wanted = {name: built[name] for name in built if name in now} | changed
+        vars(layer).update({name: pickle.loads(value) for name, value in wanted.items() if value != now.get(name)})
     own: dict[str, Any] = state["own"]
     return own

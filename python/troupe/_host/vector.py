@@ -368,7 +368,8 @@ class Baselines(SameStep):
         return partial(self.env.env_method if is_method else self.env.get_attr, name)
 
     def mask_info(self, infos: Any) -> dict[str, Any]:
-        keys = masks.NAMES if self.run.masks in ("auto", "none") else masks.Place.parse(self.run.masks).keys[:1]
+        is_named = self.run.masks not in ("auto", *masks.UNMASKED)
+        keys = masks.Place.parse(self.run.masks).keys[:1] if is_named else masks.NAMES
         return {key: [own.get(key) for own in infos] for key in keys if key in infos[0]}
 
     def reset_infos(self) -> Any:
