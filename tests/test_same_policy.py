@@ -1,6 +1,7 @@
 """The policy that is loaded, exported or started from is the one that was trained."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -97,17 +98,21 @@ def test_make_env_gives_the_environment_as_it_was_trained(script):
         """).ends()
 
 
+SAC = "--env Pendulum-v1 --algo sac --set network.hidden=[64,64] --set replay.batch=64"
+
+
 @pytest.mark.parametrize(
-    ("options", "steps", "floor"),
+    ("options", "steps", "source", "floor"),
     [
-        ("--env Pendulum-v1 --algo sac --set network.hidden=[64,64] --set replay.batch=64", "12k", -260),
-        ("--env CartPole-v1 --algo dqn", "100k", 400),
+        (SAC, "12k", "first --steps 10k", -260),
+        (SAC, "12k", "policy.safetensors --steps 32k", -260),
+        ("--env CartPole-v1 --algo dqn", "100k", "first --steps 10k", 400),
     ],
 )
-def test_a_run_from_an_off_policy_policy_starts_as_good_as_it_was_and_stays_so(options, steps, floor):
-    train(f"{options} --steps {steps} --actors 1", "first")
+def test_a_run_from_an_off_policy_policy_starts_as_good_as_it_was_and_stays_so(options, steps, source, floor):
+    shutil.copy(train(f"{options} --steps {steps} --actors 1", "first").path / "policy.safetensors", ".")
     assert evaluate("first --episodes 20")["return_mean"] > floor
-    run = train(f"{options} --init-from first --steps 10k --actors 1 --set eval.every=500 --set eval.episodes=20")
+    run = train(f"{options} --init-from {source} --actors 1 --set eval.every=1k --set eval.episodes=20")
     assert min(line["eval_return_mean"] for line in run.metrics if "eval_return_mean" in line) > floor
 
 

@@ -168,7 +168,7 @@ def misbehave(address, hello, on_collect, observation=None):
 
 def test_a_bad_client_is_turned_away_with_a_reason_and_the_run_goes_on():
     learner, run, address = serve(f"--env tasks:Constant {ENDLESS} --set rollout.length=8 --insecure")
-    actor = Process(f"actor --learner {address} --insecure")
+    actor = Process(f"actor --learner {address}")
     hello = pb.FromActor(hello=pb.Hello(protocol=1, host="stranger"))
     run.advances()
 

@@ -63,7 +63,7 @@ def test_a_policy_file_from_elsewhere_runs_no_other_code_and_shows_what_it_asked
     shutil.copytree(trained.path, "ours")
     shutil.copy("policy.safetensors", "ours/best.safetensors")
     for source in ["policy.safetensors", ".", "ours/best.safetensors"]:
-        Process(f"eval {source}").errs(2, "--trust", "touch ran" if "touch" in config else "maker")
+        Process(f"eval {source}").errs(2, "--allow foreign-code", "touch ran" if "touch" in config else "maker")
     Process("export policy.safetensors --onnx out.onnx").ends()
     assert not Path("ran").exists()
 

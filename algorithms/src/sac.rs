@@ -22,10 +22,12 @@ pub(crate) fn sac(recipe: &mut Recipe) -> Result<()> {
     recipe.descend(&critics, value_loss, [("value_mean", 0.5 * (q1 + q2)), ("value_loss", value_loss)]);
 
     // The gradient reaches the actor through the action.
-    let (action, log_prob) = actor.of(&step.observation).policy.reparameterised(step.noise[1]);
+    let policy = actor.of(&step.observation).policy;
+    let (action, log_prob) = policy.reparameterised(step.noise[1]);
     let [q1, q2] = critics.q(&step.observation, action);
     let policy_loss = temperature * log_prob - q1.min(q2);
-    let [_, entropy] = recipe.descend(&actor, policy_loss, [("policy_loss", policy_loss), ("entropy", -log_prob)]);
+    let loss = recipe.restrained(policy_loss, policy.mode(), q1);
+    let [_, entropy] = recipe.descend(&actor, loss, [("policy_loss", policy_loss), ("entropy", -log_prob)]);
 
     let target_entropy = -(action.width() as f64);
     recipe.descend(

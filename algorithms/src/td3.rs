@@ -26,8 +26,9 @@ pub(crate) fn td3(recipe: &mut Recipe) -> Result<()> {
     recipe.descend(&critics, value_loss, [("value_mean", 0.5 * (q1 + q2)), ("value_loss", value_loss)]);
 
     recipe.only_when_targets_move();
-    let [q1, _] = critics.q(&step.observation, actor.of(&step.observation).policy.mode());
-    recipe.descend(&actor, -q1, [("policy_loss", -q1)]);
+    let action = actor.of(&step.observation).policy.mode();
+    let [q1, _] = critics.q(&step.observation, action);
+    recipe.descend(&actor, recipe.restrained(-q1, action, q1), [("policy_loss", -q1)]);
     recipe.follow(&target_actor, &actor);
     recipe.follow(&targets, &critics);
     Ok(())

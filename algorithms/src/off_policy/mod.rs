@@ -78,19 +78,26 @@ impl OffPolicy {
         self.gradient_steps..self.gradient_steps + count
     }
 
+    /// The steps since learning started, in units of `train.warmup`.
+    fn warmups(&self, at: Clock) -> f32 {
+        let (learnt, warmup) = (at.steps.saturating_sub(self.config.replay.start), self.config.train.warmup);
+        if warmup == 0 { f32::INFINITY } else { learnt as f32 / warmup as f32 }
+    }
+
     /// The share of the learning rate that the policy gets. Once learning starts, that is 0 for `train.warmup` steps, and
     /// then rises over as many again. DQN has no other network, so its rate rises at once.
     fn ramp(&self, at: Clock) -> f32 {
-        let (learnt, warmup) = (at.steps.saturating_sub(self.config.replay.start), self.config.train.warmup);
         let has_critics = self.sets[1..].iter().any(|set| set.adam.is_some());
-        if warmup == 0 { 1.0 } else { (learnt as f32 / warmup as f32 - f32::from(has_critics)).clamp(0.0, 1.0) }
+        (self.warmups(at) - f32::from(has_critics)).clamp(0.0, 1.0)
     }
 
     /// Gives the engine all of these steps, and waits for none of them.
     fn launch(&mut self, steps: Range<u64>, policy: &Policy, learning_rate: f32, at: Clock) -> Result<()> {
         let policy_rate = learning_rate * self.ramp(at);
+        let restraint = (2.0 - self.warmups(at) / 2.0).clamp(0.0, 1.0).powi(2);
         let Self { config, engine, columns, .. } = self;
         let mut scalars = self.plan.scalars();
+        scalars[self.learning_rates.restraint] = restraint;
         scalars[self.learning_rates.policy] = policy_rate;
         scalars[self.learning_rates.critics] = learning_rate;
         for (adam, every) in self.sets.iter().filter_map(|set| set.adam) {

@@ -73,12 +73,16 @@ pub(super) struct Stage {
 }
 
 const CRITICS: &str = "critics.";
+/// The weight of [`Recipe::restrained`]'s pull at first. It was chosen on Pendulum.
+const PULL: f64 = 10.0;
 
 #[derive(Clone, Copy)]
 pub(super) struct LearningRates {
     /// A warm-up holds it back. SAC's temperature has it too, as it would run away under a policy that cannot answer.
     pub policy: Scalar,
     pub critics: Scalar,
+    /// How much of [`Recipe::restrained`]'s pull is left.
+    pub restraint: Scalar,
 }
 
 /// Each call to `descend` or `follow` adds a stage, and they run in that order.
@@ -101,7 +105,7 @@ impl<'a> Recipe<'a> {
         let own =
             WeightSet { prefix: String::new(), parameters, initial: policy.parameters.get()?.clone(), adam: None };
         let columns = Columns::new(&mut plan, policy);
-        let learning_rates = LearningRates { policy: plan.scalar(), critics: plan.scalar() };
+        let learning_rates = LearningRates { policy: plan.scalar(), critics: plan.scalar(), restraint: plan.scalar() };
         Ok(Self {
             plan,
             config,
@@ -168,6 +172,16 @@ impl<'a> Recipe<'a> {
         self.every = self.config.train.target_every;
     }
 
+    /// After a warm-up, the critics know only what a good policy does, and flatter other actions. So for a while the
+    /// policy's loss also pulls `action` towards the buffer's, in proportion to its `value`, as in TD3+BC.
+    pub fn restrained(&self, loss: Var, action: Var, value: Var) -> Var {
+        if self.config.train.warmup == 0 {
+            return loss;
+        }
+        let distance = (action - self.transition().action).square().sum();
+        loss + PULL * self.learning_rates.restraint.get() * (1.0 + value.abs().detach()) * distance
+    }
+
     /// A step of Adam on the mean of `loss`, which changes only `trained`. Gives the minibatch's mean of each metric.
     pub fn descend<N, const M: usize>(
         &mut self,
@@ -184,7 +198,7 @@ impl<'a> Recipe<'a> {
         let is_first = self.stages.is_empty();
         let reported = metrics.iter().map(|(name, _)| *name).zip(means).chain(is_first.then_some(("grad_norm", norm)));
         let reported: Vec<_> = reported.map(|(name, mean)| (name, task.scalar(), mean)).collect();
-        let LearningRates { policy, critics } = self.learning_rates;
+        let LearningRates { policy, critics, .. } = self.learning_rates;
         let descent = Descent {
             learning_rate: if is_critics { critics } else { policy }.get(),
             norm,
