@@ -63,7 +63,7 @@ def learner(options: list[str], **env: str) -> Iterator[tuple[Any, int]]:
     """Gives a stub for it, and its process."""
     with (
         tempfile.TemporaryDirectory() as out,
-        running(["learner", *options, "--listen", "127.0.0.1:0", "--out", out], **env),
+        running(["learner", *options, "--insecure", "--listen", "127.0.0.1:0", "--out", out], **env),
     ):
         path, deadline = Path(out, "placement.json"), time.monotonic() + 60
         while not path.exists():

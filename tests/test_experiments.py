@@ -256,3 +256,35 @@ def test_a_run_that_is_extended_keeps_the_policy_that_it_ended_with(ending):
         first[key] for key in ("status", "steps", "weights_sha256")
     ]
     assert evaluate(f"run --at {first['steps']} --episodes 1")["policy"] == f"run/{kept['policy']}"
+
+
+LAZY = """
+import traps
+PAY = 1
+class Game(traps.Plain):
+    bonus = 0
+    def step(self, action):
+        from rules import scale
+        return self.reset()[0], scale(PAY + self.bonus), True, False, {}
+"""
+
+
+@pytest.mark.parametrize("env", ["mine.Game", "'mine:Game'", "'mine.py:Game'", "lambda: mine.Game()"])
+def test_a_constant_that_a_script_sets_in_its_module_reaches_the_actors_and_is_part_of_the_experiment(script, env):
+    Path("mine.py").write_text(LAZY)
+    Path("rules.py").write_text("def scale(pay): return pay")
+    text = f"import mine\nmine.PAY, mine.Game.bonus = 20, 3\ntroupe.train({env}, out='run', **{TINY_KEYWORDS})"
+    script(text).ends()
+    assert Folder().summary["return_mean"] == evaluate("run")["return_mean"] == 23
+    script(text.replace("20, 3", "20, 4")).ends(1).says('allow="changed-code"')
+
+
+def test_a_file_that_step_imports_counts_and_a_print_a_hint_or_a_plot_does_not():
+    Path("mine.py").write_text(LAZY)
+    Path("rules.py").write_text("def scale(pay): return pay")
+    train(f"--env mine.py:Game {TINY}")
+    harmless = "    def plot_path(self): pass\nimport os\nos.makedirs('figures', exist_ok=True)\nprint('loaded')"
+    Path("mine.py").write_text(LAZY.replace("action):", "action: int) -> tuple:") + harmless)
+    train("--actors 1")
+    Path("rules.py").write_text("def scale(pay): return 2 * pay")
+    Process("train --out run").errs(2, "rules.py")

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _stored_fingerprint
+from . import _patches, _stored_fingerprint
 from ._errors import Refused
 from ._fingerprint import Fingerprint, secrets
 from ._host import scripts
@@ -56,6 +56,8 @@ class Code:
         self.mark = ""
         # Of the environment's keyword arguments, which a config sorts.
         self.order: list[str] = []
+        # Those that the config names.
+        self.modules: list[str] = []
 
     def add(self, value: Any) -> str:
         """A callable is named as in `<Drone>`, and any other object as it prints, so that a change shows."""
@@ -75,22 +77,25 @@ class Code:
 
     def pack(self) -> str:
         """Its fingerprints, as `Code` in `common/src/config/mod.rs` reads them, and then its label as JSON."""
-        if not self.objects and not self.named:
-            return ""
         exact, for_any_seed = Fingerprint(), Fingerprint(self.seed)
         used: list[Any] = [list(self.objects.values()), self.named]
         exact.of(used)
-        specs = registered(exact.texts)
+        specs = registered(exact.texts) if self.objects or self.named else []
+        entries = [str(spec.entry_point).partition(":")[0] for spec in specs]
+        patches = _patches.changed([*self.modules, *entries, *exact.modules], exact.texts)
+        if not (self.objects or self.named or patches):
+            return ""
         # A new list, since a fingerprint remembers each object that it has met.
-        used = [*used, [vars(spec) for spec in specs]]
+        used = [*used, [vars(spec) for spec in specs], *([patches] if patches else [])]
         digests = [exact.of(used), for_any_seed.of(used), _stored_fingerprint.digest(self.objects, self.named)]
         label = {
             "python": scripts.PYTHON if exact.has_code else None,
             "directory": os.getcwd(),
             "path": own_folders(),
             "names": sorted(text for text in exact.texts if re.fullmatch(r"[A-Za-z_][\w.:]{,99}", text)),
+            "imports": sorted(filter(None, exact.modules)),
             "order": self.order,
-            "pickle": base64.b64encode(self.pickled((self.objects, specs))).decode(),
+            "pickle": base64.b64encode(self.pickled((self.objects, specs, patches))).decode(),
         }
         return f"{'/'.join(digests)}:{json.dumps(label)}"
 

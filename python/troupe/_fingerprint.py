@@ -1,7 +1,7 @@
 """A digest of what a script's functions, classes and objects do, which is the same each time that the script starts.
 
-It covers their code and the values that they read. It leaves out comments, docstrings, secrets, the names of output
-folders, and those fields of a shared object, such as `args`, that the code never reads.
+It covers their code and the values that they read. It leaves out comments, docstrings, secrets, the time, the names
+of output folders, methods that plot, and those fields of a shared object, such as `args`, that the code never reads.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import inspect
 import os
 import random
 import re
+import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -20,11 +21,14 @@ from typing import Any
 
 import numpy as np
 
+from ._host.usage import PLOT
+
 DEEPEST = 100
 PLAIN = (type(None), bool, int, float, complex, bytes, type(...))
 SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 SHORTEST_SECRET = 8
 OUTPUT_NAME = re.compile(r"(run|exp|experiment)_?name|(out|output|log|save|video|run)_?(dir|folder|path)?", re.I)
+DAY = 86_400
 VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 # A field's name, and whether it is an attribute or a key.
 Path = tuple[tuple[str, bool], ...]
@@ -95,6 +99,8 @@ class Fingerprint:
         self.seed, self.secrets = seed, secrets()
         # All the strings and names that it has met.
         self.texts: set[str] = set()
+        # Those of all that it has met and a worker would import.
+        self.modules: set[str] = set()
         self.has_code = False
         # Each object with its digest, by its ID. The object is held so that no other gets that ID.
         self.known: dict[int, tuple[Any, str]] = {}
@@ -103,6 +109,8 @@ class Fingerprint:
         if type(value) is str:
             self.texts.update([] if value in self.secrets else [value])
             return repr(self.secrets.get(value, value))
+        if type(value) is float and 0 <= time.time() - value < DAY:
+            return "the time"
         if type(value) in PLAIN or isinstance(value, np.generic):
             return str(value)
         if id(value) not in self.known:
@@ -135,6 +143,7 @@ class Fingerprint:
         if isinstance(value, CodeType):
             self.has_code = True
             listed = instructions(value)
+            self.modules.update(own.argval for own in listed if own.opname == "IMPORT_NAME")
             places = {own.offset: position for position, own in enumerate(listed)}
             is_jump = {*dis.hasjrel, *dis.hasjabs}.__contains__
             arguments = [places.get(own.argval) if is_jump(own.opcode) else own.argval for own in listed]
@@ -145,10 +154,13 @@ class Fingerprint:
             members = vars(value).items()
             is_internal = re.compile(r"__\w+__|_abc_impl|_value2member_map_").fullmatch
             own = [(name, member) for name, member in members if callable(member) or not is_internal(name)]
+            own = [(name, member) for name, member in own if not (callable(member) and PLOT.fullmatch(name))]
             return [value.__name__, value.__bases__, *self.named(pair for pair in own if "annotate" not in pair[0])]
         if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
             return [value.__name__]
         if isinstance(value, (FunctionType, BuiltinFunctionType, type, np.ufunc)):
+            self.modules.add(getattr(value, "__module__", ""))
             return [getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__)]
         if isinstance(value, (partial, MethodType, staticmethod, classmethod, property, cached_property)):
             return [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]

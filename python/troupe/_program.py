@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import select
 import selectors
 import signal
@@ -87,7 +88,8 @@ class Ending:
         if self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if self.error is not None:
-            raise (Refused if self.is_refusal else Failed)(self.error)
+            error = re.sub(r"--allow ([a-z-]+)", r'allow="\1"', self.error).replace("with --out", "with `out`")
+            raise (Refused if self.is_refusal else Failed)(error)
         if self.signal:
             raise SystemExit(128 + self.signal)
 

@@ -90,6 +90,7 @@ def maker(given: Any, code: Code) -> str:
             raise Refused(f"{code.what} is {given!r:.100}\n  fix: pass an ID, a class, or a function that makes one")
         return code.add(given)
     source, _, name = given.rpartition(":")
+    code.modules.append(os.path.basename(source).removesuffix(".py"))
     main = sys.modules["__main__"]
     found = importlib.machinery.PathFinder.find_spec(source.partition(".")[0], own_folders()) if source else None
     file = source if source.endswith(".py") else found.origin if found else None

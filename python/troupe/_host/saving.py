@@ -52,7 +52,7 @@ def memories(env: Any) -> Memories:
     """The plain data of each wrapper that has no `state_dict`, around a layer that has one."""
     found = list(layers(env))
     innermost = max((depth for depth, layer in enumerate(found) if has_state_dict(layer)), default=0)
-    attributes = [{} if has_state_dict(layer) else vars(layer) for layer in found[:innermost]]
+    attributes: list[dict[str, Any]] = [{} if has_state_dict(layer) else vars(layer) for layer in found[:innermost]]
     return [{name: pickle.dumps(own[name], 4) for name in own if is_plain(own[name])} for own in attributes]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import importlib
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import pickle
 import platform
 import sys
 from collections.abc import Callable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,6 +72,14 @@ class Unpickler(pickle.Unpickler):
         return make_class
 
 
+def apply(patches: Mapping[str, Any] = {}) -> None:
+    """Sets the constants that the script had changed in its modules, once all of those are imported."""
+    modules = [importlib.import_module(name.partition(":")[0]) for name in patches]
+    for module, (name, value) in zip(modules, patches.items()):
+        *owners, last = name.partition(":")[2].split(".")
+        setattr(reduce(getattr, owners, module), last, value)
+
+
 def unpack(code: str, is_apart: bool = True) -> Contents:
     """With `is_apart` its classes are new ones. Otherwise cloudpickle rewrites those that it has made before."""
     contents = Contents({}, [], {}, [])
@@ -82,7 +92,8 @@ def unpack(code: str, is_apart: bool = True) -> Contents:
         sys.path += [folder for folder in label["path"] if folder not in sys.path]
         sources.script_folders += [Path(own) for own in label["path"] if Path(own) not in sources.script_folders]
         try:
-            objects, specs = Unpickler(base64.b64decode(label["pickle"]), contents.classes, is_apart).load()
+            objects, specs, *patches = Unpickler(base64.b64decode(label["pickle"]), contents.classes, is_apart).load()
+            apply(*patches)
         except ModuleNotFoundError as error:
             raise Unusable(
                 f"the script's code needs the module `{error.name}`, which {sys.executable} does not find\n"
@@ -101,6 +112,7 @@ def enter(code: str) -> Contents:
     for label in labels(code)[:1]:
         if os.path.isdir(label["directory"]):
             os.chdir(label["directory"])
+        sources.lazy_imports.update(label.get("imports", ()))
     contents = unpack(code, is_apart=False)
     gymnasium.registry.update({spec.id: spec for spec in contents.specs})
     # Where `pickle` looks for them, as it saves a `state_dict`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +24,8 @@ named_modules: set[str] = set()
 named_folders: dict[Path, bool] = {}
 # A script's own part of `sys.path`.
 script_folders: list[Path] = []
+# What a script's functions import.
+lazy_imports: set[str] = set()
 # One process cannot hold two copies of these, wherever they are installed.
 NEVER_OWN = {"__main__", "__mp_main__", "troupe", "gymnasium", "numpy", "torch", "sitecustomize", "usercustomize"}
 
@@ -66,14 +69,33 @@ def own_modules(modules: Mapping[str, object] = sys.modules, home: str | Path = 
     return found
 
 
+def own_file(name: str, folders: Iterable[Path]) -> dict[str, Path]:
+    """That of a module which may not have been imported yet, by its label."""
+    stems = [folder.joinpath(*name.split(".")) for folder in folders if re.fullmatch(r"\w[\w.]*", name)]
+    files = [file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py") if os.path.isfile(file)]
+    return {own: Path(file) for file in files[:1] if (own := label(name, Path(file), HOME))}
+
+
 def checksums(part: str, roots: Iterable[str], modules: Mapping[str, ModuleType]) -> dict[str, dict[str, str]]:
     """As `Sources` in `common/src/origin.rs`. `part` is `env` or `encoder`, and `roots` name what that part uses."""
-    paths = [(name, Path(str(module.__file__))) for name, module in modules.items()][:MOST_FILES]
-    files = {name: path.read_bytes() for name, path in paths if name.isprintable() and path.is_file()}
-    return {
-        "code": {name: hashlib.sha256(source).hexdigest() for name, source in files.items()},
-        "used": {f"{part}:{name}": digest for name, digest in usage.digests(files, roots).items()},
-    }
+    roots, folders = list(roots), [HOME, *named_folders, *script_folders]
+    new = {name: Path(str(module.__file__)) for name, module in modules.items()}
+    paths: dict[str, Path] = {}
+    while True:
+        paths = dict(list((paths | new).items())[:MOST_FILES])
+        files = {name: path.read_bytes() for name, path in paths.items() if name.isprintable() and path.is_file()}
+        used = usage.used_statements(files, roots)
+        # A function may import a file only when it is first called.
+        found = [own_file(name, folders) for name in lazy_imports]
+        for own, nodes in used.items():
+            for name, dots in usage.imports(nodes):
+                found.append(own_file(name, list(paths[own].parents)[dots - 1 : dots] if dots else folders))
+        new = {name: path for file in found for name, path in file.items() if path not in paths.values()}
+        if not new.keys() - paths.keys() or len(paths) == MOST_FILES:
+            return {
+                "code": {name: hashlib.sha256(source).hexdigest() for name, source in files.items()},
+                "used": {f"{part}:{name}": usage.digest(nodes) for name, nodes in used.items()},
+            }
 
 
 def refuse_changed(stored: dict[str, dict[str, str]], found: dict[str, dict[str, str]], whose: str) -> None:

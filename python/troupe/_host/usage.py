@@ -1,7 +1,8 @@
 """Digests of the code that an environment or an encoder uses, in the user's files.
 
-Comments, docstrings, layout, the `__main__` block, and definitions that nothing used refers to are left out, so a new
-plot is no new experiment. Names are matched across all files with no regard to scope, which errs towards counting.
+Comments, docstrings, layout, type hints, prints, the `__main__` block, and definitions that nothing used refers to are
+left out, so a new plot is no new experiment. Names are matched across all files with no regard to scope, which errs
+towards counting.
 """
 
 from __future__ import annotations
@@ -16,6 +17,11 @@ from typing import Any
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Code with one of these can reach a definition without naming it.
 REFLECTION = {"globals", "eval", "exec", "import_module", "__subclasses__", "__init_subclass__", "metaclass"}
+# A method of such a name, and a statement that starts so, change no result.
+PLOT = re.compile(r"_*(plot|visuali[sz]e)(_\w+)?")
+OUTPUT = re.compile(
+    r"(print|os\.makedirs|(np|numpy|torch)\.set_printoptions|(plt|matplotlib|sns|logging|warnings)\.[\w.]+)\("
+)
 # They depend on the version of Python, or on where a node stands.
 INCIDENTAL_FIELDS = ("ctx", "kind", "type_comment")
 
@@ -33,6 +39,18 @@ def canonical(node: Any) -> Any:
     return type(node).__name__, [(name, canonical(value)) for name, value in fields if value not in (None, [])]
 
 
+def parse(source: bytes) -> list[ast.stmt]:
+    module = ast.parse(source)
+    for node in ast.walk(module):
+        if isinstance(node, ast.ClassDef):
+            node.body = [own for own in node.body if not PLOT.fullmatch(getattr(own, "name", ""))]
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+    return list(statements(module))
+
+
 def statements(module: ast.Module) -> Iterator[ast.stmt]:
     """Those that run on an import, with an import statement for each imported name."""
     for node in module.body:
@@ -42,7 +60,7 @@ def statements(module: ast.Module) -> Iterator[ast.stmt]:
             yield from (ast.ImportFrom(node.module, [alias], node.level) for alias in node.names)
         elif isinstance(node, ast.If) and re.fullmatch(r"__name__ == .__main__.", ast.unparse(node.test)):
             yield from node.orelse
-        elif not is_docstring(node):
+        elif not is_docstring(node) and not (isinstance(node, ast.Expr) and OUTPUT.match(ast.unparse(node))):
             yield node
 
 
@@ -85,12 +103,12 @@ def mentioned(statement: ast.AST) -> set[str]:
     return names
 
 
-def digests(files: Mapping[str, bytes], roots: Iterable[str]) -> dict[str, str]:
+def used_statements(files: Mapping[str, bytes], roots: Iterable[str]) -> dict[str, list[ast.stmt]]:
     """`roots` are the texts that name what is used, such as the config's `env`. A file that is no Python has none."""
     parsed = {}
     for label, source in files.items():
         try:
-            parsed[label] = list(statements(ast.parse(source)))
+            parsed[label] = parse(source)
         except (SyntaxError, ValueError, RecursionError):
             continue
     unused, waiting = defaultdict(list), []
@@ -107,5 +125,18 @@ def digests(files: Mapping[str, bytes], roots: Iterable[str]) -> dict[str, str]:
         reached = {name for node in waiting if node not in used for name in mentioned(node)}
         used.update(waiting)
         waiting = []
-    texts = {label: repr(canonical([node for node in nodes if node in used])) for label, nodes in parsed.items()}
-    return {label: hashlib.sha256(text.encode()).hexdigest()[:16] for label, text in texts.items()}
+    return {label: [node for node in nodes if node in used] for label, nodes in parsed.items()}
+
+
+def digest(nodes: list[ast.stmt]) -> str:
+    return hashlib.sha256(repr(canonical(nodes)).encode()).hexdigest()[:16]
+
+
+def imports(nodes: list[ast.stmt]) -> Iterator[tuple[str, int]]:
+    """What may be modules that these import, inside functions too, each with its number of leading dots."""
+    for node in (inner for outer in nodes for inner in ast.walk(outer)):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = [node.module or "", *(f"{node.module or ''}.{alias.name}" for alias in node.names)]
+            yield from ((name.strip("."), node.level) for name in names)
