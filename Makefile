@@ -7,7 +7,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: demo build dist wheel test lint venv chaos gpu-check gpu-kit \
 	bench bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
-	test-oldest test-wheel test-mpich test-slurm test-hosts test-deploy
+	test-oldest test-candle-cuda test-wheel test-mpich test-slurm test-hosts test-deploy
 
 demo: build
 	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
@@ -70,6 +70,9 @@ target/oldest/installed: tests/oldest-requirements.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
+test-candle-cuda:
+	tests/cluster/candle-cuda.sh
+
 test-wheel: wheel
 	tests/cluster/wheel.sh
 
@@ -85,7 +88,7 @@ test-mpich test-slurm test-hosts test-deploy: test-%: build venv
 gpu-check: gpu-kit
 	python3 target/gpu-kit/check.py
 
-gpu-kit: build
+gpu-kit: build venv
 	tests/gpu/kit.sh target/gpu-kit
 
 bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.sh

@@ -55,12 +55,11 @@ struct Gpu {
     fallback: Option<String>,
 }
 
-/// Runs an update with every kind of layer, first plainly and then in `mode`, and holds each to the CPU's.
-fn self_check(cuda: Cuda, mode: Mode, replays: bool) -> Result<Gpu> {
+/// Runs updates that take every path of every kernel, first plainly and then in `mode`, and holds each to the CPU's.
+fn self_check(cuda: Cuda, mode: Mode) -> Result<Gpu> {
     let run = |trial: &Trial, mode| trial.run(&|plan, _| Ok(Box::new(Native::new(cuda.with(mode), plan)?)));
     let mut fallback = None;
-    let replaying = replays.then(|| Trial::of_replay(&on_cpu)).transpose()?;
-    for trial in Trial::of_every_layer(&on_cpu)?.into_iter().chain(replaying) {
+    for trial in Trial::of_every_kernel(&on_cpu)? {
         let expected = trial.run(&on_cpu)?;
         run(&trial, Mode::PLAIN)?.agree_with(&expected, 1e-3)?;
         if mode != Mode::PLAIN && fallback.is_none() {
@@ -70,6 +69,7 @@ fn self_check(cuda: Cuda, mode: Mode, replays: bool) -> Result<Gpu> {
     }
     // An error that was left behind must not be taken for the next call's.
     drop(troupe_kernels::Kernels::check(&cuda));
+    cuda.restart_timing();
     Ok(Gpu { cuda: cuda.with(if fallback.is_some() { Mode::PLAIN } else { mode }), fallback })
 }
 
@@ -122,8 +122,8 @@ impl<'a> Device<'a> {
         Ok(())
     }
 
-    /// The role's GPU, if it has one. The first call's arguments hold.
-    fn gpu(&self, mode: Mode, replays: bool) -> Result<Option<&Gpu>, Refusal> {
+    /// The role's GPU, if it has one. The first call's mode holds.
+    fn gpu(&self, mode: Mode) -> Result<Option<&Gpu>, Refusal> {
         if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
             let refusal = |what: &str, error: anyhow::Error| {
                 let fix = "see what nvidia-smi says of the card; use another, or --device cpu";
@@ -132,8 +132,7 @@ impl<'a> Device<'a> {
             let context = self.context.take().map_or_else(Context::open, Ok);
             let cuda = context.and_then(|context| Cuda::open(context, self.folders));
             let cuda = cuda.map_err(|error| refusal("cannot be used", error))?;
-            let gpu = self_check(cuda, mode, replays)
-                .map_err(|error| refusal("fails its self-check against the CPU", error))?;
+            let gpu = self_check(cuda, mode).map_err(|error| refusal("fails its self-check against the CPU", error))?;
             self.gpu.get_or_init(|| gpu);
         }
         Ok(self.gpu.get())
@@ -146,8 +145,13 @@ impl<'a> Device<'a> {
             let mode = GpuMode { precision: train.precision, graphs: false, fallback: None };
             return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
         }
+        if learns_by_candle(config) {
+            // candle's products are in f32, and it captures nothing.
+            let mode = GpuMode { precision: config::Precision::F32, graphs: false, fallback: None };
+            return Ok(self.gpu(Mode::PLAIN)?.map(|_| mode));
+        }
         let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
-        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs }, config.algo.replays())? else {
+        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else {
             return Ok(None);
         };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
@@ -162,8 +166,12 @@ impl<'a> Device<'a> {
         Ok(Some(GpuMode { precision: config::Precision::F32, graphs: false, fallback: Some(why.into()) }))
     }
 
+    pub fn why_no_graphs(&self) -> Option<String> {
+        self.gpu.get()?.cuda.why_no_graphs().map(String::from)
+    }
+
     fn engine(&self, plan: &Plan, network: &Network, by_candle: bool) -> Result<Box<dyn Engine>> {
-        Ok(match (self.gpu(Mode::PLAIN, false)?, by_candle) {
+        Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
             (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
             (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
             (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),

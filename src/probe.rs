@@ -34,8 +34,8 @@ fn library(found: discovery::Library, misfit: Option<libraries::Misfit>) -> Libr
 pub fn answer() -> Result<u8> {
     let folders: Vec<PathBuf> = std::env::args_os().skip(2).map(PathBuf::from).collect();
     let mut cuda = Cuda { driver: discovery::driver_library().map(|found| library(found, None)), ..Cuda::default() };
-    let gpus = discovery::gpus().unwrap_or_else(|failure| {
-        cuda.error = Some(failure.code as u32).filter(|_| cuda.driver.is_some());
+    let gpus = discovery::gpus().unwrap_or_else(|code| {
+        cuda.error = Some(code).filter(|_| cuda.driver.is_some());
         Vec::new()
     });
     let mut choices = BTreeMap::new();

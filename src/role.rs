@@ -250,6 +250,7 @@ fn learn(
         demonstrations: &|spaces| crate::demonstrations::read(job, python, spaces, &control.stop),
         callback: script::get().filter(|script| script.greeting.has_callback).map(|script| script as _),
         check_device: &|| device.prepare(&job.config),
+        why_no_graphs: &|| device.why_no_graphs(),
         stop: control.stop.clone(),
         progress: &|| control.progress(),
         rescued: &|| control.has_unsaved_work.store(false, Ordering::Relaxed),

@@ -73,8 +73,8 @@ def script(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def double_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cuda")
+def double_folder():
+    folder = ROOT / "target/double"
     subprocess.run([ROOT / "tests/fake-cuda/build.sh", folder], check=True)
     return folder
 

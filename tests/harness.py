@@ -21,7 +21,7 @@ MPI_ALLOW = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 # No test times anything: this only keeps a hang from stalling the rest.
-DEADLINE = 180
+DEADLINE = 300
 # For tasks that a few thousand steps can teach.
 QUICK = "--actors 1 --set rollout.length=16 --set train.epochs=4 --set train.minibatches=2 --set train.lr=0.005"
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,6 +61,32 @@ def test_a_toolkits_stub_does_not_hide_the_driver(double_folder):
     assert train("--steps 1", env=env).summary["device"] == "cuda:0"
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("int cuInit(void) { return 34; } int cuDriverGetVersion(void) { return 34; }", "stub library"),
+        ("int cuInit(void) { return 0; } int cuDriverGetVersion(int *v) { *v = 10020; return 0; }", "10.2) is too old"),
+        ("int unrelated;", "lacks functions"),
+    ],
+)
+def test_a_driver_that_cudarc_would_panic_on_is_named(source, cause):
+    Path("driver.c").write_text(source)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], check=True)
+    (problem,) = doctor(LD_LIBRARY_PATH=os.getcwd())["problems"]
+    Process("train --device cuda", env={"LD_LIBRARY_PATH": os.getcwd()}).errs(2, cause, problem["fix"])
+
+
+def test_the_double_has_just_the_functions_that_troupe_looks_for(double_folder):
+    listed = re.search(r'FUNCTIONS: &str = "([^"]*)"', (ROOT / "kernels/src/cuda/driver.rs").read_text())[1]
+    exported = re.findall(r" T (cu[A-Z]\w+)", Process(f"-D '{double_folder}/libcuda.so.1'", program="nm").ends().out)
+    assert set(exported) - {"cuGetExportTable"} == set(re.findall(r"\w+", listed))
+
+
+def test_a_card_with_no_memory_pools_gives_the_same_weights():
+    runs = [train("--steps 1 --envs 2", out=pools, env={"FAKE_GPU_POOLS": pools}) for pools in "01"]
+    assert runs[0].summary["weights_sha256"] == runs[1].summary["weights_sha256"]
+
+
 def test_doctor_finds_an_nvrtc_that_cannot_compile(double_folder):
     driver = double_folder / "libcuda.so.1"
     path = linked("lib", libcuda_so_1=driver, libcuda_so=driver, libcublas_so_13=driver)
@@ -107,34 +134,48 @@ def test_bits_depend_neither_on_other_jobs_nor_on_which_groups_an_actor_holds():
     assert weights(f"{on_gpu} --actors 1", "one") == weights(f"{on_gpu} --actors 2", "two")
 
 
-def run_kit(arguments, tools=(), **env):
+def run_kit(arguments, tools=(), python="bare/bin/python", **env):
     """As on a machine that has Python and these tools, and nothing that was not carried there."""
     shutil.copytree(ROOT / "target/gpu-kit", "kit", dirs_exist_ok=True)
     shutil.rmtree("bin", ignore_errors=True)
-    compilers = ["sh", "cc", "c++", "as", "ld", "dirname", "mkdir", "cp", "ln"]
-    path = linked("bin", **{tool: shutil.which(tool) for tool in [*compilers, *tools]})
+    path = linked("bin", **{tool: shutil.which(tool) for tool in ["sh", "cc", "as", "ld", *tools]})
     env = {"PATH": f"{path}:{Path('more').absolute()}", "PYTHONPATH": "", **env}
-    process = Process(f"kit/check.py --quick {arguments}", program=Path("bare/bin/python").absolute(), env=env).ends(
-        None
-    )
+    process = Process(f"kit/check.py --quick {arguments}", program=Path(python).absolute(), env=env).ends(None)
     lines = [line.split() for line in process.out.splitlines() if line.startswith(("ok ", "note ", "FAILED "))]
     return process, {name: outcome for outcome, name, *_ in lines}
 
 
-def test_the_gpu_kit_runs_with_no_mpi_and_a_missing_pytorch_loses_no_other_result():
+def test_the_whole_gpu_check_runs_with_no_mpi_and_later_commands_add_to_its_results():
     Path("more").mkdir()
     Path("more/nvidia-smi").write_text(
         "#!/bin/sh\nwhile read pid call _; do\n"
         '[ $call = cuInit ] || [ ! -d /proc/$pid ] || echo $pid; done <"$FAKE_GPU_LOG"\n'
     )
     Path("more/nvidia-smi").chmod(0o755)
-    process, outcomes = run_kit("")
-    others = dict.fromkeys(["mpi", "memcheck", "racecheck"], "note")
-    others |= {f"pytorch_{workload}": "FAILED" for workload in ["mlp", "cnn", "large_cnn", "lstm", "sac"]}
-    assert len(outcomes) == 19 and outcomes == dict.fromkeys(outcomes, "ok") | others, process.out
-    assert process.popen.returncode == 1 and process.out.count("samples/s") == 5
-    assert "mpi" not in Process("kit/troupe", program="ldd").ends().out
-    assert sum(path.stat().st_size for path in Path("kit").rglob("*")) < 64 << 20
+    workloads = ["mlp", "sac", "cnn", "large_cnn", "lstm"]
+    # This Python has no PyTorch, which loses no other result.
+    process, first = run_kit(" ".join(["pytorch_mlp", *(f"troupe_{own}" for own in workloads)]))
+    assert process.popen.returncode == 1 and list(first.values()) == ["FAILED"] + ["ok"] * 5, process.out
+    baselines = " ".join(f"pytorch_{own}" for own in workloads)
+    assert run_kit(baselines, python=sys.executable)[0].out.count("times as fast as PyTorch") == 5
+    process, rest = run_kit("", python=sys.executable)
+    results = json.loads(Path("gpu-results.json").read_text())
+    outcomes = {name: result["outcome"] for name, result in results.items()}
+    notes = dict.fromkeys(["mpi", "encoder", "memcheck", "racecheck"], "note")
+    assert len(outcomes) == 27 and outcomes == dict.fromkeys(outcomes, "ok") | notes, process.out
+    assert process.popen.returncode == 0 and len(rest) == 17 and next(iter(rest)) == "libraries"
+    assert results["kernels_mlp"]["figures"]["adam"]["launches"] == 1
+    assert any(name.startswith("cuBLAS") for name in results["kernels_cnn"]["figures"])
+
+
+def test_the_gpu_kit_and_the_source_tree_take_under_48_mib_and_need_no_mpi_and_no_gymnasium():
+    kit = ROOT / "target/gpu-kit"
+    tracked = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    files = [*kit.rglob("*"), *(ROOT / name for name in tracked.split("\0"))]
+    assert sum(file.stat().st_size for file in files if file.is_file()) < 48 << 20
+    assert "mpi" not in Process(f"'{kit}/troupe'", program="ldd").ends().out
+    Path("numpy").symlink_to(Path(sysconfig.get_path("purelib"), "numpy"))
+    Process("-B -c 'import gymnasium'", program="bare/bin/python", env={"PYTHONPATH": f"{kit}/packages"}).ends()
 
 
 def test_the_gpu_kit_uses_an_mpi_that_is_there_and_skips_only_for_no_gpu(double_folder):

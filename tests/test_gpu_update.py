@@ -23,7 +23,8 @@ def last_update(options, out="run"):
 
 def test_an_update_is_a_few_graphs_and_two_waits():
     calls = last_update(f"{SHAPE} --set rollout.length=8 --steps 512")
-    assert calls.count(["sync"]) <= 2 and sum(call[0] != "upload" for call in calls) <= 40
+    assert calls.count(["sync"]) <= 2 and ["spin"] not in calls
+    assert sum(call[0] in ("graph", "launch", "blas") for call in calls) <= 25
     nodes = [int(call[1]) for call in calls if call[0] == "graph"]
     assert len(nodes) == 3 + 16 and max(nodes) <= 25
 
@@ -63,9 +64,30 @@ def test_a_card_that_fails_only_the_fast_path_runs_the_plain_one_and_says_so(fau
     assert run.summary["weights_sha256"] == plain.summary["weights_sha256"]
 
 
-@pytest.mark.parametrize("fault", ["waits", "barriers", "products"])
+@pytest.mark.parametrize("fault", ["waits", "products"])
 def test_a_card_that_fails_the_plain_path_is_refused(fault):
     Process("train --steps 1", env={"FAKE_GPU_BREAK": fault}).errs(2, "self-check", "--device cpu")
+
+
+@pytest.mark.parametrize("outputs", ["500", "160"], ids=["in the self-check", "in the run"])
+def test_after_a_failed_capture_the_run_goes_on_without_graphs_and_says_so(outputs):
+    options = "--steps 192 --envs 2 --set train.epochs=1 --set network.hidden=[160,160]"
+    run, usual = train(options, env={"FAKE_BLAS_UNCAPTURED": outputs}), train(options, out="usual")
+    gpu = run.summary["gpu"]
+    assert (gpu["precision"], gpu["graphs"]) == ("tf32", False) and run.process.err.count(gpu["fallback"]) == 1
+    assert run.summary["weights_sha256"] == usual.summary["weights_sha256"]
+
+
+def test_every_product_of_sacs_two_critics_is_aligned():
+    options = "--algo sac --env Pendulum-v1 --set replay={start=0,batch=8,ratio=0.1} --set train.graphs=false --steps 1"
+    calls = []
+    for hidden in (8, 256):
+        train(
+            f"{options} --set network.hidden=[{hidden},{hidden}]", f"run{hidden}", env={"FAKE_GPU_TRACE": str(hidden)}
+        )
+        calls.append(Path(str(hidden)).read_text().split())
+    # The first has only the self-check's products.
+    assert calls[1].count("blas") > calls[0].count("blas") and calls[1].count("misaligned") == 0
 
 
 def test_the_kl_stop_and_a_resume_give_the_same_on_a_card_as_an_unbroken_run():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Process, train
+from harness import Process, train
 
 
 def uuid(card):
@@ -130,14 +130,9 @@ def test_a_driver_that_crashes_takes_no_rank_down():
     assert run.summary["status"] == "finished" and "SIGSEGV" in run.ranks[0]["why"]
 
 
-def test_a_card_that_computes_wrongly_is_named_before_the_run():
-    shutil.copytree(ROOT / "tests/fake-cuda", "source")
-    with open("source/shim.h", "a") as shim:
-        shim.write("\n#define tanhf(x) (0.9f * tanhf(x))\n")
-    subprocess.run(["source/build.sh", "wrong"], check=True)
-    Process("train", np=3, env={"LD_LIBRARY_PATH": str(Path("wrong").absolute())}).errs(
-        2, "rank 0", uuid(0), "self-check"
-    )
+def test_a_card_that_computes_wrongly_is_named_before_the_run(double):
+    wrong = {"FAKE_GPU_EDIT": "TANH ? tanhf(x)=>TANH ? 0.9f * tanhf(x)"}
+    Process("train", np=3, env=wrong).errs(2, "rank 0", uuid(0), "self-check")
 
 
 def test_a_memory_cap_splits_the_minibatch_and_says_so(double):

@@ -151,35 +151,35 @@ impl Trial {
         self.update(&mut *crate::make(&self.config, self.policy.clone(), self.slots(), engine)?)
     }
 
-    /// A few gradient steps with critics, target networks and layer normalisation.
-    pub fn of_replay(acting_engine: MakeEngine) -> Result<Self> {
-        let vector = Space::vector(&[-1.0; 3], &[1.0; 3]);
-        let text = "algo = 'sac'\npreset = 'none'\nrollout.length = 3\nnetwork = { hidden = [17], layer_norm = true }\n\
-            replay = { start = 0, batch = 9, ratio = 0.25 }\ntrain = { lr = 0.01, tau = 0.5 }";
-        Self::new(
-            &Spaces::new(vector.clone(), vector),
-            Config::from_toml(text, "the self-check's config")?,
-            acting_engine,
-        )
-    }
-
-    /// Small networks that have every kind of layer, both for troupe's own products and for cuBLAS's.
-    pub fn of_every_layer(acting_engine: MakeEngine) -> Result<Vec<Self>> {
+    /// Small updates that between them run every line of every CUDA kernel, and cuBLAS's products.
+    pub fn of_every_kernel(acting_engine: MakeEngine) -> Result<Vec<Self>> {
         let image =
             Space::Box { dtype: Dtype::Uint8, shape: vec![2, 12, 13], low: vec![Some(0.0)], high: vec![Some(255.0)] };
         let vector = Space::vector(&[-1.0; 3], &[1.0; 3]);
         let action = Space::Tuple { items: vec![Space::discrete(3), vector.clone()] };
-        let spaces = Spaces::new(Space::Tuple { items: vec![image, vector] }, action).with_masks();
-        let trial = |(algo, memory, activation)| {
-            let network =
-                format!("{{ memory = '{memory}', activation = '{activation}', memory_size = 34, hidden = [17] }}");
-            let train = "{ epochs = 1, minibatches = 2, lr = 1e-4 }";
-            let text = format!(
-                "preset = 'none'\nalgo = '{algo}'\nenvs = 4\nrollout.length = 4\nnetwork = {network}\ntrain = {train}"
-            );
-            Self::new(&spaces, Config::from_toml(&text, "the self-check's config")?, acting_engine)
+        let mixed = Spaces::new(Space::Tuple { items: vec![image, vector.clone()] }, action).with_masks();
+        let with_memory = |algo: &str, memory: &str, activation: &str| {
+            format!(
+                "algo = '{algo}'\nenvs = 4\nrollout.length = 4\ntrain = {{ epochs = 1, minibatches = 2, lr = 1e-4 }}\n\
+                 network = {{ memory = '{memory}', activation = '{activation}', memory_size = 34, hidden = [17] }}"
+            )
         };
-        [("ppo", "lstm", "tanh"), ("impala", "gru", "relu")].into_iter().map(trial).collect()
+        // Blocks share out the sums over so many rows, and so many actions do not fit in registers.
+        let large = "envs = 65\nrollout.length = 8\ntrain = { epochs = 2, minibatches = 1, lr = 1e-4 }\n\
+            network = { hidden = [33, 500, 5], shared = true }";
+        let replaying = "algo = 'sac'\nrollout.length = 3\nnetwork = { hidden = [17], layer_norm = true }\n\
+            replay = { start = 0, batch = 9, ratio = 0.25 }\ntrain = { lr = 0.01, tau = 0.5 }";
+        let cases = [
+            (mixed.clone(), with_memory("ppo", "lstm", "tanh")),
+            (mixed, with_memory("impala", "gru", "relu")),
+            (Spaces::new(vector.clone(), Space::discrete(25)), large.into()),
+            (Spaces::new(vector.clone(), vector), replaying.into()),
+        ];
+        let trial = |(spaces, text): (Spaces, String)| {
+            let config = Config::from_toml(&format!("preset = 'none'\n{text}"), "the self-check's config")?;
+            Self::new(&spaces, config, acting_engine)
+        };
+        cases.into_iter().map(trial).collect()
     }
 }
 

@@ -20,8 +20,7 @@ const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true };
 /// The loader reads its path only at a process's start, so a test is run again for the double. Gives all that it said.
 fn on_double(test: &str, fault: &str) -> String {
     static DOUBLE: LazyLock<&str> = LazyLock::new(|| {
-        let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/double");
-        let _ = std::fs::remove_dir_all(folder);
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/double");
         let built =
             Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fake-cuda/build.sh")).arg(folder).status();
         built.unwrap().success().then_some(folder).unwrap()
@@ -64,9 +63,9 @@ fn whole_updates_match_autograd_and_graphs_change_no_bit() {
 
 /// Small enough for compute-sanitizer.
 #[test]
-fn every_layer_matches_the_cpu() {
-    let Some(cuda) = gpu(&["barriers", "graphs", "products"]) else { return };
-    for trial in Trial::of_every_layer(&on_cpu).unwrap().into_iter().chain([Trial::of_replay(&on_cpu).unwrap()]) {
+fn every_kernel_matches_the_cpu() {
+    let Some(cuda) = gpu(&["graphs", "products"]) else { return };
+    for trial in Trial::of_every_kernel(&on_cpu).unwrap() {
         expect_agreement(run(&trial, &cuda, CAPTURED), &trial.run(&on_cpu).unwrap(), trial.config.algo);
     }
 }
@@ -136,9 +135,11 @@ fn uploads_that_fill_the_pinned_arena_many_times_all_arrive() {
 }
 
 #[test]
-fn a_capture_that_allocates_is_refused_and_leaves_the_card_usable() {
+fn a_capture_that_waits_is_refused_and_leaves_the_card_usable_without_graphs() {
     let Some(cuda) = gpu(&[]) else { return };
-    assert!(cuda.with(CAPTURED).record(|| cuda.alloc(1).map(drop)).is_err());
+    let (cuda, waited_for) = (cuda.with(CAPTURED), cuda.alloc(1).unwrap());
+    assert!(cuda.can_record() && cuda.record(|| cuda.download(waited_for.words(), &mut [0.0])).is_err());
+    assert!(!cuda.can_record());
     let buffer = cuda.alloc(1).unwrap();
     assert_eq!(cuda.fetch(buffer.words()).unwrap().get().unwrap(), &[0.0]);
 }

@@ -112,6 +112,8 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     type Program: Send + Sync;
     type Recording;
 
+    /// Each layer's weights start at a multiple of this many words.
+    const ALIGNMENT: usize;
     /// Whether [`Weights::packed`] is used.
     const PACKS: bool;
     /// Whether [`Kernels::weight_gradient`] can replace what is there. If not, a gradient is cleared first.
@@ -147,8 +149,10 @@ pub trait Kernels: Send + Sync + Sized + 'static {
         convolutions: &[(Window, Option<Picture>)],
     ) -> Result<Vec<Self::Program>>;
 
-    /// Gives the operations that `work` asks for, with none of them run. `None`, with `work` not called, if it cannot.
-    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Self::Recording>>;
+    fn can_record(&self) -> bool;
+
+    /// Gives the operations that `work` asks for, with none of them run. After an error, it can record no more.
+    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Self::Recording>;
 
     /// Every buffer that was used in the recording must still exist.
     fn replay(&self, recording: &Self::Recording);

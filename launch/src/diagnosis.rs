@@ -15,6 +15,7 @@ pub struct Problem {
 }
 
 const STUB_LIBRARY: u32 = 34;
+const NEEDS_NEWER_DRIVER: u32 = 36;
 const NO_DEVICE: u32 = 100;
 const INVALID_DEVICE: u32 = 101;
 const VERSION_MISMATCH: u32 = 803;
@@ -64,6 +65,10 @@ pub(crate) fn gpu_problem(hardware: &Hardware) -> Option<(String, String)> {
         Some(STUB_LIBRARY) => said(
             &format!("{path} is the CUDA toolkit's stub library, not the driver (error 34)"),
             "take its `stubs` folder off LD_LIBRARY_PATH",
+        ),
+        Some(NEEDS_NEWER_DRIVER) => said(
+            &format!("{path} (CUDA {version}) is too old, and lacks functions that troupe needs"),
+            "upgrade the driver to 525 or later",
         ),
         Some(VERSION_MISMATCH | 804) => said(
             &format!(

@@ -94,6 +94,8 @@ pub struct Resources<'a> {
     pub callback: Option<&'a dyn Callback>,
     /// Tries the device out, while the actors make their environments.
     pub check_device: &'a dyn Fn() -> Result<Option<GpuMode>>,
+    /// Why a GPU has given up CUDA graphs, which it may do at any update.
+    pub why_no_graphs: &'a dyn Fn() -> Option<String>,
     pub stop: StopSignal,
     /// Called after each checkpoint.
     pub progress: &'a dyn Fn(),

@@ -57,6 +57,8 @@ int cublasSgemm_v2(Blas *blas, int ta, int tb, int m, int n, int k, const float 
     ENTER;
     REQUIRE(would_fit((size_t)env_int("FAKE_BLAS_NEEDS_MB", 0) << 20), CUBLAS_ALLOC_FAILED);
     REQUIRE(blas->has_workspace || !is_capturing(blas->stream), CUBLAS_EXECUTION_FAILED);
+    if (is_capturing(blas->stream) && m == env_int("FAKE_BLAS_UNCAPTURED", 0)) return block(), CUBLAS_EXECUTION_FAILED;
+    if (((uintptr_t)a | (uintptr_t)b | (uintptr_t)c) % 16) trace("misaligned");
     REQUIRE(is_matrix(a, ta ? k : m, ta ? m : k, lda) && is_matrix(b, tb ? n : k, tb ? k : n, ldb) &&
             is_matrix(c, m, n, ldc), CUBLAS_INVALID_VALUE);
     const auto multiply = [=, alpha = *alpha * (is_broken("products") ? 1.1f : 1), beta = *beta, rounds = blas->rounds] {

@@ -4,19 +4,26 @@
 #include <map>
 #include <vector>
 
+#include "accesses.h"
 #include "work.h"
 
-// Each allocation's size, by its start.
-using Blocks = std::map<const char *, size_t>;
+using Blocks = std::map<const void *, Region>;
 static Blocks on_device, pinned;
 static size_t used;
 // An idle card still takes copies up to this size, such as those of scalars.
 static const size_t SMALL = 4096;
 
-static bool holds(const Blocks &blocks, const void *start, size_t bytes) {
-    auto block = blocks.upper_bound((const char *)start);
-    return block != blocks.begin() && (--block, (const char *)start + bytes <= block->first + block->second);
+static Region before(const Blocks &blocks, const void *address) {
+    auto block = blocks.upper_bound(address);
+    return block == blocks.begin() ? Region() : (--block)->second;
 }
+
+static bool holds(const Blocks &blocks, const void *start, size_t bytes) {
+    const Region region = before(blocks, start);
+    return (const u8 *)start + bytes <= region.start + region.bytes;
+}
+
+Region allocation_at(const void *address) { return before(on_device, address); }
 
 bool is_on_device(const void *start, size_t bytes) { return bytes == 0 || holds(on_device, start, bytes); }
 
@@ -28,16 +35,16 @@ static int allocate(Blocks &blocks, void **start, size_t bytes) {
     REQUIRE(bytes > 0, INVALID_VALUE);
     REQUIRE(*start = aligned_alloc(256, (bytes + 255) / 256 * 256), OUT_OF_MEMORY);
     if (!is_idle()) memset(*start, 0xff, bytes);
-    blocks[(const char *)*start] = bytes;
+    Shadow *shadows = &blocks == &on_device ? (Shadow *)calloc(bytes / 4 + 1, sizeof(Shadow)) : nullptr;
+    blocks[*start] = {(u8 *)*start, bytes, shadows};
     return OK;
 }
 
 static int release(Blocks &blocks, void *start) {
-    TRY(finish(nullptr));
-    const auto block = blocks.find((const char *)start);
+    const auto block = blocks.find(start);
     REQUIRE(block != blocks.end(), INVALID_VALUE);
-    if (&blocks == &on_device) used -= block->second;
-    return blocks.erase(block), free(start), OK;
+    if (&blocks == &on_device) used -= block->second.bytes;
+    return free(block->second.shadows), blocks.erase(block), free(start), OK;
 }
 
 extern "C" {
@@ -52,7 +59,25 @@ int cuMemAlloc_v2(void **start, size_t bytes) {
 
 int cuMemFree_v2(void *start) {
     ENTER;
+    TRY(finish(nullptr));
     return release(on_device, start);
+}
+
+// A real capture may hold allocations. troupe's have none, so here they are a mistake.
+int cuMemAllocAsync(void **start, size_t bytes, Stream *stream) {
+    ENTER;
+    REQUIRE(!is_capturing(stream), CAPTURE_UNSUPPORTED);
+    REQUIRE(would_fit(bytes), OUT_OF_MEMORY);
+    TRY(allocate(on_device, start, bytes));
+    return used += bytes, OK;
+}
+
+// It waits for no other stream, so work that is left there meets memory that is gone.
+int cuMemFreeAsync(void *start, Stream *stream) {
+    ENTER;
+    REQUIRE(!is_capturing(stream), CAPTURE_UNSUPPORTED);
+    REQUIRE(on_device.count(start), INVALID_VALUE);
+    return submit(stream, [=] { release(on_device, start); }, "free");
 }
 
 int cuMemHostAlloc(void **start, size_t bytes, unsigned flags) {
@@ -63,6 +88,7 @@ int cuMemHostAlloc(void **start, size_t bytes, unsigned flags) {
 
 int cuMemFreeHost(void *start) {
     ENTER;
+    TRY(finish(nullptr));
     return release(pinned, start);
 }
 

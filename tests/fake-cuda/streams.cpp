@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +14,9 @@
 #include "work.h"
 
 using Graph = std::vector<Work>;
+using Clock = std::chrono::steady_clock;
+
+enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
 
 struct Stream {
     std::deque<Work> queue;
@@ -33,6 +37,9 @@ struct Stream {
 struct Event {
     Stream *stream = nullptr;
     size_t position = 0;
+    unsigned flags = 0;
+    // When the stream got there, for one that keeps time.
+    std::shared_ptr<Clock::time_point> time;
 
     void reach() const {
         if (stream) stream->run_to(position);
@@ -110,19 +117,27 @@ int cuStreamDestroy_v2(Stream *stream) { return OK; }
 
 int cuStreamSynchronize(Stream *stream) {
     ENTER;
+    if (!sleeps_in_waits()) trace("spin");
     return finish(stream);
 }
 
-int cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }
-
-int cuEventCreate(Event **event, unsigned flags) { return *event = new Event, OK; }
+int cuEventCreate(Event **event, unsigned flags) { return *event = new Event{nullptr, 0, flags}, OK; }
 int cuEventDestroy_v2(Event *event) { return delete event, OK; }
 
 // A real capture may hold events. troupe's have none, so here they are a mistake.
 int cuEventRecord(Event *event, Stream *stream) {
     ENTER;
     TRY(refuse_in_capture(stream));
-    return *event = {stream, stream ? stream->end() : 0}, OK;
+    if (!(event->flags & NO_TIMING))
+        stream->queue.push_back([time = event->time = std::make_shared<Clock::time_point>()] { *time = Clock::now(); });
+    return event->stream = stream, event->position = stream->end(), OK;
+}
+
+int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
+    ENTER;
+    REQUIRE(start->time && end->time, INVALID_VALUE);
+    REQUIRE(end->stream->done >= end->position, NOT_READY);
+    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), OK;
 }
 
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
@@ -142,6 +157,7 @@ int cuEventQuery(Event *event) {
 int cuEventSynchronize(Event *event) {
     ENTER;
     TRY(block());
+    if (!(event->flags & BLOCKING_SYNC)) trace("spin");
     return event->reach(), sticky_error;
 }
 

@@ -1,4 +1,4 @@
-"""Timing work in PyTorch, eager or captured as a CUDA graph."""
+"""Timing work in PyTorch: eager, captured as a CUDA graph, and compiled too."""
 
 import time
 
@@ -6,6 +6,11 @@ import torch
 
 torch.set_float32_matmul_precision("high")
 torch.backends.cudnn.benchmark = True
+
+
+def compiled(function, device):
+    """On a CPU, which only tests these scripts, it is traced as for a card, and no code is generated."""
+    return torch.compile(function, dynamic=False, backend="inductor" if device.type == "cuda" else "aot_eager")
 
 
 def captured(work, device):
@@ -17,15 +22,16 @@ def captured(work, device):
         for _ in range(3):
             work()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         work()
     return graph.replay
 
 
-def per_second(update):
+def report(name, update, samples, device):
+    """Prints the samples a second of `update`, which must end by waiting for the card."""
     update()
     began, updates = time.perf_counter(), 0
-    while time.perf_counter() - began < 3:
+    while not updates or time.perf_counter() - began < (2 if device.type == "cuda" else 0):
         update()
         updates += 1
-    return updates / (time.perf_counter() - began)
+    print(name, samples * updates / (time.perf_counter() - began), flush=True)

@@ -1,15 +1,16 @@
-"""Prints the samples a second of PPO's update in PyTorch: eager, and then compiled and captured as a CUDA graph.
+"""Prints the samples a second of PPO's update in PyTorch: eager, with CUDA graphs, and compiled too.
 
     torch_learner.py WORKLOAD ENVS LENGTH [DEVICE]
 
-The networks, epochs and minibatches are those that check.py gives troupe. The rollout is uploaded for each update.
+The networks, epochs and minibatches are those that speed.py gives troupe. The rollout is on the card already, as
+troupe's is. Images are channels last. The LSTM is cuDNN's, which unlike troupe's never resets within a rollout.
 """
 
 import sys
 
 import torch
 from torch import nn
-from torch_graphs import captured, per_second
+from torch_graphs import captured, compiled, report
 
 EPOCHS = MINIBATCHES = 4
 workload, envs, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -30,33 +31,28 @@ if "cnn" in workload:
         nn.Linear(512, 1),
     ]
     del parts[0][7]
-    rollout = torch.randint(256, (sequences, steps, 4, 84, 84), dtype=torch.uint8)
+    rollout = torch.randint(256, (sequences, steps, 84, 84, 4), dtype=torch.uint8, device=device)
 else:
     torso, width = (nn.Sequential(nn.Linear(4, 64), nn.Tanh()), 64) if workload == "lstm" else (nn.Identity(), 4)
     parts, rollout = [torso, mlp(width, 2), mlp(width, 1)], torch.randn(sequences, steps, 4)
-cell = nn.LSTMCell(64, 64).to(device)
-torso, policy, value = network = nn.ModuleList(parts).to(device)
-parameters = [*network.parameters(), *(cell.parameters() if workload == "lstm" else [])]
+lstm = nn.LSTM(64, 64, batch_first=True).to(device)
+torso, policy, value = network = nn.ModuleList(parts).to(device, memory_format=torch.channels_last)
+parameters = [*network.parameters(), *(lstm.parameters() if workload == "lstm" else [])]
 optimiser = torch.optim.Adam(parameters, 1e-4, eps=1e-5, fused=True, capturable=device.type == "cuda")
-rollout, observations = rollout.pin_memory() if device.type == "cuda" else rollout, rollout.to(device)
+observations = rollout.to(device)
 actions = torch.randint(2, (sequences, steps), device=device)
-keep, old, advantages, targets = torch.rand(4, sequences, steps, device=device)
+old, advantages, targets = torch.rand(3, sequences, steps, device=device)
 picked = torch.arange(sequences // MINIBATCHES, device=device)
 
 
 def embed(rows):
     x = observations[rows].flatten(0, 1)
-    return torso(x / 255 if "cnn" in workload else x).unflatten(0, (-1, steps))
-
-
-def remember(x, hidden, state, goes_on):
-    hidden, state = cell(x, (hidden, state))
-    return hidden, hidden * goes_on, state * goes_on
+    return torso(x.permute(0, 3, 1, 2) / 255 if "cnn" in workload else x).unflatten(0, (-1, steps))
 
 
 def loss(hidden, rows):
     logs, advantage = policy(hidden).log_softmax(-1), advantages[rows]
-    advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
     ratio = (logs.gather(-1, actions[rows][..., None])[..., 0] - old[rows]).exp()
     gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
     error = (value(hidden)[..., 0] - targets[rows]).square().mean()
@@ -65,13 +61,7 @@ def loss(hidden, rows):
 
 def features(rows):
     x = embed(rows)
-    if workload != "lstm":
-        return x
-    outputs, carried = [], x.new_zeros(2, len(x), 64).unbind()
-    for own, goes_on in zip(x.unbind(1), keep[rows, :, None].unbind(1)):
-        output, *carried = remember(own, *carried, goes_on)
-        outputs.append(output)
-    return torch.stack(outputs, 1)
+    return lstm(x)[0] if workload == "lstm" else x
 
 
 def descend():
@@ -89,9 +79,8 @@ def estimate():
     value(features(everything))
 
 
-def samples_per_second(estimate, descend):
+def measure(name, estimate, descend):
     def update():
-        observations.copy_(rollout, non_blocking=True)
         estimate()
         for _ in range(EPOCHS):
             for rows in torch.randperm(sequences, device=device).chunk(MINIBATCHES):
@@ -99,10 +88,10 @@ def samples_per_second(estimate, descend):
                 descend()
         parameters[0].sum().item()
 
-    return per_second(update) * envs * length
+    report(name, update, envs * length, device)
 
 
-print(samples_per_second(estimate, descend), flush=True)
-# A whole unrolled rollout would take minutes to compile, so the cell is compiled by itself.
-embed, remember, loss = (torch.compile(part, dynamic=False) for part in (embed, remember, loss))
-print(samples_per_second(captured(estimate, device), captured(descend, device)))
+measure("eager", estimate, descend)
+measure("with graphs", captured(estimate, device), captured(descend, device))
+embed, loss = (compiled(part, device) for part in (embed, loss))
+measure("compiled with graphs", captured(estimate, device), captured(descend, device))

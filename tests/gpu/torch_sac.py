@@ -1,4 +1,4 @@
-"""Prints the samples a second of SAC's update in PyTorch: eager, and then compiled and captured as a CUDA graph.
+"""Prints the samples a second of SAC's update in PyTorch: eager, with CUDA graphs, and compiled too.
 
     torch_sac.py sac ENVS LENGTH [DEVICE]
 
@@ -11,7 +11,7 @@ import sys
 
 import torch
 from torch import nn
-from torch_graphs import captured, per_second
+from torch_graphs import captured, compiled, report
 
 steps, device = int(sys.argv[2]) * int(sys.argv[3]), torch.device(sys.argv[4] if sys.argv[4:] else "cuda")
 replay = torch.rand(100_000, 9, device=device)
@@ -64,15 +64,16 @@ def descend():
         torch._foreach_lerp_(list(targets.parameters()), trained[0], 0.005)
 
 
-def samples_per_second(descend):
+def measure(name, descend):
     def update():
         for _ in range(steps):
             descend()
         log_temperature.item()
 
-    return per_second(update) * steps
+    report(name, update, steps, device)
 
 
-print(samples_per_second(descend), flush=True)
-value_loss, policy_loss = (torch.compile(part, dynamic=False) for part in (value_loss, policy_loss))
-print(samples_per_second(captured(descend, device)))
+measure("eager", descend)
+measure("with graphs", captured(descend, device))
+value_loss, policy_loss = (compiled(part, device) for part in (value_loss, policy_loss))
+measure("compiled with graphs", captured(descend, device))

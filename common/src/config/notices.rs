@@ -134,7 +134,7 @@ impl Config {
         let usual = self.settings_from(&["env", "preset", "algo", "data", "envs", "rollout.length"]);
         let custom = self.network.custom.is_some();
         let replays = self.algo.replays();
-        let cases: [(&[&str], bool, &str); 23] = [
+        let cases: [(&[&str], bool, &str); 24] = [
             (
                 &["network.channels", "network.convolutions"],
                 !run.has_images
@@ -183,6 +183,11 @@ impl Config {
             (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
             (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
             (&["train.gpu_memory", "train.precision", "train.graphs"], !run.is_on_gpu, "the learner is on the CPU"),
+            (
+                &["train.gpu_memory", "train.precision", "train.graphs"],
+                run.is_on_gpu && (custom || self.train.backend == super::Backend::Candle),
+                "candle computes in f32, with no graphs and no cap",
+            ),
             (&["train.threads"], run.is_on_gpu, "the learner is on a GPU"),
             (&["rollout.isolate"], !run.is_python, "the environment is not a Python one"),
         ];

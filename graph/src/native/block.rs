@@ -9,9 +9,10 @@ use troupe_kernels::{
     Weights, Words, WordsMut,
 };
 
+use super::layout::Layout;
 use super::schedule::{Binding, Home, Schedule, Work};
-use crate::Var;
 use crate::node::Op;
+use crate::{Parameters, Var};
 
 /// One thread's room for a block's matrices, and for what single operations need.
 pub(super) struct Scratch<K: Kernels> {
@@ -29,6 +30,9 @@ pub(super) struct Shared<'a, K: Kernels> {
     pub kernels: &'a K,
     pub columns: &'a [K::Buffer],
     pub weights: &'a [Weights<K>],
+    pub layouts: &'a [Layout],
+    /// Those whose gradient it takes.
+    pub trained: Option<Parameters>,
     pub schedule: &'a Schedule,
     pub programs: &'a [K::Program],
     pub length: usize,
@@ -115,7 +119,9 @@ impl<'a, K: Kernels> Inputs<'a, K> {
             Binding::Listed => self.listed,
             Binding::Scratch(column) => self.earlier.skip(column * padded(self.listed.len())),
             Binding::Column(column) => self.shared.columns[column].words(),
-            Binding::Weights(parameters) => self.shared.weights[parameters.0].flat.words(),
+            Binding::Weights(Parameters(number), offset) => {
+                self.shared.weights[number].flat.words().skip(self.shared.layouts[number].place(offset))
+            }
         }
     }
 
@@ -137,7 +143,9 @@ impl<'a, K: Kernels> Inputs<'a, K> {
     }
 
     fn layer(&self, var: Var, homes: &[Home], mut own: WordsMut<K>, mut spare: WordsMut<K>, mut gradient: WordsMut<K>) {
-        let Shared { kernels, columns, weights, length, .. } = *self.shared;
+        let Shared { kernels, columns, weights, layouts, trained, length, .. } = *self.shared;
+        let placed = |parameters: Parameters, layer| layouts[parameters.0].layer(layer);
+        let in_gradient = |layer| placed(trained.expect("only a pass with a loss has gradients"), layer);
         let rows = self.listed.len();
         let input = |position: usize| self.view(homes[position]);
         let mut result = own.reborrow().matrix(rows, var.width());
@@ -169,36 +177,39 @@ impl<'a, K: Kernels> Inputs<'a, K> {
             }
             Op::Scan => kernels.scan(length, input(0), input(1), result),
             Op::Dense { parameters, layer, activation } => {
-                kernels.affine(layer, &weights[parameters.0], input(0), activation, result);
+                kernels.affine(placed(parameters, layer), &weights[parameters.0], input(0), activation, result);
             }
             Op::Derive(activation) => kernels.derive(activation, input(0), input(1), result),
             Op::InputGradient { ref layers, through } => {
                 for (position, &(parameters, layer)) in layers.iter().enumerate() {
                     let is_last = position + 1 == layers.len() && through != Activation::Identity;
                     let through = is_last.then(|| (through, input(layers.len())));
-                    let weights = &weights[parameters.0];
+                    let (layer, weights) = (placed(parameters, layer), &weights[parameters.0]);
                     kernels.input_gradient(layer, weights, input(position), position > 0, through, result.reborrow());
                 }
             }
             Op::WeightGradient(layer) => {
                 let x = if layer.inputs > 0 { input(1) } else { input(0).cols(0..0) };
-                kernels.weight_gradient(layer, x, input(0), self.accumulate, gradient);
+                kernels.weight_gradient(in_gradient(layer), x, input(0), self.accumulate, gradient);
             }
-            Op::Convolution { parameters, convolution } => {
+            Op::Convolution { parameters, mut convolution } => {
+                convolution.layer = placed(parameters, convolution.layer);
                 for run in self.runs(convolution) {
                     let images = self.images(var.inputs()[0], homes[0], run.clone());
                     let y = result.reborrow().rows(run).reshaped(convolution.layer.outputs);
                     kernels.convolve(convolution, &weights[parameters.0], images, spare.reborrow(), y);
                 }
             }
-            Op::FilterGradient(convolution) => {
+            Op::FilterGradient(mut convolution) => {
+                convolution.layer = in_gradient(convolution.layer);
                 for run in self.runs(convolution) {
                     let images = self.images(var.inputs()[1], homes[1], run.clone());
                     let dy = input(0).rows(run).reshaped(convolution.layer.outputs);
                     kernels.convolution_weight_gradient(convolution, images, spare.reborrow(), dy, gradient.reborrow());
                 }
             }
-            Op::MapGradient { parameters, convolution } => {
+            Op::MapGradient { parameters, mut convolution } => {
+                convolution.layer = placed(parameters, convolution.layer);
                 for run in self.runs(convolution) {
                     let dy = input(0).rows(run.clone()).reshaped(convolution.layer.outputs);
                     let (maps, dx) = (input(1).rows(run.clone()), result.reborrow().rows(run));
@@ -212,7 +223,8 @@ impl<'a, K: Kernels> Inputs<'a, K> {
                     );
                 }
             }
-            Op::Recurrence { parameters, core } => {
+            Op::Recurrence { parameters, mut core } => {
+                core.layer = placed(parameters, core.layer);
                 kernels.recur(
                     core,
                     &weights[parameters.0],
@@ -222,7 +234,8 @@ impl<'a, K: Kernels> Inputs<'a, K> {
                     unrolled(core, rows, own),
                 );
             }
-            Op::RecurrenceGradient { parameters, core, is_trained } => {
+            Op::RecurrenceGradient { parameters, mut core, is_trained } => {
+                core.layer = placed(parameters, core.layer);
                 let kept = unrolled(core, rows, self.bound(homes[2].binding));
                 let [from_input, mut from_state] =
                     [(); 2].map(|()| own.take(core.gate_width() * padded(rows)).matrix(rows, core.gate_width()));

@@ -1,6 +1,7 @@
 //! The engine of troupe's own kernels, on a CPU or a GPU.
 
 mod block;
+mod layout;
 mod pass;
 mod schedule;
 
@@ -12,6 +13,7 @@ use troupe_common::say;
 use troupe_kernels::{AdamStep, Affine, Buffer, Courier, Cursor, Kernels, Later, OutOfMemory, Weights};
 
 use self::block::Scratch;
+use self::layout::Layout;
 use self::pass::{Compiled, Cut};
 use self::schedule::Schedule;
 use crate::plan::{Action, Actions, SCALARS};
@@ -23,6 +25,7 @@ const MOST_LANES: usize = 16;
 struct Memory<K: Kernels> {
     columns: Vec<K::Buffer>,
     weights: Vec<Weights<K>>,
+    layouts: Vec<Layout>,
     /// Each lane's. The first becomes their sum.
     gradients: Vec<Vec<K::Buffer>>,
     moments: Vec<[K::Buffer; 2]>,
@@ -50,8 +53,8 @@ struct Machine<K: Kernels> {
 }
 
 pub struct Native<K: Kernels> {
-    /// They hold buffers' addresses, so all go when any buffer does.
-    recordings: HashMap<(Task, Selection), K::Recording>,
+    /// They hold buffers' addresses, so all go when any buffer does. `None` is for a task that has run once.
+    recordings: HashMap<(Task, Selection), Option<K::Recording>>,
     machine: Machine<K>,
     tasks: Vec<Actions>,
     kernels: K,
@@ -88,6 +91,7 @@ impl<K: Kernels> Native<K> {
         let mut memory = Memory {
             columns: plan.columns.iter().map(|_| kernels.alloc(0)).collect::<Result<_>>()?,
             weights: Vec::new(),
+            layouts: Vec::new(),
             gradients: Vec::new(),
             moments: Vec::new(),
             scratch: Vec::new(),
@@ -99,7 +103,12 @@ impl<K: Kernels> Native<K> {
             memory.columns[column.id] = kernels.alloc(column.width)?;
         }
         for parameters in (0..plan.shapes.len()).map(Parameters) {
-            let len = plan.len(parameters);
+            // A target network must lie as its leader does, whichever of its layers run.
+            let alike = plan.shapes.iter().zip(&layers).filter(|(shapes, _)| **shapes == plan.shapes[parameters.0]);
+            let all_layers: Vec<Affine> = alike.flat_map(|(_, own)| own).copied().collect();
+            let layout = Layout::new(plan.len(parameters), &all_layers, K::ALIGNMENT);
+            let len = layout.len();
+            memory.layouts.push(layout);
             let trained = if plan.is_trained(parameters) { len } else { 0 };
             memory
                 .weights
@@ -157,14 +166,21 @@ impl<K: Kernels> Native<K> {
     fn try_to_run(&mut self, task: Task, selection: Selection, done: &mut usize) -> Result<()> {
         let cuts = self.prepare(task, selection.count())?;
         let (kernels, actions) = (&self.kernels, &self.tasks[task.0]);
-        match kernels.record(|| self.machine.perform(kernels, actions, &cuts, selection, &mut 0))? {
-            Some(recording) => {
-                kernels.replay(&recording);
-                self.recordings.insert((task, selection), recording);
-                Ok(())
+        // The first run is not captured, since cuBLAS may load code or allocate for a shape that is new to it.
+        if kernels.can_record() && self.recordings.insert((task, selection), None).is_some() {
+            match kernels.record(|| self.machine.perform(kernels, actions, &cuts, selection, &mut 0)) {
+                Ok(recording) => {
+                    kernels.replay(&recording);
+                    self.recordings.insert((task, selection), Some(recording));
+                    return Ok(());
+                }
+                Err(why) => say::warning(format_args!(
+                    "{why}. The run goes on without graphs, more slowly and with the same results\n  \
+                     fix: update the driver and cuBLAS, or set train.graphs = false"
+                )),
             }
-            None => self.machine.perform(kernels, actions, &cuts, selection, done),
         }
+        self.machine.perform(kernels, actions, &cuts, selection, done)
     }
 
     /// The rows in the task's largest block that could be smaller.
@@ -304,8 +320,9 @@ impl<K: Kernels> Engine for Native<K> {
             Vector::Gradient => &mut memory.gradients[parameters.0][0],
             Vector::Moment(which) => &mut memory.moments[parameters.0][which],
         };
+        let values = memory.layouts[parameters.0].spread(values);
         assert_eq!(values.len(), buffer.words().len());
-        self.kernels.upload(bytemuck::cast_slice(values), buffer.words_mut());
+        self.kernels.upload(bytemuck::cast_slice(&values), buffer.words_mut());
         if vector == Vector::Values {
             self.machine.pack(&self.kernels, parameters);
         }
@@ -319,7 +336,8 @@ impl<K: Kernels> Engine for Native<K> {
             Vector::Gradient => &memory.gradients[number][0],
             Vector::Moment(which) => &memory.moments[number][which],
         };
-        self.kernels.fetch(buffer.words())
+        let (fetched, layout) = (self.kernels.fetch(buffer.words())?, memory.layouts[number].clone());
+        Ok(if layout.has_gaps() { Later::new(move || Ok(layout.gather(fetched.get()?))) } else { fetched })
     }
 
     fn shuffle(&mut self, key: u64, sequences: usize) {
@@ -328,7 +346,7 @@ impl<K: Kernels> Engine for Native<K> {
 
     /// Not all of a card that seems free can be had, so a task that runs out is run again on half the rows.
     fn run(&mut self, task: Task, selection: Selection) -> Result<()> {
-        if let Some(recording) = self.recordings.get(&(task, selection)) {
+        if let Some(Some(recording)) = self.recordings.get(&(task, selection)) {
             self.kernels.replay(recording);
             return Ok(());
         }

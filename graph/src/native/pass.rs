@@ -131,11 +131,13 @@ impl<K: Kernels> Compiled<K> {
     /// `first_row` is where its writes start.
     pub fn run(&mut self, kernels: &K, memory: &mut Memory<K>, cut: Cut, first_row: usize) {
         self.swap_outputs(&mut memory.columns);
-        let Memory { columns, weights, gradients, scratch, listed, .. } = memory;
+        let Memory { columns, weights, layouts, gradients, scratch, listed, .. } = memory;
         let shared = Shared {
             kernels,
             columns,
             weights,
+            layouts,
+            trained: self.pass.loss.map(|loss| loss.parameters),
             schedule: &self.schedule,
             programs: &self.programs,
             length: cut.length,

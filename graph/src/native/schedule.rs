@@ -18,7 +18,8 @@ pub(super) enum Binding {
     /// The block's matrix that comes after so many columns of others.
     Scratch(usize),
     Column(usize),
-    Weights(Parameters),
+    /// From an offset on.
+    Weights(Parameters, usize),
 }
 
 /// Where a value lies that is kept as a matrix.
@@ -245,7 +246,7 @@ impl Lowering<'_> {
                 Source::Look { buffer: self.bind(Binding::Column(column.id)), is_bytes: column.is_bytes }
             }
             (_, &Op::Scalar(offset)) => self.read(Binding::Column(SCALARS), offset, 0),
-            (_, &Op::Parameter { parameters, offset }) => self.read(Binding::Weights(parameters), offset, 0),
+            (_, &Op::Parameter { parameters, offset }) => self.read(Binding::Weights(parameters, offset), 0, 0),
             (_, &Op::Statistic { totals, index, statistic }) => {
                 Source::Statistic { buffer: self.bind(Binding::Column(totals.id)), index, statistic }
             }

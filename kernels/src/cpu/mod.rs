@@ -56,6 +56,7 @@ impl Kernels for Cpu {
     type Program = rows::Program;
     type Recording = std::convert::Infallible;
 
+    const ALIGNMENT: usize = 1;
     const PACKS: bool = true;
     const REPLACES_GRADIENTS: bool = true;
     const KEEPS_ROWS_APART: bool = true;
@@ -101,8 +102,12 @@ impl Kernels for Cpu {
         Ok(programs.iter().map(|program| rows::Program::new(program)).collect())
     }
 
-    fn record(&self, _: impl FnOnce() -> Result<()>) -> Result<Option<Self::Recording>> {
-        Ok(None)
+    fn can_record(&self) -> bool {
+        false
+    }
+
+    fn record(&self, _: impl FnOnce() -> Result<()>) -> Result<Self::Recording> {
+        anyhow::bail!("a CPU records nothing")
     }
 
     fn replay(&self, recording: &Self::Recording) {

@@ -1,4 +1,4 @@
-//! The functions that troupe calls in the driver, cuBLAS and NVRTC, each from a file that the caller picks.
+//! The functions that troupe calls in cuBLAS and NVRTC. cudarc would not let us pick their files.
 //!
 //! Every one of them is in CUDA 12.0 and in 13, with the same signature.
 #![allow(unsafe_code, reason = "FFI")]
@@ -8,38 +8,35 @@ use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::fmt;
 use std::path::PathBuf;
 
-/// A context, module, function, stream, event, graph, program or cuBLAS handle.
+use cudarc::driver::DriverError;
+
+/// A stream, an NVRTC program or a cuBLAS handle.
 pub(super) type Handle = *mut c_void;
 
 /// The code of a call whose library lacks the function, which is the driver's own for a missing name.
 const NOT_FOUND: i32 = 500;
 
-/// A call that did not return 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Failure {
-    pub call: &'static str,
-    pub code: i32,
+pub(super) enum Failure {
+    Driver(DriverError),
+    /// A function of cuBLAS or NVRTC, and its code.
+    Library(&'static str, i32),
 }
 
-impl Failure {
-    pub(super) fn is_out_of_memory(self) -> bool {
-        self.code == if self.call.starts_with("cublas") { 3 } else { 2 }
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} gave error {}", self.call, self.code)?;
-        let driver =
-            super::discovery::driver().filter(|_| !self.call.starts_with("cublas") && self.call.starts_with("cu"));
-        let mut text = std::ptr::null();
-        // SAFETY: `text` is a valid place for the answer, which is a static string where the call succeeds.
-        let ask =
-            |driver: &Driver| unsafe { driver.cuGetErrorString(self.code, &mut text).map(|()| CStr::from_ptr(text)) };
-        match driver.map(ask) {
-            Some(Ok(text)) => write!(f, " ({})", text.to_string_lossy()),
-            _ if self.is_out_of_memory() => f.write_str(" (out of memory)"),
-            _ => Ok(()),
+        match self {
+            Self::Driver(error) => {
+                let text = error.error_string().map_or("unknown".into(), CStr::to_string_lossy);
+                write!(f, "the driver gave error {} ({text})", error.0 as u32)
+            }
+            Self::Library(call, code) => write!(f, "{call} gave error {code}"),
         }
     }
 }
@@ -53,7 +50,7 @@ pub(super) fn load(file: &OsStr) -> Option<&'static libloading::Library> {
 }
 
 /// The file that holds this function.
-fn file_of(function: *const c_void) -> Option<PathBuf> {
+pub(super) fn file_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: `dladdr` fills `found`, whose name is the loader's own string where it succeeds.
     unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
@@ -90,59 +87,13 @@ macro_rules! library {
                     // SAFETY: the caller vouches for the arguments.
                     match self.$function.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                         0 => Ok(()),
-                        code => Err(Failure { call: stringify!($function), code }),
+                        code => Err(Failure::Library(stringify!($function), code)),
                     }
                 }
             )+
         }
     };
 }
-
-library!(Driver {
-    cuDriverGetVersion(version: *mut i32);
-    cuInit(flags: u32);
-    cuGetErrorString(code: i32, text: *mut *const c_char);
-    cuDeviceGetCount(count: *mut i32);
-    cuDeviceGet(device: *mut i32, ordinal: i32);
-    cuDeviceGetName(name: *mut c_char, size: i32, device: i32);
-    cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: i32);
-    cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
-    cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32);
-    cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32);
-    cuDevicePrimaryCtxRelease_v2(device: i32);
-    cuCtxSetCurrent(context: Handle);
-    cuModuleLoadData(module: *mut Handle, image: *const c_void);
-    cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
-    cuModuleUnload(module: Handle);
-    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
-    cuMemAlloc_v2(start: *mut u64, bytes: usize);
-    cuMemFree_v2(start: u64);
-    cuMemsetD8Async(start: u64, value: u8, bytes: usize, stream: Handle);
-    cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: Handle);
-    cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: Handle);
-    cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle);
-    cuMemHostAlloc(start: *mut *mut u8, bytes: usize, flags: u32);
-    cuMemFreeHost(start: *mut u8);
-    cuStreamCreate(stream: *mut Handle, flags: u32);
-    cuStreamDestroy_v2(stream: Handle);
-    cuStreamSynchronize(stream: Handle);
-    cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
-    cuEventCreate(event: *mut Handle, flags: u32);
-    cuEventDestroy_v2(event: Handle);
-    cuEventRecord(event: Handle, stream: Handle);
-    cuEventQuery(event: Handle);
-    cuEventSynchronize(event: Handle);
-    cuStreamBeginCapture_v2(stream: Handle, mode: i32);
-    cuStreamEndCapture(stream: Handle, graph: *mut Handle);
-    cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
-    cuGraphDestroy(graph: Handle);
-    cuGraphLaunch(executable: Handle, stream: Handle);
-    cuGraphExecDestroy(executable: Handle);
-    cuLaunchKernel(
-        function: Handle, blocks_x: u32, blocks_y: u32, blocks_z: u32, threads_x: u32, threads_y: u32, threads_z: u32,
-        shared_bytes: u32, stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
-    );
-});
 
 library!(Cublas {
     cublasGetProperty(which: i32, value: *mut i32);

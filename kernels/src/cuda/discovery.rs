@@ -4,15 +4,15 @@
 //! short-lived process.
 #![allow(unsafe_code, reason = "FFI")]
 
-use std::ffi::CStr;
 use std::path::PathBuf;
-use std::sync::LazyLock;
 
-use super::api::{Driver, Failure};
+use cudarc::driver::DriverError;
+use cudarc::driver::result::{self, device};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-const NO_DEVICE: i32 = 100;
-const CAPABILITY_MAJOR: i32 = 75;
-const CAPABILITY_MINOR: i32 = 76;
+use super::driver::driver;
+
+const NEEDS_NEWER_DRIVER: u32 = 36;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
@@ -33,44 +33,41 @@ pub struct Library {
     pub version: Option<(i32, i32)>,
 }
 
-/// The driver is `libcuda.so.1`. The name with no number is often a toolkit's stub, so it comes second.
-pub(super) fn driver() -> Option<&'static Driver> {
-    static DRIVER: LazyLock<Option<Driver>> =
-        LazyLock::new(|| ["libcuda.so.1", "libcuda.so"].iter().find_map(|file| Driver::load(file.as_ref())));
-    DRIVER.as_ref()
-}
-
 /// The driver's library, with the newest CUDA version that it supports.
 pub fn driver_library() -> Option<Library> {
-    let (driver, mut version) = (driver()?, 0);
-    // SAFETY: `version` is a valid place for the answer.
-    let answered = unsafe { driver.cuDriverGetVersion(&mut version) }.is_ok();
-    Some(Library { path: driver.path.clone(), version: answered.then_some((version / 1000, version % 1000 / 10)) })
+    let driver = driver()?;
+    Some(Library { path: driver.path.clone(), version: driver.version.map(|own| (own / 1000, own % 1000 / 10)) })
 }
 
-/// The GPUs that this process's mask leaves visible, in the driver's order. With no driver the code is "no device".
-pub fn gpus() -> Result<Vec<Gpu>, Failure> {
-    let driver = driver().ok_or(Failure { call: "cuInit", code: NO_DEVICE })?;
-    let mut count = 0;
-    // SAFETY: `count` is a valid place for the answer.
-    unsafe { driver.cuInit(0).and_then(|()| driver.cuDeviceGetCount(&mut count)) }?;
-    (0..count).map(|ordinal| describe(driver, ordinal)).collect()
-}
-
-fn describe(driver: &Driver, ordinal: i32) -> Result<Gpu, Failure> {
-    let [mut device, mut major, mut minor] = [0; 3];
-    let (mut name, mut uuid, mut memory) = ([0u8; 256], [0; 16], 0);
-    // SAFETY: each pointer is a valid place for its answer, and `name` keeps its last zero.
-    unsafe {
-        driver.cuDeviceGet(&mut device, ordinal)?;
-        driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)?;
-        driver.cuDeviceGetUuid_v2(&mut uuid, device)?;
-        driver.cuDeviceTotalMem_v2(&mut memory, device)?;
-        driver.cuDeviceGetAttribute(&mut major, CAPABILITY_MAJOR, device)?;
-        driver.cuDeviceGetAttribute(&mut minor, CAPABILITY_MINOR, device)?;
+/// The GPUs that this process's mask leaves visible, in the driver's order, or else the driver's code.
+///
+/// With no driver that is "no device", and with one that lacks a function it is "needs a newer driver".
+pub fn gpus() -> Result<Vec<Gpu>, u32> {
+    let code = |error: DriverError| error.0 as u32;
+    let driver = driver().ok_or(CUresult::CUDA_ERROR_NO_DEVICE as u32)?;
+    if driver.can_start {
+        result::init().map_err(code)?;
     }
-    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    if !driver.is_complete {
+        return Err(NEEDS_NEWER_DRIVER);
+    }
+    device::get_count().and_then(|count| (0..count).map(describe).collect()).map_err(code)
+}
+
+fn describe(ordinal: i32) -> Result<Gpu, DriverError> {
+    let (device, mut uuid) = (device::get(ordinal)?, sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: `device` is the driver's own answer, and `uuid` is a valid place for another.
+    let (memory, major, minor) = unsafe {
+        // cudarc's own call gives a MIG instance its whole card's UUID.
+        sys::cuDeviceGetUuid_v2(&mut uuid, device).result()?;
+        (
+            device::total_mem(device)?,
+            device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        )
+    };
+    let name = device::get_name(device)?;
+    let hex = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
     let kind = if name.contains(" MIG ") { "MIG" } else { "GPU" };
     let uuid = [kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
     Ok(Gpu { uuid, name, memory, architecture: 10 * major + minor, device })

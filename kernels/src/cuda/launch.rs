@@ -1,8 +1,7 @@
 //! Putting kernels and cuBLAS's products on the work's stream.
 #![allow(unsafe_code, reason = "FFI")]
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use cudarc::driver::{LaunchConfig, PushKernelArg};
 
 use super::card::Stream;
 use super::handles::Function;
@@ -77,28 +76,16 @@ impl Cuda {
     /// # Safety
     /// `arguments` must be the kernel's parameters in order, with the shapes that it expects of each other.
     pub(super) unsafe fn launch(&self, function: &Function, blocks: [usize; 3], arguments: &[Argument]) {
-        let mut places: Vec<*mut c_void> =
-            arguments.iter().map(|own| std::ptr::from_ref(own).cast_mut().cast()).collect();
-        let [x, y, z] = blocks.map(|count| count as u32);
-        if x.min(y).min(z) > 0 {
-            let stream = self.card.stream(Stream::Work);
-            // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-            self.card.attempt("a kernel", |driver| unsafe {
-                driver.cuLaunchKernel(
-                    function.handle(),
-                    x,
-                    y,
-                    z,
-                    BLOCK as u32,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    places.as_mut_ptr(),
-                    null_mut(),
-                )
-            });
+        let grid_dim = blocks.map(|count| count as u32).into();
+        if blocks.contains(&0) {
+            return;
         }
+        let mut builder = self.card.stream(Stream::Work).launch_builder(&function.loaded);
+        arguments.iter().for_each(|Argument(words)| _ = builder.arg(words));
+        let config = LaunchConfig { grid_dim, block_dim: (BLOCK as u32, 1, 1), shared_mem_bytes: 0 };
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        let launch = || Ok(unsafe { builder.launch(config) }.map(drop)?);
+        self.card.note("a kernel", self.card.timed(|| function.name.to_string(), launch));
     }
 
     /// `c = a b`, plus `c` if `accumulate`, where a flag says that the operand is transposed first.
@@ -118,12 +105,14 @@ impl Cuda {
         let [a, b, c] = [a.span.address(), b.span.address(), c.span.address()].map(|address| address as u64);
         let [flip_a, flip_b] = [flip_a, flip_b].map(i32::from);
         let beta = f32::from(accumulate);
-        let (cublas, handle) = (&self.card.cublas, self.card.blas);
+        let cublas = &self.card.cublas;
         // cuBLAS is column-major, so it is asked for the transpose: cᵀ = bᵀ aᵀ.
         // SAFETY: each view lies inside its buffer, and their sizes agree.
-        self.card.attempt("a matrix product", |_| unsafe {
+        let launch = || unsafe {
+            let handle = self.card.blas()?;
             cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::Tf32 { TF32_MATH } else { 0 })?;
             cublas.cublasSgemm_v2(handle, flip_b, flip_a, n, m, k, &1.0, b, b_step, a, a_step, &beta, c, c_step)
-        });
+        };
+        self.card.note("a matrix product", self.card.timed(|| format!("cuBLAS {m} × {k} × {n}"), launch));
     }
 }

@@ -5,12 +5,14 @@ mod api;
 mod card;
 mod compile;
 pub mod discovery;
+mod driver;
 mod handles;
 mod launch;
 pub mod libraries;
 mod memory;
 mod operations;
 mod print;
+mod timing;
 pub(crate) mod transit;
 
 use std::collections::HashMap;
@@ -20,8 +22,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
+use self::card::Card;
 pub use self::card::Context;
-use self::card::{Card, Stream};
 pub use self::compile::{Compiled, KERNELS, compile};
 use self::handles::Function;
 use self::launch::Argument;
@@ -72,12 +74,8 @@ impl Cuda {
         let card = Arc::new(Card::open(context, folders)?);
         let workspace = |bytes| DeviceBuffer::workspace(&card, bytes);
         let workspaces = [workspace(BLAS_WORKSPACE)?, workspace(PARTIAL_BYTES)?, workspace(4 * SHARES)?];
-        let [blas, _, counters] = &workspaces;
-        // SAFETY: both have the sizes given, and are kept for as long as anything can call cuBLAS or a kernel.
-        card.call(|driver| unsafe {
-            card.cublas.cublasSetWorkspace_v2(card.blas, blas.start, blas.bytes)?;
-            driver.cuMemsetD8Async(counters.start, 0, counters.bytes, card.stream(Stream::Work))
-        })?;
+        // SAFETY: it has that size, and is kept for as long as anything can call cuBLAS.
+        unsafe { card.cublas.cublasSetWorkspace_v2(card.blas()?, workspaces[0].start, workspaces[0].bytes) }?;
         Ok(Self {
             workspaces: Arc::new(workspaces),
             transit: Arc::new(Transit::new(&card)?),
@@ -95,6 +93,16 @@ impl Cuda {
     /// `cap` gets the card's size, and gives the most that all buffers on it may take from now on.
     pub fn limit(&self, cap: impl FnOnce(usize) -> usize) {
         self.card.budget.store(cap(self.card.total).min(memory::most_of(self.card.total)), Relaxed);
+    }
+
+    /// Why nothing more is captured, whatever the mode.
+    pub fn why_no_graphs(&self) -> Option<&str> {
+        self.card.why_no_graphs.get().map(String::as_str)
+    }
+
+    /// Leaves the launches so far out of `TROUPE_KERNEL_TIMES`.
+    pub fn restart_timing(&self) {
+        self.card.timer.iter().for_each(timing::Timer::restart);
     }
 
     fn workspace(&self) -> Argument {

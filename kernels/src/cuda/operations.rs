@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::card::Stream;
 use super::handles::{Function, Recording};
 use super::launch::{Argument, BLOCK, threads};
+use super::memory::Span;
 use super::transit::Staged;
 use super::{Cuda, DeviceBuffer, SHARES, print};
 use crate::rows::{Place, RowCall, RowProgram, Source, Totals};
@@ -115,6 +116,8 @@ impl Kernels for Cuda {
     type Program = Program;
     type Recording = Recording;
 
+    /// cuBLAS takes its fastest kernels only for matrices that start on such a boundary.
+    const ALIGNMENT: usize = 32;
     const PACKS: bool = false;
     const REPLACES_GRADIENTS: bool = false;
     /// cuBLAS picks its kernels by the shape of a product.
@@ -130,9 +133,7 @@ impl Kernels for Cuda {
     }
 
     fn alloc(&self, words: usize) -> Result<DeviceBuffer> {
-        let mut buffer = DeviceBuffer::new(&self.card, 4 * words)?;
-        self.zero(buffer.words_mut());
-        Ok(buffer)
+        DeviceBuffer::new(&self.card, 4 * words)
     }
 
     fn upload(&self, from: &[u8], to: WordsMut<Self>) {
@@ -201,8 +202,17 @@ impl Kernels for Cuda {
         Ok(programs.iter().enumerate().map(program).collect())
     }
 
-    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Recording>> {
-        self.mode.captures.then(|| Recording::capture(&self.card, work)).transpose()
+    fn can_record(&self) -> bool {
+        self.mode.captures && self.why_no_graphs().is_none()
+    }
+
+    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Recording> {
+        Recording::capture(&self.card, work).map_err(|error| {
+            let cause = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
+            anyhow::anyhow!(
+                self.card.why_no_graphs.get_or_init(|| format!("a CUDA graph cannot be made: {cause}")).clone()
+            )
+        })
     }
 
     fn replay(&self, recording: &Recording) {
@@ -215,10 +225,7 @@ impl Kernels for Cuda {
 
     fn zero(&self, words: WordsMut<Self>) {
         if !words.is_empty() {
-            // SAFETY: exactly these words are written.
-            self.card.attempt("zeroing", |driver| unsafe {
-                driver.cuMemsetD8Async(words.address() as u64, 0, 4 * words.len(), self.card.stream(Stream::Work))
-            });
+            self.card.note("zeroing", self.card.stream(Stream::Work).memset_zeros(&mut Span::of(&self.card, &words)));
         }
     }
 

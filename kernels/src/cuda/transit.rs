@@ -11,8 +11,8 @@ use bytes::Bytes;
 use super::Cuda;
 use super::card::{Card, Stream};
 use super::handles::Event;
-use super::memory::{DeviceBuffer, Pinned};
-use crate::{Later, Words, WordsMut};
+use super::memory::{DeviceBuffer, Pinned, Span};
+use crate::{Buffer, Later, Words, WordsMut};
 
 /// Bytes for the small copies between two waits.
 const ARENA: usize = 8 << 20;
@@ -53,11 +53,14 @@ impl Borrowed {
         self.container.as_ref().expect("only `drop` takes it")
     }
 
+    /// The first bytes of each side, and the event.
+    ///
     /// # Safety
     /// No copy of the container may be under way.
-    unsafe fn host(&mut self, len: usize) -> &mut [u8] {
+    unsafe fn sides(&mut self, len: usize) -> (&mut [u8], Span<'_>, &Event) {
+        let Container { host, device, busy } = self.container.as_mut().expect("only `drop` takes it");
         // SAFETY: the caller vouches for it.
-        unsafe { self.container.as_mut().expect("only `drop` takes it").host.bytes(0..len) }
+        (unsafe { host.bytes(0..len) }, Span::of(&self.transit.card, &device.words()).first(len), busy)
     }
 }
 
@@ -125,17 +128,13 @@ impl Transit {
         };
         let places: Vec<Range<usize>> = parts.iter().map(place).collect();
         let mut borrowed = self.borrow(Way::In, end)?;
-        let device = borrowed.container().device.start;
         // SAFETY: `borrow` gives only containers whose last copy is over.
-        let host = unsafe { borrowed.host(end) };
+        let (host, mut device, busy) = unsafe { borrowed.sides(end) };
         places.iter().zip(parts).for_each(|(place, part)| host[place.clone()].copy_from_slice(part));
         // Two threads may send, and numbers must follow the stream's order.
         let _in_turn = self.spare[Way::In as usize].lock().expect("no holder panics");
-        // SAFETY: both sides have `end` bytes, and stay as they are until `busy` has passed.
-        self.card.attempt("an upload", |driver| unsafe {
-            driver.cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), end, self.card.stream(Stream::Inbound))
-        });
-        borrowed.container().busy.mark(Stream::Inbound);
+        self.card.note("an upload", self.card.stream(Stream::Inbound).memcpy_htod(host, &mut device));
+        busy.mark(Stream::Inbound);
         Ok(Staged { borrowed, parts: places, number: self.sent.fetch_add(1, Ordering::Relaxed) })
     }
 
@@ -144,24 +143,18 @@ impl Transit {
         let bytes = 4 * from.len();
         let mut borrowed = self.borrow(Way::Out, bytes)?;
         // SAFETY: `borrow` gives only containers whose last copy is over.
-        let host = unsafe { borrowed.host(bytes) }.as_mut_ptr();
-        let Container { device, busy, .. } = borrowed.container();
-        // SAFETY: both have `bytes`.
-        self.card.attempt("a copy", |driver| unsafe {
-            driver.cuMemcpyDtoDAsync_v2(device.start, from.address() as u64, bytes, self.card.stream(Stream::Work))
-        });
+        let (host, mut device, busy) = unsafe { borrowed.sides(bytes) };
+        let card = &self.card;
+        card.note("a copy", card.stream(Stream::Work).memcpy_dtod(&Span::of(card, &from), &mut device));
         busy.mark(Stream::Work);
         busy.hold_back(Stream::Outbound);
-        // SAFETY: both have `bytes`, and stay as they are until `busy` has passed.
-        self.card.attempt("a download", |driver| unsafe {
-            driver.cuMemcpyDtoHAsync_v2(host.cast(), device.start, bytes, self.card.stream(Stream::Outbound))
-        });
+        card.note("a download", card.stream(Stream::Outbound).memcpy_dtoh(&device, host));
         busy.mark(Stream::Outbound);
         self.card.check()?;
         Ok(Later::new(move || {
             borrowed.container().busy.wait().context("the GPU failed in a download")?;
             // SAFETY: the copy is over.
-            Ok(bytemuck::pod_collect_to_vec(unsafe { borrowed.host(bytes) }))
+            Ok(bytemuck::pod_collect_to_vec(unsafe { borrowed.sides(bytes) }.0))
         }))
     }
 
@@ -182,44 +175,30 @@ impl Transit {
     }
 
     pub(super) fn upload(&self, from: &[u8], to: WordsMut<Cuda>) {
-        assert!(from.len() <= 4 * to.len());
+        let (card, mut to) = (&self.card, Span::of(&self.card, &to).first(from.len()));
         self.through_arena(from.len(), |pinned| {
-            let source = pinned.map_or(from.as_ptr(), |pinned| {
+            // Memory that is not pinned is read before the call returns.
+            let source = pinned.map_or(from, |pinned| {
                 pinned.copy_from_slice(from);
-                pinned.as_ptr()
+                pinned
             });
-            // SAFETY: `to` has room. The arena keeps its part, and memory that is not pinned is read before this returns.
-            self.card.attempt("an upload", |driver| unsafe {
-                driver.cuMemcpyHtoDAsync_v2(
-                    to.address() as u64,
-                    source.cast(),
-                    from.len(),
-                    self.card.stream(Stream::Work),
-                )
-            });
+            card.note("an upload", card.stream(Stream::Work).memcpy_htod(source, &mut to));
             false
         });
     }
 
     pub(super) fn download(&self, from: Words<Cuda>, to: &mut [u8]) -> Result<()> {
-        assert!(to.len() <= 4 * from.len());
+        let (card, from) = (&self.card, Span::of(&self.card, &from).first(to.len()));
         self.through_arena(to.len(), |mut pinned| {
-            let target = pinned.as_mut().map_or(to.as_mut_ptr(), |pinned| pinned.as_mut_ptr());
-            // SAFETY: both have room, and the wait below comes before either is used again.
-            self.card.attempt("a download", |driver| unsafe {
-                driver.cuMemcpyDtoHAsync_v2(
-                    target.cast(),
-                    from.address() as u64,
-                    to.len(),
-                    self.card.stream(Stream::Work),
-                )
-            });
-            self.card.finish(Stream::Work);
+            let target = pinned.as_deref_mut().unwrap_or(to);
+            card.note("a download", card.stream(Stream::Work).memcpy_dtoh(&from, target));
+            card.finish(Stream::Work);
             if let Some(pinned) = pinned {
                 to.copy_from_slice(pinned);
             }
             true
         });
-        self.card.check()
+        card.check()?;
+        card.timer.iter().try_for_each(|timer| timer.write())
     }
 }

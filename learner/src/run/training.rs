@@ -252,6 +252,12 @@ impl<'r, 'a> Training<'r, 'a> {
     /// Counts a batch that has been learnt from.
     fn advance(&mut self, Batch { delivered, dropped, .. }: &Batch, each: Vec<Metrics>) -> Findings {
         let (config, updates) = (&self.run.job.config, self.state.progress.updates);
+        if let Some(why) = (self.run.resources.why_no_graphs)() {
+            let mut status = self.run.recorder.status.lock().expect("no holder panics");
+            if let Some(gpu) = status.summary.gpu.as_mut().filter(|gpu| gpu.graphs) {
+                (gpu.graphs, gpu.fallback) = (false, Some(why));
+            }
+        }
         let mut metrics = Metrics::mean(&each);
         let lags = delivered.iter().map(|part| updates - part.version.0);
         metrics.add("lag_mean", lags.sum::<u64>() as f64 / delivered.len() as f64);
