@@ -86,7 +86,7 @@ test-mpich test-slurm test-hosts test-deploy: test-%: build venv
 
 # All that needs a real card. target/gpu-kit holds what it runs, for a machine with no Rust and no MPI.
 gpu-check: gpu-kit
-	python3 target/gpu-kit/check.py
+	cd target/gpu-kit && while python3 check.py; status=$$?; [ $$status = 3 ]; do :; done; exit $$status
 
 gpu-kit: build venv
 	tests/gpu/kit.sh target/gpu-kit

@@ -2,7 +2,7 @@
 
 Correctness comes first, and then speed. Each part's result goes into FILE as soon as it is known. A command ends within
 ten minutes, and the same command again runs the parts that have no result yet. A part that lacks a tool says so.
-It exits 77 only where there is no GPU, 1 if a part has failed, and 3 if parts are left.
+It exits 77 only where there is no GPU, 3 if parts are left, and else 1 if a part has failed.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def main():
     print(f"{len(results)} of {len(PARTS)} parts are in {arguments.results}; failed: {' '.join(failed) or 'none'}")
     if left:
         print(f"time is up; run it again for: {' '.join(left)}")
-    return 1 if failed else 3 if left else 0
+    return 3 if left else 1 if failed else 0
 
 
 sys.exit(main())

@@ -28,7 +28,7 @@ def options(workload, updates=None):
     epochs = f"--set train.epochs={1 if IS_QUICK else 4} --set train.minibatches={1 if IS_QUICK else 4}"
     work = f"--set replay.batch={8 if IS_QUICK else 256}" if workload == "sac" else epochs
     work += "" if workload == "sac" else " --set normalize.advantages=true"
-    end = f"--steps {updates * envs * length}" if updates else "--steps 1e12 --stop-after 12s"
+    end = f"--steps {updates * envs * length}" if updates else "--steps 1e12 --stop-after 25s"
     return f"{WORKLOADS[workload][2]} --envs {envs} --set rollout.length={length} {work} {end}"
 
 
