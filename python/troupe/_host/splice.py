@@ -20,7 +20,8 @@ def splice(printed: bytes, encoder: Encoder) -> bytes:
         fix = install("onnxscript")
         raise Unusable(f"{sys.executable} cannot export a PyTorch module ({error})\n  fix: {fix}") from None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    inputs, batch = tuple(encoder.example(TRIED)), torch.export.Dim("batch")
+    # PyTorch 2.6 cannot keep a size open that has no bound.
+    inputs, batch = tuple(encoder.example(TRIED)), torch.export.Dim("batch", max=2**30)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         shapes = (tuple({0: batch} for _ in inputs),)
