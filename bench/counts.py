@@ -94,7 +94,9 @@ def record(options: list[str]) -> Recording:
         services.add_LearnerServicer_to_server(relay(), server)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
-        with running(["actor", "--learner", f"127.0.0.1:{port}", "--python", sys.executable]):
+        # An actor that finds this user's token speaks TLS, and the relay does not.
+        join = ["actor", "--learner", f"127.0.0.1:{port}", "--python", sys.executable]
+        with tempfile.TemporaryDirectory() as empty, running(join, XDG_STATE_HOME=empty):
             done.get(timeout=300)
         server.stop(None)
     return recording
@@ -154,6 +156,7 @@ def measure(name: str, double: str) -> list[str]:
     options += ["--envs", str(envs)]
 
     trace = Path(double, f"{name}.trace")
+    trace.unlink(missing_ok=True)
     with warmed_up(options, recording, LD_LIBRARY_PATH=double, FAKE_GPU_TRACE=str(trace)) as (updates, _):
         start = trace.stat().st_size
         next(updates)
@@ -184,10 +187,10 @@ def measure(name: str, double: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([ROOT / "tests/fake-cuda/build.sh", folder], check=True)
-        columns = ["workload", "syncs", "calls but uploads", "graph nodes in a minibatch", "uploaded"]
-        columns += ["wire and uploads over distinct frames", "steps in a second of the busiest thread"]
-        print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-        for workload in sys.argv[1:] or WORKLOADS:
-            print(f"| {' | '.join(measure(workload, folder))} |", flush=True)
+    folder = str(ROOT / "target/double")
+    subprocess.run([ROOT / "tests/fake-cuda/build.sh", folder], check=True)
+    columns = ["workload", "syncs", "calls but uploads", "graph nodes in a minibatch", "uploaded"]
+    columns += ["wire and uploads over distinct frames", "steps in a second of the busiest thread"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for workload in sys.argv[1:] or WORKLOADS:
+        print(f"| {' | '.join(measure(workload, folder))} |", flush=True)
