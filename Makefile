@@ -116,6 +116,7 @@ bench-scale: build venv
 	$(PYTHON) bench/scale.py
 
 bench-counts: build venv
+	scripts/setup.sh openssl
 	$(PYTHON) bench/counts.py
 
 bench-python: build venv

@@ -75,6 +75,14 @@ def learner(options: list[str], **env: str) -> Iterator[tuple[Any, int]]:
             yield services.LearnerStub(channel), placement["ranks"][0]["pid"]
 
 
+def certified(folder: str) -> Any:
+    """troupe's actors speak only TLS, so the relay needs a certificate."""
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=relay"
+    request += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout key -out pem"
+    subprocess.run(request.split(), cwd=folder, check=True, capture_output=True)
+    return grpc.ssl_server_credentials([(Path(folder, "key").read_bytes(), Path(folder, "pem").read_bytes())])
+
+
 def record(options: list[str]) -> Recording:
     recording, done = Recording(), queue.Queue[None]()
 
@@ -88,15 +96,15 @@ def record(options: list[str]) -> Recording:
             else:
                 yield message
 
-    with learner([*options, "--device", "cpu"]) as (stub, _):
+    with learner([*options, "--device", "cpu"]) as (stub, _), tempfile.TemporaryDirectory() as folder:
         relay = type("Relay", (services.LearnerServicer,), {"Act": lambda _, sent, __: stub.Act(overhear(sent))})
         server = grpc.server(ThreadPoolExecutor(2))
         services.add_LearnerServicer_to_server(relay(), server)
-        port = server.add_insecure_port("127.0.0.1:0")
+        port = server.add_secure_port("127.0.0.1:0", certified(folder))
         server.start()
-        # An actor that finds this user's token speaks TLS, and the relay does not.
-        join = ["actor", "--learner", f"127.0.0.1:{port}", "--python", sys.executable]
-        with tempfile.TemporaryDirectory() as empty, running(join, XDG_STATE_HOME=empty):
+        with running(
+            ["actor", "--learner", f"127.0.0.1:{port}", "--tls-ca", f"{folder}/pem", "--python", sys.executable]
+        ):
             done.get(timeout=300)
         server.stop(None)
     return recording
