@@ -170,9 +170,12 @@ def test_the_whole_gpu_check_runs_with_no_mpi_and_later_commands_add_to_its_resu
 
 def test_the_gpu_kit_and_the_source_tree_take_under_48_mib_and_need_no_mpi_and_no_gymnasium():
     kit = ROOT / "target/gpu-kit"
-    tracked = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    files = [*kit.rglob("*"), *(ROOT / name for name in tracked.split("\0"))]
-    assert sum(file.stat().st_size for file in files if file.is_file()) < 48 << 20
+    untracked = " ".join(
+        f"--exclude={name}" for name in [".git", ".venv", "'.*_cache'", "target", "runs", "out", "__pycache__"]
+    )
+    sizes = [Process(f"-sb {what}", program="du", cwd=ROOT).ends().out for what in (f"'{kit}'", f"{untracked} ./")]
+    kit_bytes, source_bytes = (int(size.split()[0]) for size in sizes)
+    assert source_bytes > 1 << 20 and kit_bytes + source_bytes < 48 << 20
     assert "mpi" not in Process(f"'{kit}/troupe'", program="ldd").ends().out
     Path("numpy").symlink_to(Path(sysconfig.get_path("purelib"), "numpy"))
     Process("-B -c 'import gymnasium'", program="bare/bin/python", env={"PYTHONPATH": f"{kit}/packages"}).ends()
