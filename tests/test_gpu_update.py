@@ -33,7 +33,9 @@ def test_the_calls_for_a_network_with_memory_do_not_grow_with_the_rollout():
     def graphs(length):
         memory = "--set network.memory=lstm --set network.memory_size=8 --set network.hidden=8"
         calls = last_update(f"{SHAPE} {memory} --set rollout.length={length} --steps {48 * length}", f"run{length}")
-        return [call for call in calls if call[0] in ("graph", "launch", "blas")]
+        # Trajectories that arrive together are unpacked together, so the count of those launches varies.
+        assert calls.count(["launch"]) <= 6
+        return [call for call in calls if call[0] in ("graph", "blas")]
 
     assert graphs(2) == graphs(24)
 
