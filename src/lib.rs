@@ -1,4 +1,4 @@
-//! troupe as a library: the whole command line, with your own environments and networks in it.
+//! troupe as a library: the whole command line, with your own environments, networks and algorithms in it.
 //!
 //! ```no_run
 //! fn main() -> std::process::ExitCode {
@@ -6,33 +6,14 @@
 //! }
 //! ```
 //!
-//! `examples/corridor.rs` adds an [`Env`], and `examples/residual.rs` a [`CustomNetwork`].
+//! `examples/corridor.rs` adds an [`Env`], `examples/residual.rs` a [`CustomNetwork`], and `examples/a2c.rs` a [`Recipe`].
 
-mod check;
+mod algorithm;
 mod cli;
-mod demonstrations;
-mod device;
-mod doctor;
-mod eval;
-mod export;
-mod meeting;
-mod output;
-mod play;
-mod probe;
-mod probe_tasks;
-mod record;
-mod report;
-mod resume;
-mod role;
-mod script;
-mod services;
-mod status;
+mod commands;
+mod python;
+mod roles;
 mod stored;
-mod sweep;
-mod task;
-mod torch;
-mod train;
-mod video;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -45,16 +26,23 @@ use troupe_common::say;
 pub use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_envs::Registered;
 pub use troupe_envs::{Env, Instance, Observation, Picture, Step};
+pub use troupe_graph::Var;
 use troupe_launch::{Launcher, World};
 use troupe_policy::Blueprint;
 pub use troupe_policy::{CustomNetwork, Sizes};
+pub use troupe_policy::{Decisions, Head, Outline, distributions};
+pub use troupe_recipe::{self as recipe, Recipe};
 
 use self::cli::Command;
+use self::commands::{check, doctor, eval, export, record, report, services, status, sweep, train};
+use self::python::script;
+use self::roles::{probe, resume, role};
 
 /// A program with all of troupe's commands.
 pub struct Troupe {
     envs: Vec<Registered>,
     networks: Vec<Blueprint>,
+    algorithms: Vec<algorithm::Registered>,
 }
 
 impl Default for Troupe {
@@ -65,7 +53,7 @@ impl Default for Troupe {
 
 impl Troupe {
     pub fn new() -> Self {
-        Self { envs: probe_tasks::registered(), networks: Vec::new() }
+        Self { envs: check::probe_tasks::registered(), networks: Vec::new(), algorithms: Vec::new() }
     }
 
     /// Adds an environment, which `--env NAME` picks.
@@ -85,6 +73,19 @@ impl Troupe {
                 move |sizes: &Sizes, variables: candle_nn::VarBuilder| Ok(Box::new(build(sizes, variables)?) as _),
             );
         self.networks.insert(0, Blueprint { name: name.into(), build });
+        self
+    }
+
+    /// Adds an algorithm, which `--algo NAME` picks. It takes the defaults of `base`, which is a built-in's name or else
+    /// `rollouts`, `replay` or `data`.
+    pub fn algorithm(
+        mut self,
+        name: &str,
+        base: &str,
+        declare: impl Fn(&mut Recipe) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.algorithms
+            .insert(0, algorithm::Registered { name: name.into(), base: base.into(), declare: Box::new(declare) });
         self
     }
 
@@ -144,7 +145,7 @@ impl Troupe {
             Command::DescribeEnv(options) => export::describe_env(self, &options),
             Command::Trust { runs } => resume::trust(self, &runs),
             Command::Report(options) => report::main(&options),
-            Command::Completions { shell } => cli::completions(shell),
+            Command::Completions { shell } => commands::completions(shell),
         }
     }
 }

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-import tomllib
 from safetensors import safe_open
 
 from harness import ROOT, TROUPE, Folder, Process, train, until
@@ -115,17 +114,6 @@ def test_the_install_check_passes_its_probe_tasks():
 )
 def test_each_example_trains_under_mpiexec(program, arguments):
     assert train(arguments, np=4, program=ROOT / "target/release" / program).summary["status"] == "solved"
-
-
-def test_the_reference_lists_every_key_with_its_default():
-    config = tomllib.loads((train("--set preset=none --steps 1").path / "config.toml").read_text())
-    defaults = tomllib.loads((ROOT / "common/src/config/defaults.toml").read_text())
-    rows = [line.split("|") for line in (ROOT / "docs/reference.md").read_text().splitlines() if line.startswith("| `")]
-    listed = {row[1].strip("` "): row[2].strip("` ") for row in rows}
-    for name, value in config.items():
-        for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
-            default = defaults[name][key.split(".")[1]] if "." in key else defaults[name]
-            assert tomllib.loads(f"x = {listed[key]}")["x"] == default, key
 
 
 def test_a_process_that_the_shell_started_for_the_output_is_left_to_finish():

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use troupe_common::calls::Call;
 use troupe_common::config::Config;
 use troupe_common::origin::{self, Details, Origin};
 use troupe_common::trajectory::Episode;
 use troupe_common::{limits, refuse};
 use troupe_envs::{Environments, Fault, FaultKind, Group, Setup};
-use troupe_policy::{Manner, Network, networks};
+use troupe_policy::{Briefing, Manner, Network, networks};
 use troupe_proto::v1::from_actor::Message as Sent;
 use troupe_proto::v1::to_actor::Message as Received;
 use troupe_proto::v1::{self, fault::Kind};
@@ -28,6 +28,7 @@ pub(crate) struct Actor<'a> {
     setup: Setup,
     /// One for each policy, once an environment has been made.
     networks: Vec<Arc<Network>>,
+    briefing: Briefing,
     calls: Vec<Call>,
     environments: Environments,
     /// Evaluation's own, once they are needed.
@@ -92,7 +93,7 @@ impl<'a> Actor<'a> {
             directory: origin.workplace(is_service),
             most_row_bytes: Some(limits::TRAJECTORY_BYTES / ((config.rollout.length + 1) * config.groups().size)),
             ignores_masks: origin.ignores_masks(),
-            never_steps: config.clones(),
+            never_steps: config.learns_from_data(),
             ..Setup::default()
         };
         if let Some(directory) = setup.directory.as_deref().filter(|_| is_service) {
@@ -109,6 +110,7 @@ impl<'a> Actor<'a> {
             setup,
             networks: Vec::new(),
             for_evaluation: None,
+            briefing: Vec::new(),
             calls: Vec::new(),
             held: Vec::new(),
             partial: None,
@@ -148,6 +150,7 @@ impl<'a> Actor<'a> {
             Received::Call(v1::Call { version, method, arguments }) => {
                 self.calls.push(Call { version, method, arguments })
             }
+            Received::Briefing(v1::Briefing { json }) => self.briefing = serde_json::from_str(&json)?,
             Received::Collect(collect) => self.collect(&collect)?,
             Received::Evaluate(v1::Evaluate { lease }) => self.evaluate(lease)?,
             Received::Revoke(v1::Revoke { lease }) => {
@@ -220,6 +223,11 @@ impl<'a> Actor<'a> {
     fn players(&mut self) -> Result<&mut Players<'a>> {
         if self.players.is_none() {
             self.make_networks()?;
+            ensure!(self.briefing.len() == self.networks.len(), "weights came before the acting graph");
+            for (network, (head, behaviour)) in self.networks.iter_mut().zip(&self.briefing) {
+                *network = network.with(head.read(&network.actions)?, behaviour.clone())?.into();
+            }
+            self.environments.want(&self.networks[0].behaviour.extras)?;
             let lineup = self.environments.lineup().expect("the networks were made from it").clone();
             self.players = Some(Players::new(lineup, &self.networks, self.resources.engine)?);
         }

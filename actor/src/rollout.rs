@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use troupe_common::config::{Algorithm, Config};
+use troupe_common::config::Config;
 use troupe_common::seed::{Purpose, Rng};
 use troupe_common::trajectory::ActorTime;
 use troupe_envs::Environments;
@@ -100,7 +100,7 @@ impl Turn<'_> {
                 noise,
             );
         }
-        let chance = chance_to_explore(self.config, step * self.config.envs as u64);
+        let chance = network.behaviour.chance_to_explore(step * self.config.envs as u64);
         let mut decisions = acting.decide(Manner::Sampled)?;
         for Run { held, positions, opponent } in runs {
             let Held { group, sheets, .. } = &mut *all[*held];
@@ -112,6 +112,14 @@ impl Turn<'_> {
                     decision.is_finite(),
                     "the policy's output is not finite for environment {}\n  fix: lower train.lr, or set normalize.observations = true",
                     group.indices.start + self.locate(slot).0
+                );
+                ensure!(
+                    !self.config.has_own_algorithm()
+                        || actions
+                            .allows(decision.action, &slots.masks[i * actions.mask_width..][..actions.mask_width]),
+                    "the algorithm's `act` gave {:?}, which is outside the action space or masked\n  \
+                     fix: give each choice as a whole number from 0, and pass the distribution the observation's mask",
+                    decision.action
                 );
                 let sample = &mut slots.samples[i * actions.width()..][..actions.width()];
                 sample.iter_mut().zip(decision.action).for_each(|(to, from)| *to = *from);
@@ -129,16 +137,6 @@ impl Turn<'_> {
             }
         }
         Ok(())
-    }
-}
-
-/// The chance of a random action at this step of the run, beyond the policy's own sampling.
-fn chance_to_explore(config: &Config, step: u64) -> f64 {
-    match config.algo {
-        _ if config.is_warming_up(step) => 1.0,
-        // The policy has the final ε in it.
-        Algorithm::Dqn => (config.epsilon(step) - config.explore.end) / (1.0 - config.explore.end),
-        _ => 0.0,
     }
 }
 

@@ -15,6 +15,7 @@ struct Widths {
     mask: usize,
     action: usize,
     state: usize,
+    infos: usize,
 }
 
 fn row<T>(all: &[T], at: usize, width: usize) -> &[T] {
@@ -83,6 +84,7 @@ impl Sheet {
             mask: network.actions.mask_width,
             action: network.actions.width(),
             state: network.state_width(),
+            infos: network.behaviour.extras.infos.len(),
         };
         carried.states.resize(slots * widths.state, 0.0);
         carried.next_states.resize(slots * widths.state, 0.0);
@@ -113,6 +115,7 @@ impl Sheet {
             actions: vec![0.0; rows * self.widths.action],
             log_probs: vec![0.0; rows],
             rewards: vec![0.0; rows],
+            infos: vec![0.0; rows * self.widths.infos],
             terminated: vec![0; rows],
             truncated: vec![0; rows],
             masks: vec![1; rows * self.widths.mask],
@@ -187,6 +190,9 @@ impl Sheet {
                 let at = self.counts[slot] as usize * self.slots + slot;
                 self.counts[slot] += 1;
                 t.rewards[at] = slots.rewards[i] as f32;
+                if widths.infos > 0 {
+                    put(&mut t.infos, at, widths.infos, row(&slots.infos, i, widths.infos));
+                }
                 t.terminated[at] = terminated;
                 t.truncated[at] = truncated;
                 if truncated > terminated {

@@ -22,9 +22,8 @@ fn updates(criterion: &mut Criterion) {
             );
             let config = Config::from_toml(&text, "the benchmark's config").unwrap();
             let trial = Trial::new(&Spaces::new(vector(observation), action.clone()), config, engine).unwrap();
-            let mut algorithm =
-                troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), engine).unwrap();
-            group.bench_function(format!("{algo}, {name}"), |run| run.iter(|| trial.update(&mut *algorithm).unwrap()));
+            let mut trainer = trial.trainer(engine).unwrap();
+            group.bench_function(format!("{algo}, {name}"), |run| run.iter(|| trial.update(&mut trainer).unwrap()));
         }
     }
 }

@@ -1,19 +1,11 @@
 //! Asynchronous PPO, as in Sample Factory (Petrenko et al., 2020): PPO's loss on V-trace's advantages.
 
-use troupe_common::config::Train;
+use anyhow::Result;
+use troupe_recipe::Recipe;
 
-use crate::impala::vtrace;
-use crate::on_policy::{Estimate, Loss, Objective, Sample, Step};
-use crate::ppo::Ppo;
+use crate::{impala, ppo};
 
-pub struct Appo<'a>(pub &'a Train);
-
-impl Objective for Appo<'_> {
-    fn estimate(&self, step: &Step) -> Option<Estimate> {
-        Some(vtrace(step, self.0.gamma, self.0.lambda))
-    }
-
-    fn loss(&self, sample: &Sample) -> Loss {
-        Ppo(self.0).loss(sample)
-    }
+pub fn appo(recipe: &mut Recipe) -> Result<()> {
+    let sample = impala::corrected_sample(recipe)?;
+    ppo::clipped_step(recipe, sample)
 }

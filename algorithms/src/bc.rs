@@ -1,16 +1,15 @@
 //! Behaviour cloning (Pomerleau, 1988): the demonstrated actions are made as likely as they can be.
 
-use crate::on_policy::{Estimate, Loss, Objective, Sample, Step};
+use anyhow::Result;
+use troupe_policy::Head;
+use troupe_recipe::{Descend, Recipe};
 
-pub struct Cloning;
-
-impl Objective for Cloning {
-    fn estimate(&self, _: &Step) -> Option<Estimate> {
-        None
-    }
-
-    fn loss(&self, sample: &Sample) -> Loss {
-        let loss = -sample.policy.log_prob(sample.action);
-        Loss { total: loss, metrics: vec![("policy_loss", loss), ("entropy", sample.policy.entropy())], stop: None }
-    }
+pub fn bc(recipe: &mut Recipe) -> Result<()> {
+    let network = recipe.policy(Head::stochastic(recipe.actions()))?;
+    let step = recipe.step();
+    let policy = recipe.stochastic(step.observation)?;
+    let loss = -policy.log_prob(step.action);
+    recipe.log("policy_loss", loss)?;
+    recipe.log("entropy", policy.entropy())?;
+    recipe.descend(Descend::on(network, loss))
 }

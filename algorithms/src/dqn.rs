@@ -3,33 +3,29 @@
 //! This is one gradient step, on a minibatch from the replay buffer. A `Var` is a value for each transition.
 
 use anyhow::Result;
-use troupe_graph::Var;
+use troupe_policy::Head;
+use troupe_policy::distributions::ActionValues;
+use troupe_recipe::library::{chosen, huber};
+use troupe_recipe::{Descend, Recipe, When};
 
-use crate::off_policy::Recipe;
-
-pub(crate) fn dqn(recipe: &mut Recipe) -> Result<()> {
-    let step = recipe.transition();
-    let online = recipe.policy();
-    let lagging = recipe.target_of(&online);
+pub fn dqn(recipe: &mut Recipe) -> Result<()> {
+    recipe.require_one_choice()?;
+    let epsilon = recipe.explore_by_epsilon()?;
+    let online = recipe.policy(Head::action_values(recipe.actions(), epsilon))?;
+    let lagging = recipe.target_of(online)?;
+    let step = recipe.step();
 
     // One network picks the best legal action, and the other values it.
-    let next_action = online.of(&step.next).policy.mode();
-    let target = (step.reward + step.discount * value_of(next_action, lagging.of(&step.next).head)).detach();
-    let q = value_of(step.action, online.of(&step.observation).head);
-    let loss = huber(q - target);
-    recipe.descend(&online, loss, [("value_mean", q), ("value_loss", loss)]);
+    let next = step.next_observation;
+    let next_action = ActionValues::new(recipe.outputs(online, next)?, recipe.mask(next)).mode();
+    let target = (step.reward + step.discount * chosen(next_action, recipe.outputs(lagging, next)?)).detach();
+    let q = chosen(step.action, recipe.outputs(online, step.observation)?);
+    let loss = huber(q - target, 1.0);
+    recipe.log("value_mean", q)?;
+    recipe.log("value_loss", loss)?;
+    recipe.descend(Descend::on(online, loss))?;
 
-    recipe.only_when_targets_move();
-    recipe.follow(&lagging, &online);
-    Ok(())
-}
-
-fn value_of(action: Var, values: Var) -> Var {
-    (action.one_hot(values.width()) * values).sum()
-}
-
-/// Half the square of an error up to 1, and a straight line from there.
-fn huber(error: Var) -> Var {
-    let near = error.clamp(-1.0, 1.0);
-    near * (error - 0.5 * near)
+    let every = recipe.setting("train.target_every")?;
+    recipe.when(When::Minibatch(every))?;
+    recipe.follow(lagging, None)
 }

@@ -1,34 +1,48 @@
-//! The learning algorithms, each as its formulas, and what they share.
+//! The built-in algorithms, each as a recipe in a file of its own, and the trainer that runs any recipe.
 //!
 //! This crate knows nothing of devices, the wire or files.
 
-mod appo;
-mod bc;
-mod dqn;
-mod impala;
-mod off_policy;
-pub mod on_policy;
+pub mod appo;
+pub mod bc;
+pub mod dqn;
+pub mod impala;
 pub mod ppo;
 mod replay;
 mod rewards;
-mod sac;
+pub mod sac;
 mod store;
-mod td3;
+pub mod td3;
+mod trainer;
 pub mod trial;
 
 use std::ops::Range;
 
 use anyhow::Result;
-use troupe_common::config::{self, Config};
-use troupe_common::metrics::Metrics;
-use troupe_common::parts::Parts;
+use troupe_common::config::Config;
 use troupe_common::trajectory::Trajectory;
-use troupe_policy::{MakeEngine, Policy, Scaling};
+use troupe_policy::Scaling;
+use troupe_recipe::Recipe;
 
-use self::off_policy::OffPolicy;
-use self::on_policy::OnPolicy;
 pub use self::replay::transition_bytes;
 pub use self::store::{Packed, Packer};
+pub use self::trainer::Trainer;
+
+type Declare = fn(&mut Recipe) -> Result<()>;
+
+/// Each also has a line in `common/src/config/families.rs`.
+const BUILT_IN: [(&str, Declare); 7] = [
+    ("ppo", ppo::ppo),
+    ("appo", appo::appo),
+    ("impala", impala::impala),
+    ("sac", sac::sac),
+    ("td3", td3::td3),
+    ("dqn", dqn::dqn),
+    ("bc", bc::bc),
+];
+
+pub fn built_in(name: &str) -> Option<Declare> {
+    BUILT_IN.into_iter().find(|(known, _)| *known == name).map(|(_, declare)| declare)
+}
 
 /// One group's rollout, as an update gets it.
 pub struct Rollout<'a> {
@@ -39,7 +53,7 @@ pub struct Rollout<'a> {
     /// The normaliser that its actor had.
     pub scaling: &'a Scaling,
     pub trajectory: &'a Trajectory,
-    /// What the algorithm's [`Packer`] made of it.
+    /// What the trainer's [`Packer`] made of it.
     pub packed: &'a Packed,
 }
 
@@ -65,46 +79,4 @@ pub struct Clock {
     pub steps: u64,
     /// With those of the update's batch.
     pub steps_after: u64,
-}
-
-/// All that the learner's loop knows of learning.
-pub trait Algorithm {
-    /// Trajectories can be packed on any thread, as they arrive.
-    fn packer(&self) -> Packer;
-
-    /// After an error, [`Algorithm::policy`] is as it was before, and nothing else may be called.
-    fn update(&mut self, batch: &[Rollout], at: Clock) -> Result<Metrics>;
-
-    fn policy(&self) -> Policy;
-
-    fn gradient_steps(&self) -> u64;
-
-    /// What a transition takes on average in its replay buffer, once enough are there to tell.
-    fn transition_bytes(&self) -> Option<f64> {
-        None
-    }
-
-    /// Adds all that a resume needs, but for the policy and the count of gradient steps.
-    fn save(&self, parts: &mut Parts) -> Result<()>;
-
-    /// For a run that starts from another's policy: takes the critics from that run's checkpoint, if they are apart from it.
-    fn inherit(&mut self, _parts: &Parts) -> Result<()> {
-        Ok(())
-    }
-
-    fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()>;
-}
-
-/// The config's algorithm, starting from this policy.
-pub fn make(config: &Config, policy: Policy, slots: Slots, engine: MakeEngine) -> Result<Box<dyn Algorithm>> {
-    let train = &config.train;
-    Ok(match config.algo {
-        config::Algorithm::Ppo => Box::new(OnPolicy::new(&ppo::Ppo(train), config, policy, slots, engine)?),
-        config::Algorithm::Appo => Box::new(OnPolicy::new(&appo::Appo(train), config, policy, slots, engine)?),
-        config::Algorithm::Impala => Box::new(OnPolicy::new(&impala::Impala(train), config, policy, slots, engine)?),
-        config::Algorithm::Sac => Box::new(OffPolicy::new(sac::sac, config, policy, slots, engine)?),
-        config::Algorithm::Td3 => Box::new(OffPolicy::new(td3::td3, config, policy, slots, engine)?),
-        config::Algorithm::Dqn => Box::new(OffPolicy::new(dqn::dqn, config, policy, slots, engine)?),
-        config::Algorithm::Bc => Box::new(OnPolicy::new(&bc::Cloning, config, policy, slots, engine)?),
-    })
 }

@@ -3,40 +3,53 @@
 //! This is one gradient step, on a minibatch from the replay buffer. A `Var` is a value for each transition.
 
 use anyhow::Result;
+use troupe_graph::Var;
+use troupe_policy::Head;
+use troupe_policy::distributions::SquashedGaussian;
+use troupe_recipe::library::{least, total};
+use troupe_recipe::{Descend, Recipe, When};
 
-use crate::off_policy::Recipe;
+use crate::td3::restrained;
 
-pub(crate) fn sac(recipe: &mut Recipe) -> Result<()> {
-    let step = recipe.transition();
-    let actor = recipe.policy();
-    let critics = recipe.critics()?;
-    let targets = recipe.target_of(&critics);
-    let log_temperature = recipe.number("log_temperature");
-    let temperature = log_temperature.get().exp();
+pub fn sac(recipe: &mut Recipe) -> Result<()> {
+    recipe.require_bounded_reals()?;
+    let actor = recipe.policy(Head::squashed_gaussian(recipe.actions()))?;
+    let critics = recipe.critics(1)?;
+    let targets = recipe.target_of(critics)?;
+    let (learnt, temperature) = match recipe.setting::<Option<f64>>("train.temperature")? {
+        Some(fixed) => (None, fixed.into()),
+        None => recipe.number("log_temperature", 0.0).map(|(net, log)| (Some((net, log)), log.exp()))?,
+    };
+    let step = recipe.step();
 
-    let (next_action, next_log_prob) = actor.of(&step.next).policy.reparameterised(step.noise[0]);
-    let [next_q1, next_q2] = targets.q(&step.next, next_action);
-    let target = (step.reward + step.discount * (next_q1.min(next_q2) - temperature * next_log_prob)).detach();
-    let [q1, q2] = critics.q(&step.observation, step.action);
-    let value_loss = 0.5 * ((q1 - target).square() + (q2 - target).square());
-    recipe.descend(&critics, value_loss, [("value_mean", 0.5 * (q1 + q2)), ("value_loss", value_loss)]);
+    let next_policy = SquashedGaussian::new(recipe.outputs(actor, step.next_observation)?);
+    let (next_action, next_log_prob) = next_policy.sample(&mut |kind, width| recipe.noise(kind, width));
+    let next_q = least(recipe.apply(targets, &[step.next_observation.into(), next_action.into()])?);
+    let target = (step.reward + step.discount * (next_q - temperature * next_log_prob)).detach();
+    let each_q = recipe.apply(critics, &[step.observation.into(), step.action.into()])?;
+    let value_loss = 0.5 * total(each_q.iter().map(|&q| (q - target).square()));
+    recipe.log("value_mean", Var::join(&each_q))?;
+    recipe.log("value_loss", value_loss)?;
+    recipe.descend(Descend::on(critics, value_loss))?;
 
     // The gradient reaches the actor through the action.
-    let policy = actor.of(&step.observation).policy;
-    let (action, log_prob) = policy.reparameterised(step.noise[1]);
-    let [q1, q2] = critics.q(&step.observation, action);
-    let policy_loss = temperature * log_prob - q1.min(q2);
-    let loss = recipe.restrained(policy_loss, policy.mode(), q1);
-    let [_, entropy] = recipe.descend(&actor, loss, [("policy_loss", policy_loss), ("entropy", -log_prob)]);
+    let policy = SquashedGaussian::new(recipe.outputs(actor, step.observation)?);
+    let (action, log_prob) = policy.sample(&mut |kind, width| recipe.noise(kind, width));
+    let each_q = recipe.apply(critics, &[step.observation.into(), action.into()])?;
+    let policy_loss = temperature * log_prob - least(each_q.clone());
+    recipe.log("policy_loss", policy_loss)?;
+    let entropy = recipe.log("entropy", -log_prob)?;
+    let loss = restrained(recipe, policy_loss, policy.mode(), each_q[0])?;
+    recipe.descend(Descend::on(actor, loss))?;
 
-    let target_entropy = -(action.width() as f64);
-    recipe.descend(
-        &log_temperature,
-        log_temperature.get() * (entropy - target_entropy),
-        [("temperature", temperature)],
-    );
+    if let Some((net, log_temperature)) = learnt {
+        let wanted = recipe.setting::<Option<f64>>("train.target_entropy")?.unwrap_or(-(action.width() as f64));
+        recipe.log("temperature", temperature)?;
+        recipe
+            .descend(Descend { weight_decay: Some(0.0), ..Descend::on(net, log_temperature * (entropy - wanted)) })?;
+    }
 
-    recipe.only_when_targets_move();
-    recipe.follow(&targets, &critics);
-    Ok(())
+    let every = recipe.setting("train.target_every")?;
+    recipe.when(When::Minibatch(every))?;
+    recipe.follow(targets, None)
 }

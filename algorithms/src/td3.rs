@@ -3,33 +3,51 @@
 //! This is one gradient step, on a minibatch from the replay buffer. A `Var` is a value for each transition.
 
 use anyhow::Result;
+use troupe_graph::Var;
+use troupe_policy::Head;
+use troupe_policy::distributions::Noise;
+use troupe_recipe::library::{least, total};
+use troupe_recipe::{Descend, Recipe, Timed, When};
 
-use crate::off_policy::Recipe;
+/// The weight of [`restrained`]'s pull at first. It was chosen on Pendulum.
+const PULL: f64 = 10.0;
 
-/// The standard deviation of the noise that smooths the target's action, and what that is clipped to.
-const SMOOTHING: f64 = 0.2;
-const MOST_SMOOTHING: f64 = 0.5;
+pub fn td3(recipe: &mut Recipe) -> Result<()> {
+    recipe.require_bounded_reals()?;
+    let deviation = recipe.setting("explore.noise")?;
+    let actor = recipe.policy(Head::deterministic(recipe.actions(), deviation))?;
+    let critics = recipe.critics(1)?;
+    let (target_actor, targets) = (recipe.target_of(actor)?, recipe.target_of(critics)?);
+    let step = recipe.step();
 
-pub(crate) fn td3(recipe: &mut Recipe) -> Result<()> {
-    let step = recipe.transition();
-    let actor = recipe.policy();
-    let critics = recipe.critics()?;
-    let target_actor = recipe.target_of(&actor);
-    let targets = recipe.target_of(&critics);
+    let (smoothing, most): (f64, f64) = (recipe.setting("train.smoothing")?, recipe.setting("train.smoothing_clip")?);
+    let noise = (smoothing * recipe.noise(Noise::Normal, step.action.width())).clamp(-most, most);
+    let next_action = (recipe.outputs(target_actor, step.next_observation)?.tanh() + noise).clamp(-1.0, 1.0);
+    let next_q = least(recipe.apply(targets, &[step.next_observation.into(), next_action.into()])?);
+    let target = (step.reward + step.discount * next_q).detach();
+    let each_q = recipe.apply(critics, &[step.observation.into(), step.action.into()])?;
+    let value_loss = total(each_q.iter().map(|&q| (q - target).square()));
+    recipe.log("value_mean", Var::join(&each_q))?;
+    recipe.log("value_loss", value_loss)?;
+    recipe.descend(Descend::on(critics, value_loss))?;
 
-    let noise = (SMOOTHING * step.noise[0]).clamp(-MOST_SMOOTHING, MOST_SMOOTHING);
-    let next_action = (target_actor.of(&step.next).policy.mode() + noise).clamp(-1.0, 1.0);
-    let [next_q1, next_q2] = targets.q(&step.next, next_action);
-    let target = (step.reward + step.discount * next_q1.min(next_q2)).detach();
-    let [q1, q2] = critics.q(&step.observation, step.action);
-    let value_loss = (q1 - target).square() + (q2 - target).square();
-    recipe.descend(&critics, value_loss, [("value_mean", 0.5 * (q1 + q2)), ("value_loss", value_loss)]);
+    let every = recipe.setting("train.target_every")?;
+    recipe.when(When::Minibatch(every))?;
+    let action = recipe.outputs(actor, step.observation)?.tanh();
+    let q = recipe.apply(critics, &[step.observation.into(), action.into()])?[0];
+    recipe.log("policy_loss", -q)?;
+    let loss = restrained(recipe, -q, action, q)?;
+    recipe.descend(Descend::on(actor, loss))?;
+    recipe.follow(target_actor, None)?;
+    recipe.follow(targets, None)
+}
 
-    recipe.only_when_targets_move();
-    let action = actor.of(&step.observation).policy.mode();
-    let [q1, _] = critics.q(&step.observation, action);
-    recipe.descend(&actor, recipe.restrained(-q1, action, q1), [("policy_loss", -q1)]);
-    recipe.follow(&target_actor, &actor);
-    recipe.follow(&targets, &critics);
-    Ok(())
+/// After a warm-up, the critics know only what a good policy does, and flatter other actions. So for a while the
+/// policy's loss also pulls `action` towards the buffer's, in proportion to its `value`, as in TD3+BC.
+pub fn restrained(recipe: &mut Recipe, loss: Var, action: Var, value: Var) -> Result<Var> {
+    if recipe.setting::<u64>("train.warmup")? == 0 {
+        return Ok(loss);
+    }
+    let distance = (action - recipe.step().action).square().sum();
+    Ok(loss + PULL * Timed::Restraint.get() * (1.0 + value.abs().detach()) * distance)
 }

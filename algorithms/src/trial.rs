@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use troupe_common::config::Config;
 use troupe_common::origin::Rules;
 use troupe_common::parts::Parts;
@@ -11,13 +11,15 @@ use troupe_common::space::{Dtype, Leaf, Space, Spaces};
 use troupe_common::trajectory::{Episode, GroupId, Trajectory};
 use troupe_graph::Later;
 use troupe_policy::{Acting, MakeEngine, Manner, Network, Policy};
+use troupe_recipe::{Declare, Recipe};
 
-use crate::{Algorithm, Clock, Rollout, Slots};
+use crate::{Clock, Rollout, Slots, Trainer};
 
 /// A policy, and a batch that it might have collected.
 pub struct Trial {
     pub config: Config,
     pub policy: Policy,
+    declare: Arc<Declare>,
     /// One for each group.
     pub trajectories: Vec<Trajectory>,
 }
@@ -65,6 +67,7 @@ fn trajectory(acting: &mut Acting, envs: usize, length: usize, rng: &mut Rng) ->
             t.actions.extend(decision.action);
             t.log_probs.push(decision.log_prob + 0.2 * rng.normal());
             t.rewards.push(rng.normal());
+            t.infos.extend(network.behaviour.extras.infos.iter().map(|_| rng.unit()));
             t.terminated.push(terminated.into());
             t.truncated.push(truncated.into());
             t.episodes.extend((terminated || truncated).then(Episode::default));
@@ -79,9 +82,20 @@ fn trajectory(acting: &mut Acting, envs: usize, length: usize, rng: &mut Rng) ->
     Ok(Trajectory { observations: rows.into(), cut_observations: cut_rows.into(), last_states: states, ..t })
 }
 
+fn recipe(declare: &Declare, config: &Config, network: Arc<Network>) -> Result<Recipe> {
+    let mut recipe = Recipe::new(config, network, config.envs);
+    declare(&mut recipe).and_then(|()| recipe.finish()).map(|()| recipe)
+}
+
 impl Trial {
     pub fn new(spaces: &Spaces, config: Config, acting_engine: MakeEngine) -> Result<Self> {
+        let declare = crate::built_in(&config.algo).context("a trial is of a built-in algorithm")?;
+        Self::of(Arc::new(declare), spaces, config, acting_engine)
+    }
+
+    pub fn of(declare: Arc<Declare>, spaces: &Spaces, config: Config, acting_engine: MakeEngine) -> Result<Self> {
         let network = Arc::new(Network::of(&config, None, spaces, Rules::NEWEST, &[])?);
+        let network = recipe(&*declare, &config, network)?.network;
         let shape = network.trajectory_shape(config.rollout.length);
         let mut rng = Rng::at(config.seed, Purpose::Check, &[]);
         let mut policy = Policy::untrained(network, config.seed, config.normalize.observations);
@@ -98,7 +112,7 @@ impl Trial {
             shape.split(&mut own, envs).and_then(|()| shape.check(&own, envs))?;
             trajectories.push(own);
         }
-        Ok(Self { config, policy, trajectories })
+        Ok(Self { config, policy, declare, trajectories })
     }
 
     /// Gives some slots fewer steps than others.
@@ -117,8 +131,13 @@ impl Trial {
         Slots { has_gaps: !self.trajectories[0].counts.is_empty(), ..Slots::plain(&self.config) }
     }
 
-    /// Runs one update of an algorithm that was made from this trial's config and policy.
-    pub fn update(&self, algorithm: &mut dyn Algorithm) -> Result<Findings> {
+    pub fn trainer(&self, engine: MakeEngine) -> Result<Trainer> {
+        let recipe = recipe(&*self.declare, &self.config, self.policy.network.clone())?;
+        Trainer::new(recipe, &self.config, self.policy.clone(), self.slots(), engine, false)
+    }
+
+    /// Runs one update of this trial's trainer.
+    pub fn update(&self, algorithm: &mut Trainer) -> Result<Findings> {
         let packer = algorithm.packer();
         let packed = self.trajectories.iter().map(|own| packer.pack(own)).collect::<Result<Vec<_>>>()?;
         let scaling = &self.policy.scaling();
@@ -148,7 +167,7 @@ impl Trial {
     }
 
     pub fn run(&self, engine: MakeEngine) -> Result<Findings> {
-        self.update(&mut *crate::make(&self.config, self.policy.clone(), self.slots(), engine)?)
+        self.update(&mut self.trainer(engine)?)
     }
 
     /// Small updates that between them run every line of every CUDA kernel, and cuBLAS's products.

@@ -12,7 +12,7 @@ use troupe_graph::{CandleDevice, Native};
 use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
 use troupe_kernels::{Buffer, Delivery, Kernels};
 
-use self::cases::{config, expect_agreement, on_cpu, random, replaying};
+use self::cases::{config, expect_agreement, on_cpu, random, recipes, replaying};
 
 const LOADED: &str = "TROUPE_TEST_LOADED_CUDA";
 const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true };
@@ -63,10 +63,18 @@ fn whole_updates_match_autograd_and_graphs_change_no_bit() {
 
 /// Small enough for compute-sanitizer.
 #[test]
+fn random_recipes_match_the_cpu() {
+    let Some(cuda) = gpu(&[]) else { return };
+    for (seed, trial) in (0..6).map(recipes::trial).enumerate() {
+        expect_agreement(run(&trial, &cuda, CAPTURED), &trial.run(&on_cpu).unwrap(), seed);
+    }
+}
+
+#[test]
 fn every_kernel_matches_the_cpu() {
     let Some(cuda) = gpu(&["graphs", "products"]) else { return };
     for trial in Trial::of_every_kernel(&on_cpu).unwrap() {
-        expect_agreement(run(&trial, &cuda, CAPTURED), &trial.run(&on_cpu).unwrap(), trial.config.algo);
+        expect_agreement(run(&trial, &cuda, CAPTURED), &trial.run(&on_cpu).unwrap(), &trial.config.algo);
     }
 }
 

@@ -2,14 +2,18 @@
 
 mod cases;
 
+use std::sync::Arc;
+
+use serde_json::{Value, json};
 use troupe_algorithms::trial::Trial;
 use troupe_common::seed::Rng;
 use troupe_common::space::{Space, Spaces};
 use troupe_graph::{CandleDevice, Native};
 use troupe_kernels::cpu::{Cpu, Isa};
 use troupe_policy::Manner;
+use troupe_recipe::{Call, Recipe, Tracer};
 
-use self::cases::{config, expect_agreement, image, on_cpu, random, replaying};
+use self::cases::{config, expect_agreement, image, on_cpu, random, recipes, replaying};
 
 fn matches_autograd(trial: &Trial, name: u64) {
     let expected = trial.run(&|plan, network| Ok(Box::new(network.candle_engine(plan, CandleDevice::Cpu)?))).unwrap();
@@ -26,6 +30,60 @@ fn matches_autograd(trial: &Trial, name: u64) {
 fn every_instruction_set_matches_autograd_on_random_runs() {
     (0..90).for_each(|seed| matches_autograd(&random(seed), seed));
     (0..45).for_each(|seed| matches_autograd(&replaying(seed), 100 + seed));
+}
+
+#[test]
+fn every_instruction_set_matches_autograd_on_random_recipes() {
+    (0..60).for_each(|seed| matches_autograd(&recipes::trial(seed), seed));
+}
+
+fn leaves<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
+    match value {
+        Value::Array(items) if !items.is_empty() => items.iter_mut().for_each(|item| leaves(item, found)),
+        Value::Object(entries) => entries.values_mut().for_each(|entry| leaves(entry, found)),
+        leaf => found.push(leaf),
+    }
+}
+
+/// A panic fails it.
+#[test]
+fn altered_calls_are_refused_or_give_a_recipe_that_runs() {
+    let mut accepted = 0;
+    for seed in 0..20 {
+        let ((spaces, config), mut rng) = (recipes::setting(seed), Rng(seed));
+        let network = recipes::trial(seed).policy.network;
+        let whole = Value::from(recipes::declare(&mut Recipe::new(&config, network, config.envs), seed).unwrap());
+        for _ in 0..150 {
+            let mut calls = whole.clone();
+            for _ in 0..=rng.below(2) {
+                let mut found = Vec::new();
+                leaves(&mut calls, &mut found);
+                let odd = [
+                    json!(u64::MAX),
+                    json!(-1),
+                    json!(0.5),
+                    json!(null),
+                    json!(true),
+                    json!([]),
+                    json!("next"),
+                    json!("scatter"),
+                ];
+                *found.swap_remove(rng.below(found.len())) =
+                    odd.get(rng.below(30)).cloned().unwrap_or(rng.below(24).into());
+            }
+            let Ok(calls) = serde_json::from_value::<Vec<Call>>(calls) else { continue };
+            let declare = move |recipe: &mut Recipe| {
+                let mut tracer = Tracer::new(recipe);
+                calls.iter().try_for_each(|call| tracer.call(call.clone()).map(drop))
+            };
+            accepted += usize::from(
+                Trial::of(Arc::new(declare), &spaces, config.clone(), &on_cpu)
+                    .and_then(|trial| trial.run(&on_cpu))
+                    .is_ok(),
+            );
+        }
+    }
+    assert!((100..2000).contains(&accepted), "{accepted}");
 }
 
 /// Large layers take several passes, and look ahead. These have them in each shape of product.

@@ -7,7 +7,6 @@ use candle_core::{D, DType, Device, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 use troupe_algorithms::trial::Trial;
 use troupe_algorithms::{Clock, Rollout};
-use troupe_common::config::Algorithm;
 use troupe_common::space::{Space, Spaces};
 use troupe_common::trajectory::{GroupId, Trajectory};
 
@@ -118,12 +117,11 @@ fn estimates(trial: &Trial, model: &Model, steps: &[Step]) -> Result<(Vec<f32>, 
     let reward = |t: usize| steps[t].reward / deviation as f32;
     let next = |t: usize| if steps[t].terminated { 0.0 } else { next[t] };
     let last = |t: usize| (t..).find(|&k| steps[k].ends || (k + 1) % length == 0).unwrap();
-    let rho = |t: usize| {
-        if trial.config.algo == Algorithm::Ppo { 1.0 } else { (log_probs[t] - steps[t].log_prob).exp().min(1.0) }
-    };
+    let ratio = |t: usize| if trial.config.algo == "ppo" { 1.0 } else { (log_probs[t] - steps[t].log_prob).exp() };
+    let rho = |t: usize| ratio(t).min(trial.config.train.rho_clip as f32);
     let target = |s: usize| {
         let term = |t: usize| {
-            (s..t).map(|i| gamma * lambda * rho(i)).product::<f32>()
+            (s..t).map(|i| gamma * lambda * ratio(i).min(trial.config.train.c_clip as f32)).product::<f32>()
                 * rho(t)
                 * (reward(t) + gamma * next(t) - values[t])
         };
@@ -146,14 +144,15 @@ fn plain_update(trial: &Trial) -> Result<(Vec<f32>, [f32; 3])> {
     let centred = advantages.broadcast_sub(&advantages.mean_all()?)?;
     let advantages = centred.broadcast_div(&centred.sqr()?.mean_all()?.sqrt()?)?;
     let old_values = model.value(&steps, |step| step.observation.clone())?.detach();
+    let ([beta1, beta2], weight_decay) = (train.betas, train.weight_decay);
     let mut adam =
-        AdamW::new(model.0.clone(), ParamsAdamW { lr: train.lr, eps: 1e-5, weight_decay: 0.0, ..Default::default() })?;
+        AdamW::new(model.0.clone(), ParamsAdamW { lr: train.lr, eps: train.adam_epsilon, beta1, beta2, weight_decay })?;
     let mut means = [0.0; 3];
     for _ in 0..train.epochs {
         let (log_prob, entropy) = model.log_prob_and_entropy(&steps)?;
         let ratio = (&log_prob - table(&steps, |step| vec![step.log_prob])?.squeeze(1)?)?.exp()?;
-        let gain = match trial.config.algo {
-            Algorithm::Impala => ((ratio.minimum(1f32)?.detach() * &advantages)? * log_prob)?,
+        let gain = match &*trial.config.algo {
+            "impala" => ((ratio.minimum(train.rho_clip as f32)?.detach() * &advantages)? * log_prob)?,
             _ => (&ratio * &advantages)?.minimum(&(ratio.clamp(1.0 - train.clip, 1.0 + train.clip)? * &advantages)?)?,
         };
         let value = model.value(&steps, |step| step.observation.clone())?;
@@ -197,14 +196,20 @@ fn several_steps_of_each_algorithm_end_where_the_plain_version_does() -> Result<
         let algo = ["ppo", "appo", "impala"][seed % 3];
         let clip = ["'none'", "0.05"][seed % 2];
         let norm = [0.1, 100.0][seed / 6 % 2];
+        let others = [
+            "",
+            "train.rho_clip = 1.2\ntrain.c_clip = 0.9\ntrain.betas = [0.5, 0.9]\ntrain.adam_epsilon = 1e-3\ntrain.weight_decay = 0.5",
+        ];
+        let others = others[seed / 12];
         let trial = trial(
             seed,
-            &format!("algo = '{algo}'\ntrain.epochs = 4\ntrain.value_clip = {clip}\ntrain.max_grad_norm = {norm}"),
+            &format!(
+                "algo = '{algo}'\ntrain.epochs = 4\ntrain.value_clip = {clip}\ntrain.max_grad_norm = {norm}\n{others}"
+            ),
         );
         let (expected, means) = plain_update(&trial)?;
-        let mut algorithm =
-            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
-        let found = trial.update(&mut *algorithm).unwrap();
+        let mut algorithm = trial.trainer(&on_cpu).unwrap();
+        let found = trial.update(&mut algorithm).unwrap();
         assert!(found.0[0].1[1..].iter().zip(means).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "seed {seed}");
         let policy = algorithm.policy();
         assert!(
@@ -219,9 +224,8 @@ fn several_steps_of_each_algorithm_end_where_the_plain_version_does() -> Result<
 fn the_kl_stop_takes_the_first_step_and_no_other() {
     let [stopped, single] = ["train.epochs = 9\ntrain.target_kl = 1e-9", "train.epochs = 1"].map(|more| {
         let trial = trial(0, more);
-        let mut algorithm =
-            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
-        (trial.update(&mut *algorithm).unwrap().0.split_off(1), algorithm.gradient_steps())
+        let mut algorithm = trial.trainer(&on_cpu).unwrap();
+        (trial.update(&mut algorithm).unwrap().0.split_off(1), algorithm.gradient_steps())
     });
     assert_eq!(stopped, single);
     assert_eq!(stopped.1, 1);
@@ -231,9 +235,9 @@ fn the_kl_stop_takes_the_first_step_and_no_other() {
 fn a_loss_that_is_not_finite_is_named_and_leaves_the_policy_as_it_was() {
     let mut trial = trial(0, "normalize.rewards = false");
     trial.trajectories[1].rewards[3] = 1e30;
-    let mut algorithm = troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
+    let mut algorithm = trial.trainer(&on_cpu).unwrap();
     assert!(
-        trial.update(&mut *algorithm).err().unwrap().to_string().contains("not finite in update 1 (value_loss is inf)")
+        trial.update(&mut algorithm).err().unwrap().to_string().contains("not finite in update 1 (value_loss is inf)")
     );
     assert_eq!(algorithm.policy().weights_sum().unwrap(), trial.policy.weights_sum().unwrap());
 }
@@ -243,8 +247,7 @@ fn a_loss_that_is_not_finite_is_named_and_leaves_the_policy_as_it_was() {
 fn each_rollout_is_normalised_as_its_own_actor_normalised_it() {
     let trial = trial(0, "lag = 'free'");
     let update = |shifts: [f32; 3]| {
-        let mut algorithm =
-            troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &on_cpu).unwrap();
+        let mut algorithm = trial.trainer(&on_cpu).unwrap();
         let shifted = |(t, shift): (&Trajectory, f32)| {
             let moved = |rows: &[u8]| {
                 bytemuck::pod_collect_to_vec::<_, f32>(rows).iter().flat_map(|x| (x + shift).to_le_bytes()).collect()

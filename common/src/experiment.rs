@@ -7,56 +7,18 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Code, Config, Difference, is_among};
+use crate::config::{Code, Config, Difference, Key, Kind, Resume};
 use crate::origin::{Origin, Sources};
 
-/// Keys and tables that say where and how a run is carried out, and change none of its results.
-const INCIDENTAL: [&str; 16] = [
-    "out",
-    "device",
-    "place",
-    "stop_after",
-    "allow",
-    "timeout",
-    "checkpoint",
-    "save",
-    "log.every",
-    "rollout.oversubscribe",
-    "rollout.isolate",
-    "replay.save",
-    "train.threads",
-    "train.gpu_memory",
-    "train.graphs",
-    "code",
-];
-/// Keys and tables that a resume may change too. The run is then another experiment.
-const CHANGEABLE: [&str; 11] = [
-    "steps",
-    "stop_at_return",
-    "data",
-    "curriculum",
-    "self_play",
-    "train",
-    "eval",
-    "log",
-    "replay",
-    "explore",
-    "normalize.frozen",
-];
-/// Those in the tables above that shape what a checkpoint holds.
-const FIXED: [&str; 2] = ["replay.n_step", "self_play.pool"];
-/// Keys and tables that decide what an evaluation's score means.
-const OF_THE_TASK: [&str; 6] =
-    ["eval.env_args", "eval.wrappers", "eval.level", "eval.max_steps", "curriculum.call", "curriculum.levels"];
 /// The key of a [`Difference`] in code starts with this.
 const CODE: &str = "code of ";
 
 pub fn is_incidental(key: &str) -> bool {
-    is_among(&INCIDENTAL, key)
+    Key::find(key).is_some_and(|key| key.resume == Resume::Incidental)
 }
 
 pub fn may_change_on_resume(key: &str) -> bool {
-    is_incidental(key) || is_among(&CHANGEABLE, key) && !FIXED.contains(&key)
+    Key::find(key).is_some_and(|key| key.resume != Resume::Fixed)
 }
 
 impl Difference {
@@ -77,7 +39,7 @@ pub struct Change {
 impl Change {
     /// Whether scores from before it no longer compare with those after it.
     pub fn is_of_the_task(&self) -> bool {
-        self.difference.code().is_some() || OF_THE_TASK.contains(&self.difference.key.as_str())
+        self.difference.code().is_some() || Key::is(&self.difference.key, Kind::Scored)
     }
 }
 
@@ -98,8 +60,8 @@ struct Setting {
 #[derive(Clone, Debug)]
 pub struct Experiment {
     settings: BTreeMap<String, Setting>,
-    /// The fingerprints of a script's environment and encoder.
-    script: [(&'static str, String); 2],
+    /// The fingerprints of a script's environment, encoder and algorithm.
+    script: [(&'static str, String); 3],
     sources: Sources,
     pub changes: Vec<Change>,
 }
@@ -126,8 +88,9 @@ impl Experiment {
         // Each seed finds its own offsets.
         let keys = all.keys().filter(|key| !is_incidental(key) && !matches!(*key, "seed" | "network.offsets"));
         let setting = |key: &str| Setting { meaning: all.meaning(key).unwrap_or_default(), shown: all.show(key) };
-        let Code { env, encoder } = &config.code;
-        let script = [("the script's environment", env), ("the script's encoder", encoder)];
+        let Code { env, encoder, algo } = &config.code;
+        let script =
+            [("the script's environment", env), ("the script's encoder", encoder), ("the script's algorithm", algo)];
         Self {
             settings: keys.map(|key| (key.into(), setting(key))).collect(),
             script: script.map(|(part, text)| (part, Code::fingerprints(text).into())),

@@ -22,3 +22,5 @@ pub const EPISODES: usize = 100_000;
 pub const AGENTS: usize = 10_000;
 /// Earlier versions that self-play keeps.
 pub const POOL: usize = 1000;
+/// Numbers that one stage of a recipe, or its acting graph, computes for each row, beyond its networks' layers.
+pub const RECIPE_COLUMNS: usize = 1 << 21;

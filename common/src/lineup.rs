@@ -175,7 +175,7 @@ impl Lineup {
             bail!("{what} for a PettingZoo environment with several agents, and this has one\n  fix: {fix}");
         }
         ensure!(
-            !(config.clones() && self.is_multi_agent()),
+            !(config.learns_from_data() && self.is_multi_agent()),
             "behaviour cloning takes one agent's demonstrations, and this is a PettingZoo environment\n  \
              fix: use another --algo"
         );

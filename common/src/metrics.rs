@@ -4,13 +4,31 @@ use std::collections::BTreeMap;
 
 use serde::{Serialize, Serializer};
 
+use crate::error::Refusal;
+use crate::refuse;
+
+/// What a line of `metrics.jsonl` has whatever the algorithm, and so no user's metric may be called.
+const TAKEN: &str = "step update seconds steps_per_s episodes return_mean length_mean returns pool_score level policies \
+    learner_wait actors time info info_share lag_mean lr epsilon grad_norm held_out_loss";
+
+/// For a metric that an algorithm or a callback logs.
+pub fn check_name(name: &str) -> Result<(), Refusal> {
+    if name.is_empty() || name.len() > 100 || !name.chars().all(|c| c.is_alphanumeric() || "_/-".contains(c)) {
+        refuse!("a metric cannot be called {name:?}\n  fix: use up to 100 letters, digits, _, - and /");
+    }
+    if TAKEN.split(' ').any(|taken| taken == name) || name.starts_with("eval_") {
+        refuse!("troupe logs `{name}` or its like itself\n  fix: give your metric another name");
+    }
+    Ok(())
+}
+
 /// In the order that they were added. One that is not finite is written as null.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Metrics(pub Vec<(&'static str, f64)>);
+pub struct Metrics(pub Vec<(String, f64)>);
 
 impl Metrics {
-    pub fn add(&mut self, name: &'static str, value: f64) {
-        self.0.push((name, value));
+    pub fn add(&mut self, name: &str, value: f64) {
+        self.0.push((name.into(), value));
     }
 
     /// Each name's mean over those that have a number for it.
@@ -32,7 +50,7 @@ impl Metrics {
 
 impl Serialize for Metrics {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().copied())
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
     }
 }
 

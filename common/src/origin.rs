@@ -36,13 +36,13 @@ impl Default for Rules {
 pub struct Sources {
     /// The SHA-256 of each.
     pub code: BTreeMap<String, String>,
-    /// By `env:FILE` or `encoder:FILE`, a digest of the code in it which that part uses.
+    /// By `env:FILE`, `encoder:FILE` or `algo:FILE`, a digest of the code in it which that part uses.
     pub used: BTreeMap<String, String>,
 }
 
 impl Sources {
     fn digests<'a>(&'a self, file: &'a str) -> impl Iterator<Item = Option<&'a String>> {
-        ["env", "encoder"].into_iter().map(move |part| self.used.get(&format!("{part}:{file}")))
+        ["env", "encoder", "algo"].into_iter().map(move |part| self.used.get(&format!("{part}:{file}")))
     }
 
     /// The files that both have, and whose code differs. Of a file that release 0.1 stored, only the bytes are known.

@@ -21,6 +21,8 @@ pub enum Purpose {
     Opponent = 12,
     Demonstrations = 13,
     Bootstrap = 14,
+    /// What a recipe draws for the rows of a rollout.
+    Noise = 15,
 }
 
 /// A SplitMix64 generator (Steele et al., 2014). Its whole state is one public word.

@@ -96,6 +96,18 @@ impl Episode {
     }
 }
 
+/// What an algorithm wants of each step, beyond what every trajectory has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Extras {
+    /// Keys of `info`, each with its value for a step that lacks it. With none, such a step ends the run.
+    pub infos: Vec<(String, Option<f32>)>,
+    /// Whether the last observation of an episode that terminated is wanted too.
+    pub last_observations: bool,
+}
+
+/// The `truncated` of a step that terminated, and whose last observation is kept as a truncated step's is.
+pub const WITH_LAST_OBSERVATION: u8 = 2;
+
 /// Where an actor's time went, in seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ActorTime {
@@ -116,9 +128,11 @@ pub struct Trajectory {
     pub actions: Vec<f32>,
     pub log_probs: Vec<f32>,
     pub rewards: Vec<f32>,
+    /// For each step, those of [`Extras::infos`].
+    pub infos: Vec<f32>,
     pub terminated: Vec<u8>,
     pub truncated: Vec<u8>,
-    /// The last observation of each episode that was truncated and not terminated, in step order.
+    /// The last observation of each episode whose `truncated` is more than its `terminated`, in step order.
     pub cut_observations: Bytes,
     pub masks: Vec<u8>,
     /// Those of the last observations, and then of the cut ones. Empty unless the algorithm needs them.
@@ -180,19 +194,15 @@ impl Trajectory {
         self.terminated[at] | self.truncated[at] != 0
     }
 
-    /// Whether that episode could have gone on, so that its last observation has a value.
+    /// Whether the last observation of that episode is among the cut ones.
     #[inline]
     pub fn is_cut(&self, at: usize) -> bool {
-        self.truncated[at] != 0 && self.terminated[at] == 0
+        self.truncated[at] > self.terminated[at]
     }
 
     /// The number of such episodes.
     pub fn cuts(&self) -> usize {
-        self.truncated
-            .iter()
-            .zip(&self.terminated)
-            .filter(|(truncated, terminated)| (**truncated != 0) & (**terminated == 0))
-            .count()
+        self.truncated.iter().zip(&self.terminated).filter(|(truncated, terminated)| truncated > terminated).count()
     }
 }
 
@@ -212,6 +222,7 @@ pub struct TrajectoryShape {
     pub row_bytes: usize,
     pub stacks: Vec<Stack>,
     pub state_width: usize,
+    pub info_width: usize,
     pub actions: ActionLayout,
     /// Of rows that have no stacks.
     observations: ObservationCheck,
@@ -231,6 +242,7 @@ impl TrajectoryShape {
             has_gaps: false,
             row_bytes: spaces.row_bytes(),
             state_width,
+            info_width: 0,
             actions: ActionLayout::new(spaces),
             observations: ObservationCheck::new(leaves.iter().filter_map(|leaf| frames::outside(&stacks, leaf))),
             stacks,
@@ -239,7 +251,7 @@ impl TrajectoryShape {
 
     /// The size of a trajectory of `envs` environments in which no episode ends.
     pub fn usual_bytes(&self, envs: usize) -> usize {
-        let step = self.row_bytes + 4 * self.actions.width() + self.actions.mask_width + 10;
+        let step = self.row_bytes + 4 * (self.actions.width() + self.info_width) + self.actions.mask_width + 10;
         envs * self.agents * ((self.length + 1) * step + 8 * self.state_width)
     }
 
@@ -319,6 +331,7 @@ impl TrajectoryShape {
             ("actions", &t.actions, steps * self.actions.width()),
             ("log_probs", &t.log_probs, steps),
             ("rewards", &t.rewards, steps),
+            ("infos", &t.infos, steps * self.info_width),
             ("first_states", &t.first_states, slots * self.state_width),
             ("cut_states", &t.cut_states, cuts * self.state_width),
             ("last_states", &t.last_states, slots * self.state_width),

@@ -3,6 +3,7 @@
 use troupe_common::actions::ActionLayout;
 use troupe_common::lineup::Lineup;
 use troupe_common::space::ObservationCheck;
+use troupe_common::trajectory::Extras;
 
 use crate::{Fault, FaultKind};
 
@@ -21,6 +22,7 @@ pub(crate) struct Contract {
     pub policies: Vec<Terms>,
     /// Each agent's position among those of its policy.
     pub positions: Vec<usize>,
+    pub extras: Extras,
 }
 
 impl Contract {
@@ -40,7 +42,7 @@ impl Contract {
                 observations: ObservationCheck::new(spaces.leaves()),
             });
         }
-        Ok(Self { lineup, policies, positions })
+        Ok(Self { lineup, policies, positions, extras: Extras::default() })
     }
 }
 

@@ -20,12 +20,14 @@ pub struct Slots {
     pub masks: Vec<u8>,
     /// The policy's samples. The caller fills them.
     pub samples: Vec<f32>,
-    /// Those that have learnt what their last move led to, if they had made one. The next three have an entry for each.
+    /// Those that have learnt what their last move led to, if they had made one. The next four have an entry for each.
     pub answered: Vec<u32>,
     pub rewards: Vec<f64>,
+    /// A row of the numbers that [`crate::Environments::want`] has asked for.
+    pub infos: Vec<f32>,
     pub terminated: Vec<u8>,
     pub truncated: Vec<u8>,
-    /// The last observation of each of those that was truncated and not terminated.
+    /// The last observation of each of those whose `truncated` is more than its `terminated`.
     pub cut_observations: Vec<u8>,
     /// Their masks, where those are wanted.
     pub cut_masks: Vec<u8>,
@@ -36,11 +38,11 @@ pub struct Slots {
 
 impl Slots {
     #[inline]
-    pub(crate) fn answer(&mut self, slot: usize, reward: f64, terminated: bool, truncated: bool) {
+    pub(crate) fn answer(&mut self, slot: usize, reward: f64, terminated: bool, truncated: u8) {
         self.answered.push(slot as u32);
         self.rewards.push(reward);
         self.terminated.push(terminated.into());
-        self.truncated.push(truncated.into());
+        self.truncated.push(truncated);
     }
 
     pub(crate) fn clear_views(&mut self) {
@@ -59,6 +61,7 @@ impl Slots {
         self.clear_views();
         self.answered.clear();
         self.rewards.clear();
+        self.infos.clear();
         for bytes in [&mut self.terminated, &mut self.truncated, &mut self.cut_observations, &mut self.cut_masks] {
             bytes.clear();
         }

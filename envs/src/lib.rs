@@ -16,9 +16,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use troupe_common::calls::Call;
-use troupe_common::config::{Algorithm, Config};
+use troupe_common::config::Config;
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{Details, Rules};
+use troupe_common::trajectory::Extras;
 
 pub use self::arguments::Instance;
 use self::contract::Contract;
@@ -104,9 +105,9 @@ struct Findings {
     shared: Option<String>,
 }
 
-/// DQN's target takes the best legal action there. No other run asks an environment for the mask of an episode's end.
+/// A target on actions' values takes the best legal action there. No other run asks an environment for the mask of an episode's end.
 fn wants_cut_masks(config: &Config) -> bool {
-    config.algo == Algorithm::Dqn
+    config.family().values_actions
 }
 
 /// One run's environment, held to its contract at every step.
@@ -138,6 +139,20 @@ impl Environments {
     /// Known once an instance has been made.
     pub fn lineup(&self) -> Option<&Lineup> {
         self.contract.as_ref().map(|contract| &contract.lineup)
+    }
+
+    /// Has every later step give these too. An instance must have been made.
+    pub fn want(&mut self, extras: &Extras) -> anyhow::Result<()> {
+        let lacking = extras.infos.iter().find(|(_, default)| default.is_none());
+        if let Some((key, _)) = lacking.filter(|_| self.host.findings().is_none()) {
+            troupe_common::refuse!(
+                "the algorithm reads info[{key:?}], and {} is written in Rust and has no `info`\n  \
+                 fix: use a Python environment that has it, or give `step.info` a default",
+                self.config.env
+            );
+        }
+        self.contract.as_mut().expect("an instance was made").extras.clone_from(extras);
+        Ok(())
     }
 
     pub fn is_vector(&mut self) -> bool {

@@ -14,6 +14,7 @@ use troupe_common::say;
 use troupe_common::seed::Rng;
 use troupe_common::space::Spaces;
 use troupe_common::trajectory::TrajectoryShape;
+use troupe_common::trajectory::WITH_LAST_OBSERVATION;
 
 use crate::contract::Contract;
 use crate::{Fault, FaultKind, Group, Host, Instance, Picture, Slots};
@@ -272,8 +273,11 @@ impl<E: Env> Host for Native<E> {
                     }
                     self.cursor.enter(group.indices.start + i, true);
                     let step = env.step(action).map_err(failed)?;
-                    slots.answer(i, step.reward, step.terminated, step.truncated);
-                    if step.truncated && !step.terminated {
+                    let keeps_last = step.terminated && contract.extras.last_observations;
+                    let truncated = if keeps_last { WITH_LAST_OBSERVATION } else { step.truncated.into() };
+                    slots.answer(i, step.reward, step.terminated, truncated);
+                    slots.infos.extend(contract.extras.infos.iter().filter_map(|(_, default)| *default));
+                    if truncated > step.terminated.into() {
                         observe(env, &mut slots.cut_observations, contract)?;
                         mask(env, &mut slots.cut_masks, terms.cut_mask_width);
                     }

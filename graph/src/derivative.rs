@@ -88,6 +88,7 @@ fn of_maths(maths: Maths, y: Var, dy: Var, position: usize) -> Var {
             is_largest * (dy / is_largest.sums(group)).repeat(group)
         }
         Maths::Repeat => dy.sums(y.width() / x.width()),
+        Maths::Transpose(rows, columns) => dy.transposed(columns, rows),
         Maths::Join => own_columns(y, dy, position),
         Maths::Constant(_)
         | Maths::Counting(_)
@@ -106,9 +107,20 @@ fn open_inputs(var: Var) -> std::ops::Range<usize> {
     match var.op() {
         Op::Maths(Maths::Binary(Binary::Less | Binary::Equal) | Maths::Reduce(Reduction::ArgMax)) => 0..0,
         Op::Maths(Maths::Select) => 1..3,
-        Op::Maths(_) | Op::SideBySide => 0..var.inputs().len(),
+        Op::Maths(_) | Op::SideBySide | Op::Symbol(_) => 0..var.inputs().len(),
         Op::Dense { .. } | Op::Convolution { .. } | Op::Recurrence { .. } => 0..1,
-        _ => 0..0,
+        Op::Detach | Op::Scan | Op::State => 0..0,
+        // These have no inputs but the numbers of rows.
+        Op::Share | Op::Listed | Op::Look(_) | Op::Scalar(_) | Op::Statistic { .. } | Op::Parameter { .. } => 0..0,
+        Op::Gather { .. } | Op::Frames { .. } => 0..0,
+        op => panic!("{op:?} has no rule for its derivative"),
+    }
+}
+
+impl Var {
+    /// The inputs that its gradient flows back to. Of a symbol, all.
+    pub fn gradient_inputs(self) -> &'static [Self] {
+        &self.inputs()[open_inputs(self)]
     }
 }
 

@@ -12,6 +12,8 @@ pub enum Selection {
     Range { first: usize, count: usize },
     /// The next so many of the shuffle.
     Shuffled(usize),
+    /// Those that the last task drew, which were so many.
+    Again(usize),
 }
 
 impl Selection {
@@ -20,7 +22,7 @@ impl Selection {
     }
 
     pub(crate) fn count(self) -> usize {
-        let (Self::Range { count, .. } | Self::Shuffled(count)) = self;
+        let (Self::Range { count, .. } | Self::Shuffled(count) | Self::Again(count)) = self;
         count
     }
 }
@@ -30,8 +32,11 @@ impl Selection {
 pub enum Vector {
     Values,
     Gradient,
-    /// Adam's first or second.
-    Moment(usize),
+    /// The first or the second of one of the Adams that train them.
+    Moment {
+        optimiser: usize,
+        which: usize,
+    },
 }
 
 /// One part of a parcel, and the row of a column where it is to start.

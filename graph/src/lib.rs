@@ -10,6 +10,8 @@ mod adam;
 mod candle;
 mod derivative;
 mod engine;
+mod formulas;
+mod functions;
 mod listing;
 mod native;
 mod node;
@@ -19,14 +21,16 @@ mod remote;
 mod var;
 
 pub use candle_core::Device as CandleDevice;
+pub use troupe_kernels::rows::{Binary, Maths, Unary};
 pub use troupe_kernels::{Activation, Affine, Cell, Convolution, Courier, Later, Parcel, Picture, Recurrence, Window};
 
-pub use self::adam::{Adam, Descent};
+pub use self::adam::{Adam, AdamSettings, Descent};
 pub use self::candle::{BuildCustom, Candle, Custom};
 pub use self::engine::{Delivery, Engine, Selection, Vector};
+pub use self::formulas::{Formulas, Limits};
 pub use self::listing::Listing;
 pub use self::native::{Native, cuda_source};
-pub use self::node::{Normaliser, Var};
+pub use self::node::{Normaliser, Var, in_order};
 pub use self::plan::{Column, Parameters, Plan, Scalar, Scalars, Summary, Task, TaskBuilder};
 pub use self::remote::{Ask, Remote};
 pub use self::var::Rows;

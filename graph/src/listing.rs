@@ -88,6 +88,8 @@ fn operation(op: &Op) -> Value {
         Op::Detach => json!({ "op": "elementwise", "kind": "detach" }),
         Op::Maths(Maths::Reduce(reduction)) => json!({ "op": "reduce", "kind": lower(reduction) }),
         Op::Maths(Maths::Repeat) => json!({ "op": "repeat" }),
+        Op::Maths(Maths::Transpose(rows, columns)) => json!({ "op": "transpose", "rows": rows, "columns": columns }),
+        Op::Scan => json!({ "op": "scan" }),
         Op::Maths(Maths::Slice(start)) => json!({ "op": "slice", "start": start }),
         Op::Maths(Maths::Join) | Op::SideBySide => json!({ "op": "join" }),
         Op::Parameter { parameters: Parameters(set), offset } => json!({ "op": "parameter", "tensor": [set, offset] }),

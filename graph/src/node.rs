@@ -24,6 +24,8 @@ pub(crate) enum Op {
     Maths(Maths),
     /// Its input, with no gradient.
     Detach,
+    /// What a higher layer will replace before any engine sees it. The text is JSON, which only that layer reads.
+    Symbol(String),
     /// One over the number of rows in the pass.
     Share,
     /// The numbers of the rows that the pass runs on.
@@ -150,18 +152,13 @@ impl Var {
         &self.0.op
     }
 
-    pub(crate) fn inputs(self) -> &'static [Self] {
+    pub fn inputs(self) -> &'static [Self] {
         &self.0.inputs
-    }
-
-    /// Whether working it out needs this column.
-    pub fn reads(self, column: Column) -> bool {
-        in_order(&[self]).iter().any(|var| *var.op() == Op::Look(column))
     }
 }
 
 /// All that `roots` are made from, each after its own inputs. The order depends on the formulas alone.
-pub(crate) fn in_order(roots: &[Var]) -> Vec<Var> {
+pub fn in_order(roots: &[Var]) -> Vec<Var> {
     let mut seen = HashSet::new();
     let mut order = Vec::new();
     let mut stack: Vec<(Var, bool)> = roots.iter().rev().map(|&root| (root, false)).collect();

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use troupe_kernels::rows::{Statistic, Totals};
+use troupe_kernels::rows::{MOST_SUMMARIES, Statistic, Totals};
 
 use crate::Var;
 use crate::node::Op;
@@ -119,11 +119,21 @@ pub(crate) struct Pass {
     pub loss: Option<Loss>,
 }
 
+/// One step of Adam, on a part of some parameters.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub parameters: Parameters,
+    pub optimiser: usize,
+    pub start: usize,
+    pub end: usize,
+    /// The first of the scalars that hold its `AdamStep`.
+    pub fields: Scalar,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
     Pass(usize),
-    /// With the first of the scalars that hold its `AdamStep`.
-    Adam(Parameters, Scalar),
+    Adam(Step),
     /// Moves `follower` this share of the way to `leader`.
     Follow {
         follower: Parameters,
@@ -146,12 +156,23 @@ pub struct Plan {
     pub(crate) shapes: Vec<Vec<Vec<usize>>>,
     pub(crate) passes: Vec<Pass>,
     pub(crate) tasks: Vec<Actions>,
+    /// Once for each Adam.
+    pub(crate) optimised: Vec<Parameters>,
+    /// Parameters that are a PyTorch module's, with what the worker makes that from.
+    pub modules: Vec<(Parameters, serde_json::Value)>,
 }
 
 impl Default for Plan {
     fn default() -> Self {
         let scalars = Column { id: SCALARS, width: 0, is_bytes: false };
-        Self { columns: vec![scalars], shapes: Vec::new(), passes: Vec::new(), tasks: Vec::new() }
+        Self {
+            columns: vec![scalars],
+            shapes: Vec::new(),
+            passes: Vec::new(),
+            tasks: Vec::new(),
+            optimised: Vec::new(),
+            modules: Vec::new(),
+        }
     }
 }
 
@@ -196,6 +217,10 @@ impl Plan {
         self.shapes[parameters.0].iter().map(|shape| shape.iter().product::<usize>()).sum()
     }
 
+    pub(crate) fn optimisers(&self, parameters: Parameters) -> usize {
+        self.optimised.iter().filter(|&&other| other == parameters).count()
+    }
+
     pub(crate) fn is_trained(&self, parameters: Parameters) -> bool {
         self.passes.iter().any(|pass| pass.loss.is_some_and(|loss| loss.parameters == parameters))
     }
@@ -227,12 +252,24 @@ impl TaskBuilder<'_> {
         self.plan.scalar()
     }
 
+    pub fn column(&mut self, width: usize) -> Column {
+        self.plan.column(width)
+    }
+
+    pub fn len(&self, parameters: Parameters) -> usize {
+        self.plan.len(parameters)
+    }
+
     pub(crate) fn add(&mut self, action: Action) {
         self.plan.tasks.last_mut().expect("a builder has its task").all.push(action);
     }
 
     fn pass(&mut self, writes: Vec<Write>, summaries: &[Var], loss: Option<Loss>) -> Vec<Summary> {
         assert!(summaries.iter().all(|summary| summary.width() == 1), "a summary is of one column");
+        if let Some((first, rest)) = summaries.split_at_checked(MOST_SUMMARIES).filter(|(_, rest)| !rest.is_empty()) {
+            let later = self.pass(Vec::new(), rest, None);
+            return [self.pass(writes, first, loss), later].concat();
+        }
         let totals = self.plan.column(summaries.len() * Totals::WORDS);
         let is_scalar = writes.iter().any(|write| write.column == SCALARS);
         self.add(Action::Pass(self.plan.passes.len()));

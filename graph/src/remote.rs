@@ -1,4 +1,4 @@
-//! The engine whose parameters live in another process, which `python/troupe/_host/trainer.py` is.
+//! The engine whose parameters live in another process, which `python/troupe/_host/trainer/worker.py` is.
 //!
 //! Columns, scalars and the choice of rows stay here, with every pass that needs no parameters.
 
@@ -11,7 +11,7 @@ use troupe_kernels::{Courier, Later};
 use crate::candle::{BLOCK, Found};
 use crate::derivative::owner;
 use crate::node::in_order;
-use crate::plan::{Action, Pass};
+use crate::plan::{Action, Pass, Step};
 use crate::{
     Candle, CandleDevice, Column, Delivery, Engine, Listing, Parameters, Plan, Scalar, Scalars, Selection, Task, Var,
     Vector,
@@ -51,7 +51,8 @@ impl Remote {
             passes.push(json!({ "nodes": listing.nodes, "outputs": roots, "trains": trains }));
             given.push(Some(listing.given));
         }
-        ask(&json!({ "do": "plan", "shapes": plan.shapes, "passes": passes }), &[])?;
+        let modules: Vec<_> = plan.modules.iter().map(|(parameters, module)| (parameters.0, module)).collect();
+        ask(&json!({ "do": "plan", "shapes": plan.shapes, "passes": passes, "modules": modules }), &[])?;
         let host = Candle::new(CandleDevice::Cpu, &Plan { shapes: Vec::new(), ..plan.clone() }, None)?;
         Ok(Self { host, plan: plan.clone(), given, ask, seeds: Rng(0) })
     }
@@ -86,7 +87,7 @@ fn vector_name(vector: Vector) -> Value {
     match vector {
         Vector::Values => "values".into(),
         Vector::Gradient => "gradient".into(),
-        Vector::Moment(which) => ["first", "second"][which].into(),
+        Vector::Moment { optimiser, which } => format!("{} {optimiser}", ["first", "second"][which]).into(),
     }
 }
 
@@ -153,9 +154,10 @@ impl Engine for Remote {
                         &[],
                     )?;
                 }
-                Action::Adam(Parameters(set), first) => {
-                    let step = self.host.adam_step(first);
-                    (self.ask)(&json!({ "do": "adam", "number": set }), &[bytemuck::bytes_of(&step)])?;
+                Action::Adam(Step { parameters: Parameters(set), optimiser, start, end, fields }) => {
+                    let request =
+                        json!({ "do": "adam", "number": set, "optimiser": optimiser, "start": start, "end": end });
+                    (self.ask)(&request, &[bytemuck::bytes_of(&self.host.adam_step(fields))])?;
                 }
             }
         }

@@ -177,6 +177,22 @@ impl Var {
         if range.len() == self.width() { self } else { Self::maths(Maths::Slice(range.start), &[self], range.len()) }
     }
 
+    /// Takes each group of `rows × columns` columns as a matrix, and transposes it.
+    pub fn transposed(self, rows: usize, columns: usize) -> Self {
+        assert!(self.width().is_multiple_of(rows * columns));
+        if rows.min(columns) == 1 { self } else { Self::maths(Maths::Transpose(rows, columns), &[self], self.width()) }
+    }
+
+    /// All its columns so many times: `a b` becomes `a b a b`.
+    pub fn tile(self, times: usize) -> Self {
+        self.repeat(times).transposed(self.width(), times)
+    }
+
+    /// 0, 1, 2 and so on, in so many columns.
+    pub fn counting(width: usize) -> Self {
+        Self::maths(Maths::Counting(width), &[], width)
+    }
+
     pub fn join(parts: &[Self]) -> Self {
         Self::joined(Op::Maths(Maths::Join), parts)
     }

@@ -74,6 +74,8 @@ pub struct AdamStep {
     /// One over the root of the second moment's bias correction.
     pub root_correction: f32,
     pub epsilon: f32,
+    /// The parameters are multiplied by this first, as in AdamW (Loshchilov and Hutter, 2019).
+    pub decay: f32,
 }
 
 /// An error that leaves the device usable, so that the work can be tried again with fewer rows.
@@ -273,11 +275,5 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     fn blend(&self, share: f32, from: Words<Self>, to: WordsMut<Self>);
 
     /// `step` holds an [`AdamStep`].
-    fn adam(
-        &self,
-        step: Words<Self>,
-        gradient: Words<Self>,
-        moments: &mut [Self::Buffer; 2],
-        parameters: WordsMut<Self>,
-    );
+    fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: [WordsMut<Self>; 2], parameters: WordsMut<Self>);
 }

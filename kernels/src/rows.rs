@@ -1,8 +1,14 @@
 //! Maths within a row, as a list of steps that each device compiles in its own way.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Words, WordsMut};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Values that one program can add up over rows. A GPU's block has shared memory for so many.
+pub const MOST_SUMMARIES: usize = 11;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Unary {
     Negate,
     /// It may give 0 below e⁻⁶⁰, so that no gradient is a denormal number.
@@ -13,7 +19,8 @@ pub enum Unary {
 }
 
 /// A comparison gives 1 or 0. `Min` and `Max` give their first operand unless the second beats it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Binary {
     Add,
     Subtract,
@@ -25,7 +32,8 @@ pub enum Binary {
     Equal,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Reduction {
     Sum,
     Max,
@@ -34,7 +42,10 @@ pub enum Reduction {
 }
 
 /// From values that each have some columns to another. Where widths matter, they say the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+///
+/// Policy files hold these by their names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Maths {
     /// An `f32` with these bits.
     Constant(u32),
@@ -51,6 +62,14 @@ pub enum Maths {
     /// The columns from this one on.
     Slice(usize),
     Join,
+    /// Each group of columns is a matrix with so many rows and columns, and becomes its transpose.
+    Transpose(usize, usize),
+}
+
+/// The column of its input that this column of a [`Maths::Transpose`] has.
+pub fn transposed(column: usize, rows: usize, columns: usize) -> usize {
+    let inside = column % (rows * columns);
+    column - inside + inside % rows * columns + inside / rows
 }
 
 /// What is added up of a value over rows.

@@ -7,7 +7,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -49,10 +49,9 @@ pub fn ignore_stops() {
 /// This program again, free of its launcher and of secrets, with `argument` as its command.
 pub fn own_command(argument: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command
+    troupe_process::hand_on_terminal(&mut command)
         .arg0(std::env::args_os().next().unwrap_or("troupe".into()))
         .arg(argument)
-        .stdin(Stdio::null())
         .env_remove("TROUPE_TOKEN")
         .env_remove(SCRIPT_LINK);
     for (name, _) in std::env::vars_os() {

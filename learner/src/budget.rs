@@ -55,7 +55,7 @@ pub fn check(config: &Config, policies: Option<(&Lineup, &[Arc<Network>])>, acto
     let copies = 14.0 + lag + 3.0 * actors as f64 + (config.self_play.pool * (1 + 3 * actors)) as f64;
     let model = 4.0 * networks.iter().map(|network| network.len()).sum::<usize>() as f64 * copies;
     // Critics and target networks take twice as much again.
-    let model = model * if config.algo.replays() { 3.0 } else { 1.0 };
+    let model = model * if config.replays() { 3.0 } else { 1.0 };
     let limit = *MEMORY;
     if batch + model > limit as f64 {
         let [all, batch, model, limit] = [(batch + model) as u64, batch as u64, model as u64, limit].map(say::bytes);
@@ -68,7 +68,7 @@ pub fn check(config: &Config, policies: Option<(&Lineup, &[Arc<Network>])>, acto
         (shape.agents, troupe_algorithms::transition_bytes(config, network) as f64)
     };
     let transitions: Vec<_> = networks.iter().zip(&shapes).map(transition).collect();
-    if config.algo.replays() && !transitions.is_empty() { check_replay(config, &transitions) } else { Ok(()) }
+    if config.replays() && !transitions.is_empty() { check_replay(config, &transitions) } else { Ok(()) }
 }
 
 /// `policies` has each one's agents, and the bytes of one of its transitions. A tenth of the memory is left for all else.

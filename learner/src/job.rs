@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpListener;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use troupe_common::roles::{Role, StopSignal};
 use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_proto::Identity;
+use troupe_recipe::{Recipe, Traced};
 use troupe_runs::{Folder, GpuMode, Placement};
 
 use crate::Spool;
@@ -83,10 +85,14 @@ impl Job {
 /// Reads and checks all of the config's `data`, against these spaces or else its own. `None` if a signal stops that.
 pub type ReadDemonstrations<'a> = &'a dyn Fn(Option<&Spaces>) -> Result<Option<(Spool, Details)>>;
 
+/// Has the config's algorithm declare its recipe. A class's code is found from the directory, if there is one.
+pub type DeclareRecipe<'a> = &'a dyn Fn(&Config, &mut Recipe, Option<&Path>) -> Result<Option<Traced>>;
+
 /// What the process gives its learner.
 pub struct Resources<'a> {
     pub blueprints: &'a [Blueprint],
     pub network: MakeNetwork<'a>,
+    pub recipe: DeclareRecipe<'a>,
     pub engine: MakeEngine<'a>,
     /// For a plan that only acts.
     pub acting_engine: MakeEngine<'a>,
@@ -112,6 +118,9 @@ pub trait Callback {
 
     /// Follows [`Answer::Policy`].
     fn say_policy_is_written(&self);
+
+    /// Follows [`Answer::Values`].
+    fn show_values(&self, values: &serde_json::Value);
 }
 
 #[derive(Deserialize)]
@@ -122,6 +131,8 @@ pub enum Answer {
     Interrupted,
     /// It is still running, and is about to read the policy from the run's folder.
     Policy,
+    /// It is still running, and wants the recipe's named values.
+    Values,
 }
 
 #[derive(Deserialize)]
@@ -129,6 +140,8 @@ pub struct Decisions {
     /// Each one's method and arguments.
     pub calls: Vec<(String, String)>,
     pub stops: bool,
+    /// For this update's line. A number that is not finite comes as `None`.
+    pub logs: Vec<(String, Option<f64>)>,
 }
 
 /// Sockets that the supervisor has bound, and holds across restarts.

@@ -8,6 +8,7 @@ mod job;
 mod recorder;
 mod run;
 mod spool;
+mod stalling;
 mod timing;
 mod unseen;
 

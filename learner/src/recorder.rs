@@ -33,6 +33,9 @@ pub struct Findings {
     pub eval_info: BTreeMap<String, f64>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub eval_returns: BTreeMap<String, f64>,
+    /// What the callback has added.
+    #[serde(flatten)]
+    pub logged: Metrics,
 }
 
 #[derive(Serialize)]
@@ -179,7 +182,7 @@ impl<'a> Recorder<'a> {
             summary.steps_per_s = self.measured.steps_per_s(progress);
             summary.learner_wait = times.learner_wait();
             let advice = || times.advice(self.config, self.actors, summary.device != "cpu", self.is_crowded);
-            summary.bottleneck = (!self.config.clones()).then(advice);
+            summary.bottleneck = (!self.config.learns_from_data()).then(advice);
         }
     }
 
@@ -210,10 +213,15 @@ impl<'a> Recorder<'a> {
         self.unwritten.as_mut().expect("an update has been noted")
     }
 
+    /// Adds a callback's number to that update's line, which is then sure to be written.
+    pub fn log(&mut self, name: &str, value: f64) {
+        self.findings().logged.add(name, value);
+    }
+
     /// Writes what is due after the update that was last noted.
     pub fn record(&mut self, progress: &Progress) {
         let is_judged = |own: &Findings| own.metrics.get(EVALUATION_MEAN).or(own.metrics.get(HELD_OUT_LOSS)).is_some();
-        let is_evaluated = self.unwritten.as_ref().is_some_and(is_judged);
+        let is_evaluated = self.unwritten.as_ref().is_some_and(|found| is_judged(found) || !found.logged.0.is_empty());
         let done = progress.updates - self.earlier_updates;
         let is_thinned = self.config.log.every == 0 && done > 2 && self.since_line.began.elapsed() < LINE_EVERY;
         if is_evaluated || self.is_logged(progress) && !is_thinned {

@@ -10,13 +10,16 @@ use anyhow::{Context, Result, ensure};
 use troupe_common::actions::ActionLayout;
 use troupe_common::space::Spaces;
 
-/// A record is a step's observation, its mask, and its action as `f32`s with each choice counted from 0.
+/// A record is a step's observation, its mask, its action as `f32`s with each choice counted from 0, its reward as
+/// an `f32`, and a byte for whether it terminated.
 pub struct Spool {
     pub spaces: Spaces,
     actions: ActionLayout,
     row_bytes: usize,
     file: File,
     steps: u64,
+    /// What some of the demonstrations do not say of their steps, such as their rewards.
+    pub lacking: Option<String>,
     /// The steps of each.
     pub(crate) episodes: Vec<Range<u64>>,
 }
@@ -28,6 +31,8 @@ pub(crate) struct Rows {
     pub masks: Vec<u8>,
     /// The samples that would have given the actions.
     pub actions: Vec<f32>,
+    pub rewards: Vec<f32>,
+    pub terminated: Vec<u8>,
 }
 
 const NO_ROOM: &str = "cannot keep a working copy of the demonstrations in the run's folder, which needs room for them \
@@ -38,11 +43,11 @@ impl Spool {
         spaces.check()?;
         let file = tempfile::tempfile_in(folder).context(NO_ROOM)?;
         let (actions, row_bytes) = (ActionLayout::new(&spaces), spaces.row_bytes());
-        Ok(Self { spaces, actions, row_bytes, file, steps: 0, episodes: Vec::new() })
+        Ok(Self { spaces, actions, row_bytes, file, steps: 0, lacking: None, episodes: Vec::new() })
     }
 
     fn record_bytes(&self) -> usize {
-        self.row_bytes + self.actions.mask_width + 4 * self.actions.width()
+        self.row_bytes + self.actions.mask_width + 4 * self.actions.width() + 5
     }
 
     pub fn steps(&self) -> u64 {
@@ -69,7 +74,10 @@ impl Spool {
             let at = step * record.len() as u64;
             self.file.read_exact_at(&mut record, at).context("cannot read the demonstrations' working copy")?;
             let (observation, rest) = record.split_at(self.row_bytes);
-            let (mask, action) = rest.split_at(self.actions.mask_width);
+            let (mask, rest) = rest.split_at(self.actions.mask_width);
+            let (action, &[reward @ .., terminated]) = rest.split_last_chunk::<5>().expect("a record ends in these");
+            rows.rewards.push(f32::from_le_bytes(reward));
+            rows.terminated.push(terminated);
             rows.observations.extend_from_slice(observation);
             rows.masks.extend_from_slice(mask);
             let first = rows.actions.len();

@@ -43,7 +43,7 @@ impl Times {
             "more --envs, in more groups (rollout.group),"
         };
         if wait < 0.5 {
-            let (device, work) = match (on_gpu, config.algo.replays()) {
+            let (device, work) = match (on_gpu, config.replays()) {
                 (true, true) => ("fewer and larger minibatches", "a lower replay.ratio"),
                 (true, false) => ("fewer train.minibatches", "fewer train.epochs"),
                 (false, true) => ("more cores for the learner", "a lower replay.ratio"),

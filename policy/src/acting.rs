@@ -7,13 +7,14 @@ use bytemuck::cast_slice;
 use troupe_common::seed::Rng;
 use troupe_graph::{Column, Engine, Parameters, Plan, Rows, Selection, Task, Var, Vector};
 
-use crate::{Distribution, Head, InputLayout, MakeEngine, Memory, Network, ObservationColumns, Scaling};
+use crate::distributions::Noise;
+use crate::{Decisions, InputLayout, MakeEngine, Memory, Network, ObservationColumns, Scaling};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manner {
     Sampled,
     Greedy,
-    /// The action that [`Acting::dictate`] gave.
+    /// The action that [`Acting::dictate`] gave, for a head that has log-probabilities.
     Dictated,
 }
 
@@ -48,7 +49,6 @@ pub struct Acting {
     pub network: Arc<Network>,
     engine: Box<dyn Engine>,
     parameters: Parameters,
-    policy: Distribution,
     observations: ObservationColumns,
     states: Column,
     noise: Column,
@@ -68,18 +68,19 @@ impl Acting {
         let parameters = network.add_parameters(&mut plan);
         let observations = ObservationColumns::new(&mut plan, &network);
         let states = plan.column(network.state_width());
-        let noise = plan.column(network.actions.head_width());
+        let noise = plan.column(network.head.noise_width().max(network.actions.width()));
         let decisions = plan.column(network.actions.width() + 1 + network.state_width());
 
         let rows = Rows::listed();
         let memory = Memory { first: rows.gather(states, 0..network.state_width(), None), keep: 1.0.into() };
         let outputs = network.forward(parameters, &observations, rows, memory);
-        let dictated = (network.head == Head::Stochastic).then(|| rows.get(noise).columns(0..network.actions.width()));
-        let actions = [outputs.policy.sample(rows.get(noise)), outputs.policy.mode()].into_iter().chain(dictated);
-        let tasks = actions.map(|action| {
-            // Nothing reads an off-policy log-probability, so in its place is 0, or NaN if the head is not finite.
-            let is_stochastic = network.head == Head::Stochastic;
-            let log_prob = if is_stochastic { outputs.policy.log_prob(action) } else { 0.0 * outputs.head.sum() };
+        let Decisions { greedy, sampled, log_prob, .. } = network.head.decisions;
+        let dictated = log_prob.map(|_| rows.get(noise).columns(0..network.actions.width()));
+        let actions = [sampled, greedy].map(|formula| outputs.decide(formula, Some(rows.get(noise)), None));
+        let tasks = actions.into_iter().chain(dictated).map(|action| {
+            // In place of a log-probability that the head lacks is 0, or NaN if its outputs are not finite.
+            let log_prob =
+                log_prob.map_or(0.0 * outputs.head.sum(), |formula| outputs.decide(formula, None, Some(action)));
             let parts: Vec<Var> = [action, log_prob].into_iter().chain(outputs.state).collect();
             let mut task = plan.task(1);
             task.write(&[(decisions, Var::join(&parts))], &[]);
@@ -89,7 +90,6 @@ impl Acting {
         Ok(Self {
             engine: make(&plan, &network)?,
             waiting: Waiting { frames: vec![Vec::new(); observations.images.len()], ..Waiting::default() },
-            policy: outputs.policy,
             scaling: Scaling::default(),
             room: 0,
             results: Vec::new(),
@@ -140,7 +140,14 @@ impl Acting {
         waiting.noise.resize(waiting.rows * noise_width, 0.0);
         for (i, row) in observations.chunks(layout.row_bytes).enumerate() {
             InputLayout::encode_parts(&layout.parts, row, &mut waiting.features[(first + i) * layout.features..]);
-            self.policy.draw_noise(&mut rng(i), &mut waiting.noise[(first + i) * noise_width..]);
+            let (mut rng, mut noise) = (rng(i), &mut waiting.noise[(first + i) * noise_width..]);
+            for &(kind, width) in &self.network.head.noise {
+                let run = noise.split_off_mut(..width).expect("the column has room for all");
+                match kind {
+                    Noise::Uniform => run.fill_with(|| rng.open_unit()),
+                    Noise::Normal => run.fill_with(|| rng.normal()),
+                }
+            }
         }
         for ((leaf, _), frames) in layout.byte_images().zip(&mut waiting.frames) {
             observations.chunks(layout.row_bytes).for_each(|row| frames.extend_from_slice(&row[leaf.bytes.clone()]));

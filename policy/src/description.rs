@@ -5,7 +5,7 @@ use troupe_common::actions::Component;
 use troupe_graph::{Listing, Plan, Rows};
 
 use crate::inputs::WHOLE_UNIT;
-use crate::{Encoding, InputLayout, Memory, ObservationColumns, Pixels, Policy, Scaling};
+use crate::{Decisions, Encoding, InputLayout, Memory, ObservationColumns, Pixels, Policy, Scaling};
 
 impl InputLayout {
     /// What becomes of each leaf of an observation.
@@ -42,7 +42,7 @@ impl Policy {
         let mut plan = Plan::default();
         let columns = ObservationColumns::new(&mut plan, network);
         let states = plan.column(network.state_width());
-        let noise = plan.column(network.actions.head_width());
+        let noise = plan.column(network.head.noise_width());
         let rows = Rows::listed();
         let memory = Memory { first: rows.get(states), keep: 1.0.into() };
         let outputs = network.forward(network.add_parameters(&mut plan), &columns, rows, memory);
@@ -51,11 +51,13 @@ impl Policy {
         let images =
             columns.images.iter().enumerate().map(|(position, image)| (image.frames, format!("image{position}")));
         let mut listing = Listing::naming(named.map(|(column, name)| (column, name.into())).into_iter().chain(images));
+        let Decisions { greedy, sampled, value, probabilities, .. } = network.head.decisions;
+        let decide = |formula| outputs.decide(formula, Some(rows.get(noise)), None);
         let outputs = json!({
-            "greedy": listing.add(outputs.policy.mode()),
-            "sampled": listing.add(outputs.policy.sample(rows.get(noise))),
-            "value": outputs.value.filter(|_| network.spaces.state.is_none()).map(|value| listing.add(value / reward_scale)),
-            "probabilities": outputs.policy.probabilities().map(|all| listing.add(all)),
+            "greedy": listing.add(decide(greedy)),
+            "sampled": listing.add(decide(sampled)),
+            "value": value.filter(|_| network.spaces.state.is_none()).map(|value| listing.add(decide(value) / reward_scale)),
+            "probabilities": probabilities.map(|all| listing.add(decide(all))),
             "state": outputs.state.map(|state| listing.add(state)),
         });
         let component = |component: &Component| match *component {
@@ -73,6 +75,7 @@ impl Policy {
             "inputs": network.inputs.describe(self.observations.is_some()),
             "normaliser": (!mean.is_empty()).then(|| json!({ "mean": mean, "scale": scale, "clip": Scaling::CLIP })),
             "components": network.actions.components.iter().map(component).collect::<Value>(),
+            "noise": network.head.noise,
             "state_width": network.state_width(),
             "tensors": network.parameters.iter().map(|own| json!([own.name, own.shape])).collect::<Value>(),
             "nodes": listing.nodes,

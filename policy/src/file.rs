@@ -7,16 +7,19 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use troupe_common::actions::{ActionLayout, Component};
 use troupe_common::config::secrets;
 use troupe_common::lineup::{Agent, Lineup};
 use troupe_common::origin::{Origin, Rules};
 use troupe_common::sha256;
+use troupe_common::space::Spaces;
 use troupe_graph::Later;
 
-use crate::{Blueprint, Head, Moments, Network, Policies, Policy};
+use crate::{Blueprint, Head, Moments, Network, Policies, Policy, StoredHead};
 
 const FORMAT_KEY: &str = "troupe_policy_format";
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 /// Of the flat parameters. A user who edits the file may leave it out, and then nothing is checked.
 const WEIGHTS_SUM: &str = "weights_sha256";
 /// Of all else that decides an action.
@@ -25,6 +28,38 @@ const ACTING_SUM: &str = "acting_sha256";
 const CONFIG_SUM: &str = "config_sha256";
 /// Each agent's name and its policy's. With several policies, each one's tensors and metadata start with `NAME/`.
 const AGENTS: &str = "agents";
+
+/// The acting graph, from format 4 on.
+const ACTING: &str = "acting";
+
+/// The `head` of formats 2 and 3. A file with none has a stochastic one.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum NamedHead {
+    Stochastic,
+    Squashed,
+    Deterministic { noise: f64 },
+    Values { epsilon: f64 },
+}
+
+fn read_head(metadata: &Metadata, spaces: &Spaces) -> Result<Head> {
+    spaces.check()?;
+    let actions = &ActionLayout::new(spaces);
+    if let Some(text) = metadata.get(ACTING) {
+        let stored: StoredHead = serde_json::from_str(text).map_err(|_| anyhow!(damaged(ACTING)))?;
+        return stored
+            .read(actions)
+            .map_err(|why| anyhow!("its acting graph cannot be used: {why}\n  fix: {ANOTHER_COPY}"));
+    }
+    let is_one_choice = matches!(actions.components[..], [Component::Choice { .. }]);
+    Ok(match metadata.get("head").map_or(Ok(NamedHead::Stochastic), |text| serde_json::from_str(text)) {
+        Ok(NamedHead::Stochastic) => Head::stochastic(actions),
+        Ok(NamedHead::Squashed) if actions.are_bounded_reals() => Head::squashed_gaussian(actions),
+        Ok(NamedHead::Deterministic { noise }) if actions.are_bounded_reals() => Head::deterministic(actions, noise),
+        Ok(NamedHead::Values { epsilon }) if is_one_choice => Head::action_values(actions, epsilon),
+        _ => bail!(damaged("head")),
+    })
+}
 
 type Metadata = HashMap<String, String>;
 type Tensors<'a> = Vec<(String, TensorView<'a>)>;
@@ -114,7 +149,7 @@ fn damaged(key: &str) -> String {
 impl Policy {
     fn acting_sum(&self, metadata: &Metadata) -> String {
         let mut bytes = format!("{}{}{}", metadata["spaces"], metadata["network"], self.origin.rules.0).into_bytes();
-        bytes.extend(metadata.get("head").into_iter().flat_map(|head| head.bytes()));
+        bytes.extend(metadata.get(ACTING).or(metadata.get("head")).into_iter().flat_map(|head| head.bytes()));
         for moments in self.observations.iter().chain([&self.returns]) {
             bytes.extend(
                 [&[moments.count][..], &moments.mean, &moments.variance].concat().iter().flat_map(|x| x.to_le_bytes()),
@@ -156,9 +191,7 @@ impl Policy {
             (WEIGHTS_SUM.into(), self.weights_sum()?),
             (CONFIG_SUM.into(), sha256(self.config.as_bytes())),
         ]);
-        if self.network.head != Head::Stochastic {
-            metadata.insert("head".into(), serde_json::to_string(&self.network.head)?);
-        }
+        metadata.insert(ACTING.into(), serde_json::to_string(&self.network.head.store())?);
         metadata.insert(ACTING_SUM.into(), self.acting_sum(&metadata));
         if let Some(encoder) = &self.network.encoder {
             metadata.insert("encoder".into(), serde_json::to_string(encoder)?);
@@ -189,8 +222,7 @@ impl Policy {
         settings.check()?;
         let encoder = metadata.get("encoder").map(|text| serde_json::from_str(text)).transpose();
         let encoder = encoder.map_err(|_| anyhow!(damaged("encoder")))?;
-        let head = metadata.get("head").map_or(Ok(Head::Stochastic), |text| serde_json::from_str(text));
-        let head = head.map_err(|_| anyhow!(damaged("head")))?;
+        let head = Some(read_head(metadata, &spaces)?);
         let network = Network::around(head, encoder, &spaces, &settings, origin.rules, blueprints)?;
         let mut parameters = Vec::new();
         for parameter in &network.parameters {

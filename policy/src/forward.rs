@@ -1,11 +1,13 @@
-//! A network as formulas: from the columns that hold observations to a distribution and a value.
+//! A network as formulas: from the columns that hold observations to its outputs, and on to actions.
+
+use std::collections::HashMap;
 
 use anyhow::Result;
 use troupe_graph::{Candle, CandleDevice, Column, Convolution, Normaliser, Parameters, Plan, Rows, Var};
 
 use crate::layout::through;
 use crate::network::Body;
-use crate::{Distribution, Head, Image, InputLayout, Network, Pixels, Sizes};
+use crate::{Given, Image, InputLayout, Network, Pixels, Sizes};
 
 /// One image of bytes: all its frames, and for each row the numbers of those in its stack.
 #[derive(Clone, Copy)]
@@ -49,20 +51,45 @@ pub struct Memory {
 }
 
 pub struct Outputs {
-    pub policy: Distribution,
     /// The last layer's result.
     pub head: Var,
     /// Of the state, where the policy's own network estimates it.
     pub value: Option<Var>,
     /// The same value, whose gradient reaches no layer that the policy uses.
     pub value_alone: Option<Var>,
+    /// What the last layer reads.
+    pub features: Option<Var>,
     /// The memory after each row.
     pub state: Option<Var>,
+    log_std: Var,
+    mask: Var,
+}
+
+impl Outputs {
+    /// One of the head's formulas, on these outputs. Most read neither `noise` nor `action`.
+    pub fn decide(&self, formula: Var, noise: Option<Var>, action: Option<Var>) -> Var {
+        const CHECKED: &str = "a head has been checked";
+        let mut fill = |symbol: Var, _: &[Var]| {
+            Ok(match symbol.as_symbol().expect(CHECKED) {
+                Given::Outputs => self.head,
+                Given::Value => self.value.expect(CHECKED),
+                Given::LogStd => self.log_std,
+                Given::Mask => self.mask,
+                Given::Noise(start) => noise.expect(CHECKED).columns(start..start + symbol.width()),
+                Given::Action => action.expect(CHECKED),
+            })
+        };
+        formula.filled(&mut HashMap::new(), &mut fill).expect(CHECKED)
+    }
 }
 
 impl Network {
     pub fn add_parameters(&self, plan: &mut Plan) -> Parameters {
         plan.parameters(self.parameters.iter().map(|parameter| parameter.shape.clone()).collect())
+    }
+
+    pub fn log_std(&self, parameters: Parameters) -> Var {
+        parameters.get(self.log_std.clone())
     }
 
     /// Each image, and then the other features if there are any.
@@ -99,6 +126,7 @@ impl Network {
     pub fn forward(&self, parameters: Parameters, columns: &ObservationColumns, rows: Rows, memory: Memory) -> Outputs {
         let mut state = None;
         let mut value_alone = None;
+        let mut features = None;
         let (head, value) = match &self.body {
             Body::Custom(_) => {
                 let width = self.actions.head_width();
@@ -113,9 +141,10 @@ impl Network {
                     trunk = output;
                     state = Some(after);
                 }
-                let InputLayout { own_features, features, .. } = self.inputs;
-                let world = (features > own_features)
-                    .then(|| rows.gather(columns.features, own_features..features, columns.normaliser));
+                features = Some(through(parameters, &layers.policy[..layers.policy.len() - 1], trunk));
+                let InputLayout { own_features, features: all, .. } = self.inputs;
+                let world =
+                    (all > own_features).then(|| rows.gather(columns.features, own_features..all, columns.normaliser));
                 let seen = |own: Var| world.map_or(own, |world| Var::side_by_side(&[own, world]));
                 value_alone = layers.value.as_ref().map(|all| {
                     let (shared, own) = all.split_at(if self.settings.shared { all.len() - 1 } else { 0 });
@@ -127,12 +156,8 @@ impl Network {
                 )
             }
         };
-        let mask = (self.actions.mask_width > 0).then(|| rows.get(columns.masks));
-        let policy = match self.head {
-            Head::Stochastic => Distribution::new(&self.actions, head, parameters.get(self.log_std.clone()), mask),
-            other => Distribution::off_policy(other, head, mask),
-        };
-        Outputs { value: value.or(policy.best_value()), value_alone, policy, head, state }
+        let (log_std, mask) = (self.log_std(parameters), rows.get(columns.masks));
+        Outputs { head, value, value_alone, features, state, log_std, mask }
     }
 
     /// The one engine that can run a custom network. The plan's first parameters must be this network's.

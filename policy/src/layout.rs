@@ -4,29 +4,38 @@ use std::ops::Range;
 
 use anyhow::Result;
 use troupe_common::config::{self, Memory};
-use troupe_common::refuse;
+use troupe_common::{limits, refuse};
 use troupe_graph::{Activation, Affine, Cell, Convolution, Parameters, Recurrence, Var, Window};
 
 use crate::init::{Init, Parameter};
-use crate::{Encoder, Head, Image, InputLayout};
+use crate::{Encoder, Image, InputLayout, Outline};
 
 #[derive(Clone)]
 pub(crate) struct Dense {
     layer: Affine,
-    activation: Activation,
+    activation: Option<config::Activation>,
     /// The gain and the bias of a layer normalisation (Ba et al., 2016), which comes before the activation.
     norm: Option<[Range<usize>; 2]>,
 }
 
 pub(crate) fn through(parameters: Parameters, layers: &[Dense], x: Var) -> Var {
     layers.iter().fold(x, |x, Dense { layer, activation, norm }| {
-        let Some(norm) = norm else { return x.dense(parameters, *layer, *activation) };
-        let [gain, bias] = norm.clone().map(|range| parameters.get(range));
-        let mean = |x: Var| x.sum() / layer.outputs as f64;
         let sums = x.dense(parameters, *layer, Activation::Identity);
-        let centred = sums - mean(sums);
-        let normalised = centred * (1.0 / (mean(centred.square()) + 1e-5).sqrt()) * gain + bias;
-        if *activation == Activation::Tanh { normalised.tanh() } else { normalised.max(0.0) }
+        let normalised = norm.clone().map(|ranges| {
+            let [gain, bias] = ranges.map(|range| parameters.get(range));
+            let centred = sums - sums.mean();
+            centred * (1.0 / (centred.square().mean() + 1e-5).sqrt()) * gain + bias
+        });
+        match (activation, normalised) {
+            (None, _) => sums,
+            (Some(config::Activation::Tanh), None) => x.dense(parameters, *layer, Activation::Tanh),
+            (Some(config::Activation::Relu), None) => x.dense(parameters, *layer, Activation::Relu),
+            (Some(config::Activation::Tanh), Some(normalised)) => normalised.tanh(),
+            (Some(config::Activation::Relu), Some(normalised)) => normalised.max(0.0),
+            (Some(config::Activation::Elu), _) => normalised.unwrap_or(sums).elu(),
+            (Some(config::Activation::Silu), _) => normalised.unwrap_or(sums).silu(),
+            (Some(config::Activation::Gelu), _) => normalised.unwrap_or(sums).gelu(),
+        }
     })
 }
 
@@ -37,6 +46,8 @@ pub(crate) struct Layers {
     /// Each ends in its head. A shared network has the same hidden layers in both.
     pub policy: Vec<Dense>,
     pub value: Option<Vec<Dense>>,
+    /// The width of what the policy's head reads.
+    pub features: usize,
 }
 
 /// Filters, size and stride. From 60 pixels up this is the Nature CNN (Mnih et al., 2015).
@@ -58,18 +69,29 @@ fn convolutions_for(side: usize) -> Vec<[usize; 3]> {
 
 pub(crate) struct Layout<'a> {
     settings: &'a config::Network,
-    head: Head,
+    outline: Outline,
     /// The flat vector so far.
     pub parameters: Vec<Parameter>,
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(settings: &'a config::Network, head: Head) -> Self {
-        Self { settings, head, parameters: Vec::new() }
+    pub fn new(settings: &'a config::Network, outline: Outline) -> Self {
+        Self { settings, outline, parameters: Vec::new() }
     }
 
     pub fn len(&self) -> usize {
         self.parameters.last().map_or(0, |last| last.at.end)
+    }
+
+    pub fn check_size(&self) -> Result<()> {
+        if self.len() > limits::PARAMETERS {
+            refuse!(
+                "the network would have {} parameters, and the limit is {}\n  fix: lower network.hidden, or shrink the observation",
+                self.len(),
+                limits::PARAMETERS
+            );
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, name: String, shape: Vec<usize>, init: Init) -> Range<usize> {
@@ -82,9 +104,9 @@ impl<'a> Layout<'a> {
     fn affine(&mut self, name: &str, shape: Vec<usize>, gain: f32) -> Affine {
         let layer = Affine { offset: self.len(), inputs: shape[1..].iter().product(), outputs: shape[0] };
         let bound = (layer.inputs.max(1) as f64).sqrt().recip();
-        let [weight, bias] = match self.head {
-            Head::Stochastic => [Init::Orthogonal(gain), Init::Constant(0.0)],
-            _ => [Init::Uniform { low: -bound, high: bound }; 2],
+        let [weight, bias] = match self.outline.has_value {
+            true => [Init::Orthogonal(gain), Init::Constant(0.0)],
+            false => [Init::Uniform { low: -bound, high: bound }; 2],
         };
         self.add(format!("{name}.weight"), shape, weight);
         self.add(format!("{name}.bias"), vec![layer.outputs], bias);
@@ -92,25 +114,21 @@ impl<'a> Layout<'a> {
     }
 
     pub fn linear(&mut self, name: &str, inputs: usize, outputs: usize, gain: f32) -> Dense {
-        Dense { layer: self.affine(name, vec![outputs, inputs], gain), activation: Activation::Identity, norm: None }
+        Dense { layer: self.affine(name, vec![outputs, inputs], gain), activation: None, norm: None }
     }
 
     fn hidden(&mut self, name: &str, inputs: usize, outputs: usize) -> Dense {
-        let activation = match self.settings.activation {
-            config::Activation::Tanh => Activation::Tanh,
-            config::Activation::Relu => Activation::Relu,
-        };
         let layer = self.affine(name, vec![outputs, inputs], 2f32.sqrt());
         let norm = self.settings.layer_norm.then(|| {
             [("weight", 1.0), ("bias", 0.0)]
                 .map(|(part, value)| self.add(format!("{name}.norm.{part}"), vec![outputs], Init::Constant(value)))
         });
-        Dense { layer, activation, norm }
+        Dense { layer, activation: Some(self.settings.activation), norm }
     }
 
     /// The hidden layers, and the width of their result.
-    pub fn torso(&mut self, name: &str, mut width: usize) -> (Vec<Dense>, usize) {
-        let hidden = self.settings.hidden.iter().enumerate();
+    pub fn torso(&mut self, name: &str, hidden: &[usize], mut width: usize) -> (Vec<Dense>, usize) {
+        let hidden = hidden.iter().enumerate();
         let layer = |(depth, &own)| self.hidden(&format!("{name}.{depth}"), std::mem::replace(&mut width, own), own);
         (hidden.map(layer).collect(), width)
     }
@@ -158,7 +176,7 @@ impl<'a> Layout<'a> {
         Ok((towers, maps + inputs.dense_features))
     }
 
-    pub fn layers(&mut self, inputs: &InputLayout, encoder: Option<&Encoder>, head_width: usize) -> Result<Layers> {
+    pub fn layers(&mut self, inputs: &InputLayout, encoder: Option<&Encoder>) -> Result<Layers> {
         let settings = self.settings;
         let (towers, mut width) = self.reader(inputs, encoder)?;
         let cell = match settings.memory {
@@ -173,14 +191,16 @@ impl<'a> Layout<'a> {
             let layer = self.linear("memory.state", size, cell.gates() * size, 1.0).layer;
             ([embed, input], Recurrence { cell, layer })
         });
-        let has_value = self.head == Head::Stochastic;
-        let (mut policy, last) = self.torso(if settings.shared && has_value { "shared" } else { "policy" }, width);
+        let Outline { outputs, has_value, .. } = self.outline;
+        let name = if settings.shared && has_value { "shared" } else { "policy" };
+        let (mut policy, features) = self.torso(name, &settings.hidden, width);
         let seen = width + inputs.features - inputs.own_features;
-        let mut value = has_value.then(|| if settings.shared { policy.clone() } else { self.torso("value", seen).0 });
-        policy.push(self.linear("policy.head", last, head_width, 0.01));
-        value.iter_mut().for_each(|value| {
-            value.push(self.linear("value.head", if settings.hidden.is_empty() { seen } else { last }, 1, 1.0))
+        let value = has_value.then(|| match settings.shared {
+            true => (policy.clone(), features),
+            false => self.torso("value", settings.critic_hidden.as_ref().unwrap_or(&settings.hidden), seen),
         });
-        Ok(Layers { towers, memory, policy, value })
+        policy.push(self.linear("policy.head", features, outputs, 0.01));
+        let value = value.map(|(torso, last)| [torso, vec![self.linear("value.head", last, 1, 1.0)]].concat());
+        Ok(Layers { towers, memory, policy, value, features })
     }
 }

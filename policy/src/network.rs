@@ -9,13 +9,13 @@ use anyhow::{Result, ensure};
 use troupe_common::actions::ActionLayout;
 use troupe_common::config::{self, Config, Memory};
 use troupe_common::origin::Rules;
+use troupe_common::refuse;
 use troupe_common::space::{Leaf, Spaces};
 use troupe_common::trajectory::TrajectoryShape;
-use troupe_common::{limits, refuse};
 
 use crate::init::{Init, Parameter};
 use crate::layout::{Layers, Layout};
-use crate::{Blueprint, Encoder, Encoding, Head, Image, InputLayout, Sizes};
+use crate::{Behaviour, Blueprint, Encoder, Encoding, Head, Image, InputLayout, Sizes};
 
 pub(crate) enum Body {
     BuiltIn(Box<Layers>),
@@ -29,8 +29,9 @@ pub struct Network {
     pub actions: ActionLayout,
     pub encoder: Option<Encoder>,
     pub head: Head,
+    pub behaviour: Behaviour,
     pub(crate) body: Body,
-    /// With a stochastic head, one for each real number of an action.
+    /// Empty unless the head has them.
     pub(crate) log_std: Range<usize>,
     pub(crate) parameters: Vec<Parameter>,
 }
@@ -38,10 +39,10 @@ pub struct Network {
 impl Network {
     /// With a stochastic head and no encoder. `blueprints` are the custom networks that this program has.
     pub fn new(spaces: &Spaces, settings: &config::Network, rules: Rules, blueprints: &[Blueprint]) -> Result<Self> {
-        Self::around(Head::Stochastic, None, spaces, settings, rules, blueprints)
+        Self::around(None, None, spaces, settings, rules, blueprints)
     }
 
-    /// The one that a run with this config trains.
+    /// The one that a run with this config trains, with a stochastic head.
     pub fn of(
         config: &Config,
         encoder: Option<Encoder>,
@@ -49,11 +50,18 @@ impl Network {
         rules: Rules,
         blueprints: &[Blueprint],
     ) -> Result<Self> {
-        Self::around(Head::of(config), encoder, spaces, &config.network, rules, blueprints)
+        Self::around(None, encoder, spaces, &config.network, rules, blueprints)
+    }
+
+    /// The same, ending in another head.
+    pub fn with(&self, head: Head, behaviour: Behaviour) -> Result<Self> {
+        let blueprints = if let Body::Custom(blueprint) = &self.body { std::slice::from_ref(blueprint) } else { &[] };
+        let Self { encoder, spaces, settings, inputs, .. } = self;
+        Ok(Self { behaviour, ..Self::around(Some(head), encoder.clone(), spaces, settings, inputs.rules, blueprints)? })
     }
 
     pub(crate) fn around(
-        head: Head,
+        head: Option<Head>,
         encoder: Option<Encoder>,
         spaces: &Spaces,
         settings: &config::Network,
@@ -66,13 +74,20 @@ impl Network {
             "its settings and its tensors disagree about an encoder"
         );
         let actions = ActionLayout::new(spaces);
+        let stochastic = Head::stochastic(&actions);
+        let head = head.unwrap_or(stochastic.clone());
         let inputs = InputLayout::new(&spaces.observation, settings, rules).with_state(spaces);
-        let mut layout = Layout::new(settings, head);
+        let mut layout = Layout::new(settings, head.outline);
         let body = match &settings.custom {
-            None => Body::BuiltIn(layout.layers(&inputs, encoder.as_ref(), head.width(spaces, &actions)?)?.into()),
+            None => Body::BuiltIn(layout.layers(&inputs, encoder.as_ref())?.into()),
             Some(_) if settings.memory != Memory::None => {
                 refuse!(
                     "a custom network cannot have `network.memory`\n  fix: set it to none, or use the built-in network"
+                )
+            }
+            Some(_) if head.outline != stochastic.outline => {
+                refuse!(
+                    "`network.custom` gives a stochastic policy and a state's value, and this algorithm needs other outputs\n  fix: use --algo ppo, or `network.encoder`"
                 )
             }
             Some(name) => {
@@ -84,16 +99,10 @@ impl Network {
             }
         };
         let before_log_std = layout.len();
-        if actions.reals() > 0 && head == Head::Stochastic {
+        if head.outline.has_log_std {
             layout.add("log_std".into(), vec![actions.reals()], Init::Constant(settings.log_std_init as f32));
         }
-        if layout.len() > limits::PARAMETERS {
-            refuse!(
-                "the network would have {} parameters, and the limit is {}\n  fix: lower network.hidden, or shrink the observation",
-                layout.len(),
-                limits::PARAMETERS
-            );
-        }
+        layout.check_size()?;
         let log_std = before_log_std..layout.len();
         Ok(Self {
             spaces: spaces.clone(),
@@ -102,6 +111,7 @@ impl Network {
             actions,
             encoder,
             head,
+            behaviour: Behaviour::default(),
             body,
             log_std,
             parameters: layout.parameters,
@@ -122,13 +132,27 @@ impl Network {
         }
     }
 
+    /// The width of the policy's last hidden layer. A custom network shows none.
+    pub fn feature_width(&self) -> Option<usize> {
+        if let Body::BuiltIn(layers) = &self.body { Some(layers.features) } else { None }
+    }
+
+    /// The whole flat vector in runs, each with whether only the state's value uses it.
+    pub fn critic_runs(&self) -> Vec<(Range<usize>, bool)> {
+        let is_critics = |parameter: &Parameter| parameter.name.starts_with("value.");
+        let runs = self.parameters.chunk_by(|a, b| is_critics(a) == is_critics(b));
+        runs.map(|run| (run[0].at.start..run[run.len() - 1].at.end, is_critics(&run[0]))).collect()
+    }
+
     /// From the run's seed alone.
     pub fn initial_parameters(&self, seed: u64) -> Vec<f32> {
         crate::init::values(&self.parameters, self.encoder.as_ref(), seed)
     }
 
     pub fn trajectory_shape(&self, length: usize) -> TrajectoryShape {
-        TrajectoryShape::new(&self.spaces, self.inputs.stacks(), length, self.state_width())
+        let mut shape = TrajectoryShape::new(&self.spaces, self.inputs.stacks(), length, self.state_width());
+        shape.info_width = self.behaviour.extras.infos.len();
+        shape
     }
 
     /// What was assumed of images and bounds, for the user to check.

@@ -40,7 +40,7 @@ impl Policy {
             columns.insert(observations.masks, export.graph.cast(&mask, Dtype::Float32));
         }
         let mut printer = Printer::new(&mut export.graph, self.parameters.get()?, &columns);
-        let sample = printer.print(outputs.policy.mode());
+        let sample = printer.print(outputs.decide(network.head.decisions.greedy, None, None));
         let state = outputs.state.map(|state| printer.print(state));
         export.actions(&sample);
         if let Some(state) = state {

@@ -1,5 +1,6 @@
 //! A network with its weights and normalisers, and a run's policies together.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -150,11 +151,17 @@ pub fn trajectory_shapes(config: &Config, lineup: &Lineup, networks: &[Arc<Netwo
 }
 
 /// What decides which of a run's settings have an effect.
-pub fn circumstances(networks: &[Arc<Network>], is_on_gpu: bool, is_python: bool) -> Circumstances {
+pub fn circumstances(
+    networks: &[Arc<Network>],
+    is_on_gpu: bool,
+    is_python: bool,
+    read: BTreeSet<String>,
+) -> Circumstances {
     Circumstances {
         has_images: networks.iter().any(|own| own.inputs.images().next().is_some()),
         has_real_actions: networks.iter().any(|own| own.actions.reals() > 0),
         is_on_gpu,
         is_python,
+        read,
     }
 }

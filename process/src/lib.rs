@@ -199,3 +199,20 @@ pub fn describe(status: ExitStatus) -> String {
         None => format!("exited with status {}", status.code().unwrap_or_default()),
     }
 }
+
+const DEBUGGING: &str = "TROUPE_DEBUG";
+static IS_DEBUGGING: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+
+/// From now on this process's descendants get its stdin, so that a debugger in a Python worker can read it.
+pub fn start_debugging() {
+    IS_DEBUGGING.store(true, std::sync::atomic::Ordering::Relaxed);
+}
+
+/// Gives a child no stdin, unless the run is being debugged.
+pub fn hand_on_terminal(command: &mut Command) -> &mut Command {
+    if IS_DEBUGGING.load(std::sync::atomic::Ordering::Relaxed) || std::env::var_os(DEBUGGING).is_some() {
+        command.stdin(std::process::Stdio::inherit()).env(DEBUGGING, "1")
+    } else {
+        command.stdin(std::process::Stdio::null())
+    }
+}

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,42 +19,8 @@ use troupe_common::error;
 use crate::following::Following;
 use crate::{self as process, Apart, Signal};
 
-macro_rules! modules {
-    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../python/troupe/_host/", $name, ".py")))),+] };
-}
-
-const MODULES: &[(&str, &str)] = &modules![
-    "__init__",
-    "agents",
-    "archives",
-    "arguments",
-    "atari",
-    "channel",
-    "demonstrations",
-    "draws",
-    "encoder",
-    "formulas",
-    "host",
-    "infos",
-    "instance",
-    "loading",
-    "masks",
-    "records",
-    "registries",
-    "saving",
-    "scripts",
-    "sharing",
-    "sources",
-    "spaces",
-    "splice",
-    "tensors",
-    "trainer",
-    "trust",
-    "usage",
-    "vector",
-    "waivers",
-    "wrappers"
-];
+/// Each one's name and source.
+const MODULES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 const CURSOR_BYTES: usize = 32;
 const TICK: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 2000;
@@ -134,7 +100,7 @@ impl Worker {
         directory.map(|directory| command.current_dir(directory));
         command.args(["-u", "-c", "import os; exec(os.environ.pop('TROUPE_BOOT'), {})"]);
         command.env("TROUPE_BOOT", include_str!("../../python/troupe/_host/boot.py"));
-        command.stdin(Stdio::null()).stdout(printing.try_clone()?).stderr(printing);
+        process::hand_on_terminal(&mut command).stdout(printing.try_clone()?).stderr(printing);
         // The order of a set of strings must be the same in every process.
         for &(name, value) in defaults.iter().chain(&[("PYTHONHASHSEED", "0")]) {
             command.env(name, std::env::var_os(name).unwrap_or(value.into()));

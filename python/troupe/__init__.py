@@ -6,18 +6,25 @@
 
 import importlib
 import sys
+from typing import Any
 
+from . import distributions, ops
+from ._algorithm import Algorithm, Step
 from ._environment import make_env
 from ._errors import Failed, Refused
 from ._policy import Policy, load
 from ._run import Run
 from ._training import evaluate, train
+from ._value import Observation, Value
 
-__all__ = ["Failed", "Policy", "Refused", "Run", "evaluate", "load", "make_env", "train"]
+__all__ = ["Algorithm", "Failed", "Observation", "Policy", "Refused", "Run", "Step", "Value"]
+__all__ += ["distributions", "evaluate", "load", "make_env", "ops", "train"]
 
 
-def __getattr__(name: str) -> type:
-    """The wrapper `Atari` imports Gymnasium, so it waits until it is asked for."""
+def __getattr__(name: str) -> Any:
+    """The wrapper `Atari` imports Gymnasium, and `algorithms` this package, so they wait until they are asked for."""
+    if name == "algorithms":
+        return importlib.import_module("troupe.algorithms")
     if name != "Atari":
         raise AttributeError(f"module 'troupe' has no attribute {name!r}")
     host = "_troupe_host" if "_troupe_host" in sys.modules else "troupe._host"

@@ -29,7 +29,7 @@ def make_env(
     """
     import gymnasium
 
-    from ._host import instance, loading
+    from ._host.environments import instance, loading
 
     arguments = ["__describe-env", *flags(trust=trust), *allow_flags(allow), path_of(path)]
     lines = ask(arguments, config_text({"env_args": env_args}, is_for_stored_run=True)).splitlines()

@@ -9,16 +9,16 @@ import torch
 
 from ._errors import Refused
 from ._host import scripts, sources
-from ._host.tensors import TorchFormulas, fill
+from ._host.trainer.tensors import TorchFormulas, fill
 from ._player import Description, Player, nest, offsets
 
 if TYPE_CHECKING:
-    from ._host.encoder import Encoder
+    from ._host.trainer.encoder import Encoder
 
 
 def own_encoder(request: dict[str, Any]) -> Encoder:
     """Made from its run's own code, whatever this process has imported or defined under the same names."""
-    from ._host.encoder import Encoder
+    from ._host.trainer.encoder import Encoder
 
     directory = request["directory"] or os.getcwd()
     file_folder = os.path.dirname(os.path.join(directory, request["name"].rpartition(":")[0]))

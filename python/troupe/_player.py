@@ -113,9 +113,9 @@ class Player:
         if output not in self.programs:
             wanted = [self.description["outputs"][name] for name in (output, "state")]
             if wanted[0] is None:
-                why = "SAC and TD3 keep their critics apart from it"
+                why = "its algorithm keeps its critics apart from it, as SAC and TD3 do"
                 why = "its critic reads the environment's state()" if "state" in self.spaces else why
-                why = why if output == "value" else "its actions are continuous"
+                why = why if output == "value" else "its actions are continuous, or its algorithm gave it none"
                 raise ValueError(f"this policy has no {output}, because {why}")
             outputs = wanted[: 1 + bool(self.state_width)]
             self.programs[output] = Program(self.formulas, self.description["nodes"], outputs)

@@ -98,8 +98,8 @@ class Policy:
             {0: with_torch(description, parameters, "its encoder")._on_arrays} if "encoder" in description else {}
         )
         self._player = Player(description, Formulas(tensors, dict(encoders)))
-        self._is_real = np.array(
-            [n == 0 for own in description["components"] for n in [own.get("n", 0)] * own.get("n", 1)]
+        self._is_normal = np.array(
+            [kind == "normal" for kind, width in description["noise"] for _ in range(width)], bool
         )
 
     @property
@@ -198,6 +198,6 @@ class Policy:
         return legal
 
     def _noise(self, rows: int) -> NDArray[np.float32]:
-        shape = rows, len(self._is_real)
+        shape = rows, len(self._is_normal)
         uniform = np.random.uniform(1e-7, 1 - 1e-7, shape)
-        return np.where(self._is_real, np.random.standard_normal(shape), uniform).astype(np.float32)
+        return np.where(self._is_normal, np.random.standard_normal(shape), uniform).astype(np.float32)

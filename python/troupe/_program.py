@@ -1,4 +1,4 @@
-"""Running the `troupe` program, and talking to it. `src/script.rs` has the other end."""
+"""Running the `troupe` program, and talking to it. `src/python/script.rs` has the other end."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def start(
     """The program inherits the descriptors in `keep`."""
     if "_troupe_host" in sys.modules and not arguments[0].startswith("__describe"):
         raise Refused(
-            "a script that starts a run was imported by that run's own environment or encoder\n"
+            "a script that starts a run was imported by that run's own environment, encoder or algorithm\n"
             '  fix: put the call under `if __name__ == "__main__":`, or pass the class itself'
         )
     link, theirs = socket.socketpair()
@@ -55,7 +55,7 @@ def start(
         try:
             process = subprocess.Popen(
                 [program, *arguments],
-                stdin=subprocess.DEVNULL,
+                stdin=None if "--debug" in arguments else subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno(), *keep],
                 **streams,
@@ -104,6 +104,7 @@ class Command:
         self.is_answering = False
         # Whether the run's folder has the policy of the update that is being answered.
         self.is_policy_written = False
+        self.values: Any = None
         self.unfinished = b""
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -177,14 +178,26 @@ class Command:
             text = text.replace(code, plain)
         print(text, end="", file=sys.stderr, flush=True)
 
+    def wait_until(self, is_done: Callable[[], bool], what: str) -> None:
+        while not is_done():
+            if self.process.poll() is not None:
+                raise Failed(f"the run ended before it had {what}")
+            if select.select([self.link], [], [], 0.2)[0]:
+                self.hear(self.link.recv(1 << 20))
+
     def write_policy(self, question: int) -> None:
         """While a callback runs: has the learner write its newest policy, and waits for that."""
         send(self.link, [question, "policy"])
-        while not self.is_policy_written:
-            if self.process.poll() is not None:
-                raise Failed("the run ended before it had written this update's policy")
-            if select.select([self.link], [], [], 0.2)[0]:
-                self.hear(self.link.recv(1 << 20))
+        self.wait_until(lambda: self.is_policy_written, "written this update's policy")
+
+    def ask_for_values(self, question: int) -> Any:
+        """While a callback runs: each policy's name, with the name, the width and the numbers of each value."""
+        self.values = None
+        send(self.link, [question, "values"])
+        self.wait_until(lambda: self.values is not None, "given this update's values")
+        if not self.values:
+            raise Failed("the learner was restarted before it had given this update's values")
+        return self.values
 
     def hear(self, chunk: bytes) -> None:
         *lines, self.unfinished = (self.unfinished + chunk).split(b"\n")
@@ -196,13 +209,15 @@ class Command:
             if "metrics" in message and self.is_answering:
                 # The learner was restarted while the callback waited for its policy.
                 self.unfinished = line + b"\n" + self.unfinished
-                self.is_policy_written = True
+                self.is_policy_written, self.values = True, []
             elif "metrics" in message and self.answer:
                 self.is_policy_written = False
                 send(self.link, [message["id"], self.answer(message)])
                 self.hear(b"")
             elif "policy" in message:
                 self.is_policy_written = True
+            elif "values" in message:
+                self.values = message["values"]
             elif "folder" in message:
                 self.ending.folder = os.path.abspath(message["folder"])
             elif self.ending.error is None:

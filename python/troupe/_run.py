@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ._code import MOST_BYTES, Code
 from ._errors import Refused
 from ._settings import argument
 
+if TYPE_CHECKING:
+    from ._policy import Policy
+
+# What only some lines of metrics have.
+TAKEN = ("eval_return_mean", "eval_info", "eval_returns", "held_out_loss", "info", "info_share", "level", "pool_score")
 # While a callback runs: its run's folder, and a function that has the learner write this update's policy there.
 in_callback: dict[str, Callable[[], None]] = {}
 
@@ -31,6 +41,8 @@ class Run:
     # What the callback has asked for, while one runs.
     _decisions: dict[str, Any] | None = None
     _is_python = True
+    _line: dict[str, Any]
+    _ask_for_values: Callable[[], Any]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
@@ -93,6 +105,35 @@ class Run:
         if len(text) > 2 * MOST_BYTES:
             raise Refused(f"the arguments of {method}() take over 2 MB\n  fix: pass the name of a file that holds them")
         calls.append((method, text))
+
+    def policy(self, **keywords: Any) -> Policy:
+        """What `troupe.load` gives, with the same keywords. In a callback, it is this update's policy."""
+        from ._policy import load
+
+        return load(self, **keywords)
+
+    def log(self, name: str, number: float) -> None:
+        """In a callback: adds a number to this update's line of metrics, and to TensorBoard."""
+        logs = self._open("log")["logs"]
+        if not isinstance(name, str) or not re.fullmatch(r"[\w/-]{1,100}", name):
+            raise Refused(f"a metric cannot be called {name!r:.100}\n  fix: use up to 100 letters, digits, _, - and /")
+        if name in self._line or name in TAKEN or any(name == logged for logged, _ in logs):
+            raise Refused(f"this update's line has `{name}` already, or may have\n  fix: give your metric another name")
+        logs.append((name, float(number) if math.isfinite(number) else None))
+
+    def values(self, policy: str | None = None) -> dict[str, NDArray[np.float32]]:
+        """In a callback: what the algorithm logs, keeps and shows, on a minibatch of this update's rows, by name.
+
+        Each is `[rows]` or `[rows, width]`, under the weights as they are now. There are none before learning starts.
+        """
+        self._open("values")
+        each = dict(self._ask_for_values())
+        if policy not in each and (policy is not None or len(each) > 1):
+            raise Refused(f"this run's policies are {list(each)}\n  fix: name one with policy=")
+        named = each.get(policy, next(iter(each.values())))
+        return {
+            name: np.array(flat, np.float32).reshape((-1, width) if width > 1 else -1) for name, width, flat in named
+        }
 
     def stop(self) -> None:
         """In a callback: saves the run and ends it as `stopped`, once the callback returns."""

@@ -72,16 +72,11 @@ def toml(value: Any) -> str:
 
 
 def maker(given: Any, code: Code) -> str:
-    """The name of an environment, a wrapper or an encoder. A worker must never import the script itself."""
+    """The name of an environment, a wrapper, an encoder or an algorithm. A worker must never import the script."""
     if isinstance(given, os.PathLike):
         given = os.fspath(given)
     if not isinstance(given, str):
-        if (
-            hasattr(given, "reset")
-            and not isinstance(given, type)
-            or hasattr(given, "named_buffers")
-            and not isinstance(given, type)
-        ):
+        if any(hasattr(given, name) for name in ("reset", "named_buffers", "descend")) and not isinstance(given, type):
             raise Refused(
                 f"{code.what} is an instance of {type(given).__name__}, and each process has to make its own\n"
                 "  fix: pass its class, or a function that makes it, such as `lambda: gymnasium.make(…)`"
@@ -145,6 +140,7 @@ def config_text(keywords: dict[str, Any], is_for_stored_run: bool = False) -> st
     seed = keywords.get("seed")
     seed = int(seed) if isinstance(seed, (int, np.integer)) else 0
     env, encoder = Code("the environment", seed), Code("the encoder", seed)
+    algo = Code("the algorithm", seed)
     dotted: dict[str, Any] = {}
     for key, value in keywords.items():
         if isinstance(value, Mapping) and key not in ("env_args", "wrappers") and "." not in key:
@@ -157,6 +153,8 @@ def config_text(keywords: dict[str, Any], is_for_stored_run: bool = False) -> st
         if key == "env" or key == "network.encoder" and value is not None:
             env.mark = ""
             lines[key] = maker(value, env if key == "env" else encoder)
+        elif key == "algo" and (not isinstance(value, str) or ":" in value):
+            lines[key] = maker(value, algo)
         elif key in ("env_args", "network.encoder_args") or key == "eval.env_args" and value is not None:
             lines[key] = arguments(value, key, encoder if key == "network.encoder_args" else env)
         elif key == "curriculum.levels":
@@ -170,5 +168,6 @@ def config_text(keywords: dict[str, Any], is_for_stored_run: bool = False) -> st
     env.order = list(lines.get("env_args", ()))
     if "preset" not in lines and not is_for_stored_run and has_own_id(dotted.get("env")):
         lines["preset"] = "none"
-    lines |= {key: text for key, code in [("code.env", env), ("code.encoder", encoder)] if (text := code.pack())}
+    codes = {"code.env": env, "code.encoder": encoder, "code.algo": algo}
+    lines |= {key: text for key, code in codes.items() if (text := code.pack())}
     return "".join(f"{toml(key)} = {toml(value)}\n" for key, value in lines.items())

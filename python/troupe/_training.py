@@ -12,6 +12,8 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ._errors import Refused
 from ._program import Command, Message, ask
 from ._ranks import ranks
@@ -51,16 +53,16 @@ def allow_flags(allow: str | Sequence[str]) -> list[str]:
     return [f"--allow={word}" for word in ([allow] if isinstance(allow, str) else allow)]
 
 
-def wait_for(result: Awaitable[object]) -> None:
+def wait_for(result: Awaitable[object]) -> object:
     """On a thread of its own, since a notebook's thread already has an event loop."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
-    async def wait() -> None:
-        await result
+    async def wait() -> object:
+        return await result
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, wait()).result()
+        return thread.submit(asyncio.run, wait()).result()
 
 
 def check_callback(callback: Callback) -> None:
@@ -88,7 +90,8 @@ class Training(Command):
         assert self.callback and self.ending.folder
         run = self.view = self.view or Run(self.ending.folder)
         run.path = pathlib.Path(self.ending.folder)
-        decisions = run._decisions = {"calls": [], "stops": False}
+        decisions = run._decisions = {"calls": [], "stops": False, "logs": []}
+        run._line, run._ask_for_values = message["metrics"], functools.partial(self.ask_for_values, message["id"])
         run._is_python = message["is_python"]
         folder = os.path.realpath(run.path)
         in_callback[folder] = functools.partial(self.write_policy, message["id"])
@@ -97,7 +100,8 @@ class Training(Command):
             if self.raised is not None:
                 return "interrupted"
             if inspect.isawaitable(result := self.callback(run, message["metrics"])):
-                wait_for(result)
+                result = wait_for(result)
+            decisions["stops"] = decisions["stops"] or result is False or result is np.False_
             return {"decided": decisions}
         except BaseException as error:
             self.raised = error
@@ -115,6 +119,7 @@ def train(
     actors: int | None = None,
     callback: Callback | None = None,
     at: int | str | None = None,
+    debug: bool = False,
     listen: str | None = None,
     token_file: Path | None = None,
     metrics_listen: str | None = None,
@@ -129,8 +134,9 @@ def train(
         config: A TOML file of settings, which the keywords override.
         actors: How many local actors to start where there is no launcher. By default, one for each core.
         callback: Called as `callback(run, metrics)` after each update, or each `log.every`. The learner waits for it.
+            If it returns False, the run stops.
         at: With `init_from`, the step of a policy that `save.every` kept.
-        listen, token_file, metrics_listen: As the command's flags.
+        debug, listen, token_file, metrics_listen: As the command's flags.
         **settings: Any key of a config, such as `steps="1M"`. A table is a dict, as in `train={"lr": 3e-4}`.
 
     Raises:
@@ -155,6 +161,7 @@ def train(
             python=sys.executable,
             actors=actors,
             at=at,
+            debug=debug,
             listen=listen,
             token_file=token_file and path_of(token_file),
             metrics_listen=metrics_listen,

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use troupe_common::config::{Algorithm, Config, Settings, Waiver};
+use troupe_common::config::{Config, Settings, Waiver};
 use troupe_common::error::Refusal;
 use troupe_common::refuse;
-use troupe_policy::{Blueprint, Head, Policy};
+use troupe_policy::{Blueprint, Policy};
 
 use crate::{Checkpoint, open_policy, run_folder_of};
 
@@ -26,7 +26,7 @@ pub(crate) fn adopt(
     let Some(source) = &config.init_from else { return Ok(None) };
     let (policies, file) = open_policy(source, blueprints)?;
     let trained = Config::from_toml(&policies.first().config, "the policy's config")?;
-    adopt_network(policies.first(), settings, config)?;
+    adopt_network(policies.first(), &trained, settings, config)?;
     adopt_encoder(&trained, &file, settings, config)?;
     if config.policies.is_empty() {
         config.policies = trained.policies.clone();
@@ -35,22 +35,25 @@ pub(crate) fn adopt(
     if !settings.has("normalize.frozen") {
         config.normalize.frozen = config.normalize.observations;
     }
-    Ok(if config.algo.replays() {
+    Ok(if config.replays() {
         let has_critics = Checkpoint::parts_beside(&file, &policies, blueprints).is_some();
         Some(spare_off_policy(has_critics, settings, config))
     } else {
-        (trained.clones() && !config.clones()).then(|| spare_clone(settings, config))
+        (trained.learns_from_data() && !config.learns_from_data()).then(|| spare_clone(settings, config))
     })
 }
 
 /// A run that starts from a policy has that policy's network.
-fn adopt_network(policy: &Policy, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
-    let trained_by = policy.network.head.algorithm();
-    if trained_by != Head::of(config).algorithm() {
+fn adopt_network(policy: &Policy, trained: &Config, settings: &Settings, config: &mut Config) -> Result<(), Refusal> {
+    // A whole new method's policy is known only once its recipe is, and the learner checks it then.
+    if let (Some(trained_by), Some(wanted)) = (trained.family().policy_of, config.family().policy_of)
+        && trained_by != wanted
+        && !trained.has_own_algorithm()
+    {
         refuse!(
             "--init-from names a policy for {}, which {} cannot train\n  fix: use --algo {trained_by}",
             trained_by.to_uppercase(),
-            config.algo
+            config.algorithm_name()
         );
     }
     let asked = config.clone();
@@ -84,19 +87,19 @@ fn spare_clone(settings: &Settings, config: &mut Config) -> String {
 
 /// The first gradient steps are on a nearly empty buffer, and perhaps with critics that know nothing.
 fn spare_off_policy(has_critics: bool, settings: &Settings, config: &mut Config) -> String {
-    let is_dqn = config.algo == Algorithm::Dqn;
+    let values_actions = config.family().values_actions;
     if !settings.has("train.warmup") {
         config.train.warmup =
-            (WARMUP_GRADIENT_STEPS[usize::from(!has_critics && !is_dqn)] / config.replay.ratio) as u64;
+            (WARMUP_GRADIENT_STEPS[usize::from(!has_critics && !values_actions)] / config.replay.ratio) as u64;
     }
     if !settings.has("train.lr") {
         config.train.lr *= SHARE_OF_RATE;
     }
-    if is_dqn && !settings.has("explore.start") {
+    if values_actions && !settings.has("explore.start") {
         config.explore.start = config.explore.end;
     }
     let (warmup, epsilon) = (config.train.warmup, config.explore.start);
-    let start = match (is_dqn, has_critics) {
+    let start = match (values_actions, has_critics) {
         (true, _) => format!(
             "ε starts at {epsilon} (explore.start), and the learning rate rises over {warmup} steps (train.warmup)"
         ),

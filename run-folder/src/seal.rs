@@ -38,7 +38,9 @@ fn line(contents: &str) -> std::io::Result<String> {
 
 fn code_of(config: &Config) -> String {
     let mut settings = config.settings();
-    settings.retain(|key| OF_CODE.iter().any(|own| key == *own || own.ends_with('.') && key.starts_with(own)));
+    let is_listed =
+        |key: &str| OF_CODE.iter().any(|listed| key == *listed || listed.ends_with('.') && key.starts_with(listed));
+    settings.retain(|key| is_listed(key) || key.starts_with("algo") && config.has_own_algorithm());
     settings.to_toml()
 }
 

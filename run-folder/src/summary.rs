@@ -69,6 +69,8 @@ pub struct Summary {
     pub actors: Vec<Contribution>,
     pub learner_wait: f64,
     pub bottleneck: Option<String>,
+    /// The likely cause, once half of a new run has passed with no gain.
+    pub not_learning: Option<String>,
     /// Set while nothing advances.
     pub waiting_for: Option<String>,
     /// These three are as in its policies' origin.

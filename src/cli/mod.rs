@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use troupe_common::config::{self, Span};
+use troupe_common::limits;
 use troupe_common::roles::DeviceSpec;
-use troupe_common::{limits, say};
 use troupe_proto::Address;
 
 pub use self::credentials::{Client, Token, users_token};
@@ -84,10 +84,8 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "troupe", &mut script);
-    say::result(String::from_utf8(script)?).map(|()| 0)
+pub fn command() -> clap::Command {
+    Cli::command()
 }
 
 pub fn parse() -> Result<Command, clap::Error> {
@@ -136,6 +134,9 @@ pub struct Train {
     /// Where the learner listens [default: a free port, on loopback unless the ranks are on several hosts]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<Address>,
+    /// One environment in one actor, with the terminal attached and no deadlines, so that breakpoint() works
+    #[arg(long, conflicts_with_all = ["actors", "place"])]
+    pub debug: bool,
     #[command(flatten)]
     pub token: Token,
 }
@@ -219,6 +220,9 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub struct Check {
+    /// Also declare this algorithm for the environment: a built-in, or your own as file.py:Class
+    #[arg(long, value_name = "A", requires = "env")]
+    pub algo: Option<String>,
     #[command(flatten)]
     pub allow: Allow,
     #[command(flatten)]

@@ -9,6 +9,7 @@ use troupe_common::{refuse, say};
 use troupe_proto::Address;
 
 use super::{pair, steps};
+use crate::Troupe;
 
 #[derive(Args)]
 pub struct Environment {
@@ -27,7 +28,7 @@ pub struct Environment {
 
 impl Environment {
     pub fn apply(&self, settings: &mut Settings) -> Result<(), Refusal> {
-        *settings = std::mem::take(settings).overlay(&crate::script::settings()?);
+        *settings = std::mem::take(settings).overlay(&crate::python::script::settings()?);
         let arguments = self.env_arg.iter().map(|(key, value)| (format!("env_args.{key}"), value));
         for (key, value) in arguments.chain(self.set.iter().map(|(key, value)| (key.clone(), value))) {
             settings.set_typed(&key, value)?;
@@ -83,7 +84,7 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub environment: Environment,
-    /// ppo, appo, impala, sac, td3, dqn or bc [default: ppo]
+    /// ppo, appo, impala, sac, td3, dqn, bc, or your own as file.py:Class [default: ppo]
     #[arg(long, value_name = "A")]
     algo: Option<String>,
     /// Demonstrations for --algo bc: .npz files, or a Minari ID or folder
@@ -127,12 +128,12 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn settings(&self, place: &[String]) -> Result<Settings, Refusal> {
-        self.complete(self.typed(place)?)
+    pub fn settings(&self, program: &Troupe, place: &[String]) -> Result<Settings, Refusal> {
+        self.complete(program, self.typed(place)?)
     }
 
-    /// Fills in what follows from the seed and from `--at`.
-    pub fn complete(&self, mut settings: Settings) -> Result<Settings, Refusal> {
+    /// Fills in what follows from the seed, from `--at` and from the algorithm's class.
+    pub fn complete(&self, program: &Troupe, mut settings: Settings) -> Result<Settings, Refusal> {
         let seed = settings.get("seed").and_then(config::count).unwrap_or(0).to_string();
         let fill =
             |value: &toml::Value| value.as_str().map_or(value.clone(), |text| text.replace("{seed}", &seed).into());
@@ -149,7 +150,7 @@ impl Run {
             let file = troupe_runs::Folder(config::from_home(run).into()).saved_at(step)?;
             settings.set("init_from", file.to_string_lossy().as_ref().into());
         }
-        Ok(settings)
+        program.describe_algorithm(settings, &self.environment.python.resolve())
     }
 
     pub fn typed(&self, place: &[String]) -> Result<Settings, Refusal> {
@@ -157,6 +158,7 @@ impl Run {
             Some(path) => read_config(path)?,
             None => Settings::default(),
         };
+        let before = settings.get("algo").cloned();
         self.environment.apply(&mut settings)?;
         self.allow.apply(&mut settings);
         for (key, text) in [
@@ -176,6 +178,10 @@ impl Run {
             ("out", &self.out),
         ] {
             text.iter().for_each(|text| settings.set(key, text.as_str().into()));
+        }
+        if settings.get("algo") != before.as_ref() {
+            // The file's is that of another class.
+            settings.remove("algo_base");
         }
         for (key, list) in [("place", place), ("data", &self.data)].into_iter().filter(|(_, list)| !list.is_empty()) {
             settings.set(key, list.to_vec().into());

@@ -1,13 +1,14 @@
 use std::sync::Arc;
 
 use troupe_common::config::Config;
+use troupe_common::config::Explore;
 use troupe_common::origin::Rules;
 use troupe_common::space::{Space, Spaces};
 use troupe_common::trajectory::Trajectory;
 use troupe_envs::{Env, Observation, Registered, Setup, Step, Supplies};
 use troupe_graph::Native;
 use troupe_kernels::cpu::Cpu;
-use troupe_policy::{MakeEngine, Network, Scaling};
+use troupe_policy::{Behaviour, Epsilon, Head, MakeEngine, Network, Scaling};
 
 use super::*;
 
@@ -42,7 +43,7 @@ impl Env for Counter {
 /// One rollout of each group, all held by one actor. `change` may edit the parameters.
 fn rollouts(settings: &str, groups: &[Range<usize>], length: u64, change: fn(&mut [f32])) -> Vec<Trajectory> {
     let config = Config::from_toml(&format!("env = 'Counter'\nrollout.length = {length}\n{settings}"), "").unwrap();
-    let is_discrete = config.algo == Algorithm::Dqn;
+    let is_discrete = config.family().values_actions;
     let supplies = Supplies {
         python: "unused".into(),
         registered: vec![Registered::new("Counter", move |_| Ok(Counter(0.0, is_discrete)))],
@@ -52,7 +53,20 @@ fn rollouts(settings: &str, groups: &[Range<usize>], length: u64, change: fn(&mu
     let mut held: Vec<Held> = groups.iter().map(hold).collect();
     environments.open(&mut held.iter_mut().map(|held| &mut held.group).collect::<Vec<_>>());
     let lineup = environments.lineup().unwrap().clone();
-    let network = Arc::new(Network::of(&config, None, lineup.spaces(0), Rules::NEWEST, &[]).unwrap());
+    let mut network = Network::of(&config, None, lineup.spaces(0), Rules::NEWEST, &[]).unwrap();
+    if config.replays() {
+        let Explore { start, end, fraction, noise } = config.explore;
+        let epsilon = is_discrete.then_some(Epsilon { start, end, steps: fraction * config.steps as f64 });
+        let head = if is_discrete {
+            Head::action_values(&network.actions, end)
+        } else {
+            Head::deterministic(&network.actions, noise)
+        };
+        network = network
+            .with(head, Behaviour { random_steps: config.replay.start, epsilon, ..Behaviour::default() })
+            .unwrap();
+    }
+    let network = Arc::new(network);
     let mut parameters = network.initial_parameters(0);
     change(&mut parameters);
     let engine: MakeEngine = &|plan, _| Ok(Box::new(Native::new(Cpu::new(1)?, plan)?));

@@ -4,6 +4,7 @@
 //! episode's end, a restart or the edge of the buffer.
 
 mod log;
+mod minibatches;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,6 +19,7 @@ use troupe_common::trajectory::Trajectory;
 use troupe_policy::{InputLayout, Moments, Network};
 
 use self::log::Log;
+pub(crate) use self::minibatches::Minibatches;
 use crate::Rollout;
 
 const UNFINISHED: &str = "replay.unfinished";
@@ -72,6 +74,8 @@ struct Step {
     view: View,
     action: Vec<f32>,
     reward: f32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    infos: Vec<f32>,
 }
 
 /// A slot's latest steps, whose transitions are yet to be written, and where they have led.
@@ -92,6 +96,8 @@ pub(crate) struct Replay {
     stacks: Vec<Stack>,
     fields: Fields,
     records: Log,
+    /// An item for each record, if the recipe reads any `info`.
+    infos: Option<Log>,
     frames: Vec<Log>,
     unfinished: Vec<Unfinished>,
     /// Steps in which each slot has had a rollout or two.
@@ -101,6 +107,7 @@ pub(crate) struct Replay {
 /// One transition.
 pub(crate) struct Stored<'a> {
     replay: &'a Replay,
+    number: u64,
     record: &'a [u8],
 }
 
@@ -125,6 +132,10 @@ impl<'a> Stored<'a> {
         self.field(&self.replay.fields.action)
     }
 
+    pub fn infos(&self) -> &'a [u8] {
+        self.replay.infos.as_ref().map_or(&[], |log| log.get(self.number))
+    }
+
     pub fn next_mask(&self) -> &'a [u8] {
         self.field(&self.replay.fields.next_mask)
     }
@@ -145,7 +156,7 @@ impl<'a> Stored<'a> {
 impl Replay {
     pub fn new(config: &Config, network: &Network, slots: usize) -> Self {
         let fields = Fields::new(config, network);
-        let stacks = network.inputs.stacks();
+        let (stacks, infos) = (network.inputs.stacks(), network.behaviour.extras.infos.len());
         let frames = |(image, stack): (usize, &Stack)| Log::new(format!("replay.frames.{image}"), stack.frame_len());
         Self {
             size: config.replay.size,
@@ -153,6 +164,7 @@ impl Replay {
             n_step: config.replay.n_step,
             layout: network.inputs.without_frames(),
             records: Log::new("replay.records".into(), fields.floors.end),
+            infos: (infos > 0).then(|| Log::new("replay.infos".into(), 4 * infos)),
             frames: stacks.iter().enumerate().map(frames).collect(),
             unfinished: vec![Unfinished::default(); slots],
             recent_steps: 2 * slots * (config.rollout.length + 1),
@@ -175,13 +187,15 @@ impl Replay {
     }
 
     pub fn transition_bytes(&self) -> f64 {
-        self.frames.iter().chain([&self.records]).map(Log::bytes).sum::<u64>() as f64 / self.steps() as f64
+        self.frames.iter().chain(&self.infos).chain([&self.records]).map(Log::bytes).sum::<u64>() as f64
+            / self.steps() as f64
     }
 
     /// Counted from the oldest.
     #[inline]
     pub fn get(&self, position: usize) -> Stored<'_> {
-        Stored { replay: self, record: self.records.get(self.oldest() + position as u64) }
+        let number = self.oldest() + position as u64;
+        Stored { replay: self, number, record: self.records.get(number) }
     }
 
     /// Of the frames of one image in a view.
@@ -268,6 +282,7 @@ impl Replay {
                 &if own.mask.iter().any(|&legal| legal != 0) { own.mask.clone() } else { vec![1; next_mask.len()] },
             );
             self.records.push(&record);
+            self.infos.as_mut().map(|log| log.push(cast_slice(&own.steps[0].infos)));
             own.steps.pop_front();
         }
     }
@@ -305,7 +320,8 @@ impl Replay {
             own.view = self.view(t, row(0), &mut known);
             for (at, next) in (0..rows).map(|step| (row(step), row(step + 1))) {
                 let action = t.actions[at * action_width..][..action_width].to_vec();
-                own.steps.push_back(Step { view: own.view.clone(), action, reward: t.rewards[at] });
+                let infos = t.infos[at * (t.infos.len() / steps)..][..t.infos.len() / steps].to_vec();
+                own.steps.push_back(Step { view: own.view.clone(), action, reward: t.rewards[at], infos });
                 if t.ends(at) {
                     if let Ok(cut) = cuts.binary_search(&at) {
                         own.view = self.view(t, steps + count + cut, &mut known);
@@ -323,7 +339,8 @@ impl Replay {
     }
 
     fn forget(&mut self) {
-        self.records.forget_before(self.oldest());
+        let oldest = self.oldest();
+        self.infos.iter_mut().chain([&mut self.records]).for_each(|log| log.forget_before(oldest));
         if self.len() > 0 {
             let floors = &self.records.get(self.oldest())[self.fields.floors.clone()];
             self.frames
@@ -334,13 +351,17 @@ impl Replay {
     }
 
     pub fn save(&self, parts: &mut Parts) -> Result<()> {
-        self.frames.iter().chain([&self.records]).for_each(|log| log.save(parts));
+        self.frames.iter().chain(&self.infos).chain([&self.records]).for_each(|log| log.save(parts));
         parts.put(UNFINISHED, serde_json::to_vec(&(self.oldest(), &self.unfinished))?);
         Ok(())
     }
 
     pub fn restore(&mut self, parts: &Parts) -> Result<()> {
-        self.frames.iter_mut().chain([&mut self.records]).try_for_each(|log| log.restore(parts))?;
+        self.frames
+            .iter_mut()
+            .chain(&mut self.infos)
+            .chain([&mut self.records])
+            .try_for_each(|log| log.restore(parts))?;
         let envs = self.unfinished.len();
         let stored = parts.named.get(UNFINISHED).context("the checkpoint's replay buffer is not whole")?;
         (self.earliest, self.unfinished) = serde_json::from_slice(stored)?;

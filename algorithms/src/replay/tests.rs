@@ -110,7 +110,7 @@ fn every_transition_is_its_own_window_through_ends_restarts_forgetting_and_a_res
         };
         let observation = Space::Tuple { items: vec![Space::vector(&[0.0], &[1e9]), image] };
         let spaces = Spaces::new(observation, Space::discrete(2)).with_masks();
-        let network = Network::of(&config, None, &spaces, Rules::NEWEST, &[]).unwrap();
+        let network = Network::new(&spaces, &config.network, Rules::NEWEST, &[]).unwrap();
         let mut replay = Replay::new(&config, &network, config.envs);
         let mut world = World {
             rng: Rng(length as u64),

@@ -11,12 +11,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytemuck::cast_slice;
 use troupe_common::config::{Config, Lag};
-use troupe_graph::{Column, Courier, Delivery, Engine, Normaliser, Parameters, Plan, Rows};
-use troupe_policy::{InputLayout, Memory, Network, ObservationColumns, Outputs, Policy, Scaling};
+use troupe_graph::{Column, Courier, Delivery, Engine, Normaliser, Plan, Rows};
+use troupe_policy::{InputLayout, Memory, ObservationColumns, Policy, Scaling};
+use troupe_recipe::{Observation, Recipe, Symbol};
 
 pub(crate) use self::pack::bytes;
 use self::pack::{Each, Packing, by_slot};
 pub use self::pack::{Packed, Packer};
+use crate::trainer::NoiseColumn;
 use crate::{Rollout, Slots};
 
 /// What a store needs where slots may have fewer steps than it has rows.
@@ -36,14 +38,18 @@ pub(crate) struct Filled {
 }
 
 pub(crate) struct Columns {
-    observations: ObservationColumns,
+    pub observations: ObservationColumns,
+    /// Whether the ends have masks too.
+    has_end_masks: bool,
     pub actions: Column,
     pub log_probs: Column,
     pub rewards: Column,
+    pub infos: Column,
+    pub noise: NoiseColumn,
     pub terminated: Column,
     /// 0 where a step ended its episode or blanks follow it, and else 1.
     pub goes_on: Column,
-    /// The row of the observation that a step led to. Where it terminated, any row.
+    /// The row of the observation that a step led to. Where it terminated and that was not kept, its own.
     pub next: Column,
     /// The memory at each end, and then at the start of each slot's steps.
     states: Column,
@@ -56,7 +62,9 @@ pub(crate) struct Store {
     columns: Arc<Columns>,
     /// Of rows that have their frames apart.
     layout: Arc<InputLayout>,
-    length: usize,
+    pub length: usize,
+    /// Rows in one of a minibatch's sequences: whole rollouts for a network with memory, and else single steps.
+    pub sequence: usize,
     slots: usize,
 }
 
@@ -87,7 +95,7 @@ struct Places {
 }
 
 impl Store {
-    pub fn new(plan: &mut Plan, config: &Config, policy: &Policy, slots: Slots) -> Self {
+    pub fn new(plan: &mut Plan, recipe: &Recipe, config: &Config, policy: &Policy, slots: Slots) -> Self {
         let network = &policy.network;
         let mut observations = ObservationColumns::new(plan, network);
         observations.normaliser = policy.observations.as_ref().map(|_| Normaliser {
@@ -98,6 +106,10 @@ impl Store {
         });
         let columns = Columns {
             observations,
+            has_end_masks: Symbol::all_in(&recipe.formulas())
+                .any(|(symbol, _)| symbol == Symbol::Mask(Observation::Next)),
+            infos: plan.column(network.behaviour.extras.infos.len()),
+            noise: NoiseColumn::new(plan, recipe, 0),
             actions: plan.column(network.actions.width()),
             log_probs: plan.column(1),
             rewards: plan.column(1),
@@ -112,6 +124,7 @@ impl Store {
             columns: Arc::new(columns),
             layout: Arc::new(network.inputs.without_frames()),
             length: config.rollout.length,
+            sequence: if network.state_width() > 0 { config.rollout.length } else { 1 },
             slots: slots.count,
         }
     }
@@ -130,10 +143,9 @@ impl Store {
         }))
     }
 
-    /// The network on these rows. Each is normalised as its actor normalised it.
-    pub fn forward(&self, network: &Network, parameters: Parameters, rows: Rows) -> Outputs {
+    pub fn memory(&self, rows: Rows) -> Memory {
         let first = rows.follow(self.state_rows).gather(self.states, 0..self.states.width(), None);
-        network.forward(parameters, &self.observations, rows, Memory { first, keep: rows.get(self.goes_on) })
+        Memory { first, keep: rows.get(self.goes_on) }
     }
 
     fn places(&self, batch: &[Rollout]) -> Places {
@@ -157,10 +169,11 @@ impl Store {
     pub fn fill(&self, engine: &mut dyn Engine, batch: &[Rollout]) -> Result<Filled> {
         let places = self.places(batch);
         let Places { steps, ends, .. } = places;
-        for column in [self.observations.masks, self.actions, self.log_probs, self.rewards, self.terminated] {
+        for column in [self.actions, self.log_probs, self.rewards, self.infos, self.terminated] {
             engine.reserve(column, steps)?;
         }
         engine.reserve(self.observations.features, steps + ends)?;
+        engine.reserve(self.observations.masks, steps + ends * usize::from(self.has_end_masks))?;
         engine.reserve(self.goes_on, steps + ends)?;
         engine.reserve(self.states, ends + places.total.slot)?;
         for (position, image) in self.observations.images.iter().enumerate() {
@@ -195,7 +208,7 @@ impl Store {
 
     /// Says which rows are steps, and gives the number of sequences that have any.
     fn list(&self, engine: &mut dyn Engine, batch: &[Rollout]) -> Result<usize> {
-        let sequence = if self.states.width() > 0 { self.length } else { 1 };
+        let sequence = self.sequence;
         let Some(gaps) = self.gaps else { return Ok(self.capacity() / sequence) };
         let mut is_step = vec![0; self.capacity()];
         let mut listed = Vec::with_capacity(self.capacity());
@@ -215,8 +228,12 @@ impl Store {
         for (Rollout { slots, trajectory: t, .. }, start) in batch.iter().zip(&places.starts) {
             let lasts = (0..slots.len()).map(|slot| t.count(slot, slots.len()).saturating_sub(1) * slots.len() + slot);
             let cuts = (0..if t.cuts() > 0 { t.rewards.len() } else { 0 }).filter(|&at| t.is_cut(at));
+            let row = |at: usize| (start.slot + at % slots.len()) * self.length + at / slots.len();
             for (at, end) in lasts.chain(cuts).zip(places.steps + start.end..) {
-                next[(start.slot + at % slots.len()) * self.length + at / slots.len()] = end as u32;
+                next[row(at)] = end as u32;
+            }
+            for at in (0..t.terminated.len()).filter(|&at| t.terminated[at] != 0 && !t.is_cut(at)) {
+                next[row(at)] = row(at) as u32;
             }
         }
         next

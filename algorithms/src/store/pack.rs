@@ -92,7 +92,8 @@ impl Packing {
     }
 
     fn pack(&self, t: &Trajectory) -> Result<Packed> {
-        let Columns { observations, actions, log_probs, rewards, terminated, goes_on, states, .. } = &*self.columns;
+        let Columns { observations, actions, log_probs, rewards, infos, terminated, goes_on, states, .. } =
+            &*self.columns;
         let steps = t.rewards.len();
         let slots = steps / self.length;
         let row_bytes = self.layout.row_bytes;
@@ -118,11 +119,22 @@ impl Packing {
             (*actions, Each::Step, bytes(by_slot(&t.actions, slots, actions.width()))),
             (*log_probs, Each::Step, bytes(by_slot(&t.log_probs, slots, 1))),
             (*rewards, Each::Step, bytes(by_slot(&t.rewards, slots, 1))),
+            (*infos, Each::Step, bytes(by_slot(&t.infos, slots, infos.width()))),
             (*terminated, Each::Step, bytes(by_slot(&t.terminated, slots, 1))),
             (*goes_on, Each::Step, places.iter().map(|&at| u8::from(!t.ends(at) && !blanks_follow(at))).collect()),
             (*states, Each::Slot, bytes(t.first_states.clone())),
             (*states, Each::End, bytes([&t.last_states[..], &t.cut_states].concat())),
         ];
+        if self.columns.has_end_masks {
+            let mut masks = t.end_masks.clone();
+            masks.resize((slots + t.cuts()) * observations.masks.width(), 0);
+            // Where a mask is missing or empty, every action counts as legal.
+            masks
+                .chunks_mut(observations.masks.width())
+                .filter(|mask| mask.iter().all(|&legal| legal == 0))
+                .for_each(|mask| mask.fill(1));
+            parts.push((observations.masks, Each::End, masks.into()));
+        }
         let images = observations.images.iter().zip(&t.frames).enumerate();
         parts.extend(
             images.map(|(position, (image, frames))| (image.frames, Each::Frame(position), frames.pixels.clone())),

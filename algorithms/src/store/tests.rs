@@ -3,6 +3,7 @@ use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_common::trajectory::Trajectory;
 use troupe_graph::Native;
 use troupe_kernels::cpu::Cpu;
+use troupe_policy::Network;
 
 use super::*;
 
@@ -33,7 +34,13 @@ fn each_step_lies_in_its_environments_run_and_leads_to_its_own_next_observation(
     let spaces = Spaces::new(Space::Tuple { items: vec![image, Space::vector(&[0.0], &[1.0])] }, Space::discrete(2));
     let network = Arc::new(Network::new(&spaces, &config.network, Rules::NEWEST, &[])?);
     let mut plan = Plan::default();
-    let store = Store::new(&mut plan, &config, &Policy::untrained(network.clone(), 0, false), Slots::plain(&config));
+    let store = Store::new(
+        &mut plan,
+        &Recipe::new(&config, network.clone(), 3),
+        &config,
+        &Policy::untrained(network.clone(), 0, false),
+        Slots::plain(&config),
+    );
     let mut engine = Native::new(Cpu::new(1)?, &plan)?;
 
     let groups = [(0..2, Some(1)), (2..3, None)].map(|(envs, cut)| {

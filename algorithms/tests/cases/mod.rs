@@ -1,8 +1,10 @@
 //! Seeded trials that go through every algorithm, kind of layer and space.
 
+pub mod recipes;
+
 use anyhow::Result;
 use troupe_algorithms::trial::{Findings, Trial};
-use troupe_common::config::{self, Activation, Algorithm, Config, Lag, Memory};
+use troupe_common::config::{self, Activation, Config, Lag, Memory};
 use troupe_common::seed::Rng;
 use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_graph::{Engine, Native, Plan};
@@ -66,14 +68,15 @@ pub fn random(seed: u64) -> Trial {
     let rng = &mut Rng(seed);
     let mut config = config("");
     config.seed = seed;
-    config.algo = [Algorithm::Ppo, Algorithm::Appo, Algorithm::Impala][seed as usize / 3 % 3];
+    config.algo = ["ppo", "appo", "impala"][seed as usize / 3 % 3].into();
     config.lag = [Lag::Fixed(0), Lag::Free][rng.below(2)];
     config.envs = size(rng).min(33);
     config.rollout.length = 2 + rng.below(6);
     config.rollout.group = Some(1 + rng.below(5));
     config.network = config::Network {
         hidden: (0..rng.below(3)).map(|_| size(rng)).collect(),
-        activation: [Activation::Tanh, Activation::Relu][rng.below(2)],
+        activation: [Activation::Tanh, Activation::Relu, Activation::Elu, Activation::Silu, Activation::Gelu]
+            [rng.below(2) + if seed % 13 == 6 { 2 + rng.below(2) } else { 0 }],
         shared: rng.below(2) == 0,
         memory: [Memory::None, Memory::Lstm, Memory::Gru][seed as usize % 3],
         memory_size: size(rng).min(35),
@@ -86,6 +89,11 @@ pub fn random(seed: u64) -> Trial {
     config.train.epochs = 1 + rng.below(2);
     config.train.minibatches = 1 + rng.below(2);
     config.train.entropy = 0.1;
+    if seed % 6 == 4 {
+        (config.train.critic_lr, config.train.weight_decay, config.train.rho_clip) = (Some(3e-4), 0.5, 2.0);
+        config.network.critic_hidden = (!config.network.shared).then(|| vec![6]);
+        config.network.critics = 3;
+    }
     config.train.max_grad_norm = [0.5, 100.0][rng.below(2)];
     config.train.value_clip = [None, Some(0.003)][rng.below(2)];
     config.normalize.observations = rng.below(4) > 0;
@@ -107,7 +115,7 @@ pub fn random(seed: u64) -> Trial {
 pub fn replaying(seed: u64) -> Trial {
     let Trial { mut config, policy, .. } = random(seed);
     let rng = &mut Rng(seed);
-    config.algo = [Algorithm::Sac, Algorithm::Td3, Algorithm::Dqn][seed as usize % 3];
+    config.algo = ["sac", "td3", "dqn"][seed as usize % 3].into();
     config.network.memory = Memory::None;
     config.replay =
         config::Replay { start: 0, batch: size(rng).max(4), ratio: 4.5 / config.batch_steps() as f64, ..config.replay };
@@ -115,8 +123,8 @@ pub fn replaying(seed: u64) -> Trial {
     config.train.tau = 0.5;
     config.train.target_every = 1 + rng.below(2) as u64;
     let observation = policy.network.spaces.observation.clone();
-    let spaces = match config.algo {
-        Algorithm::Dqn => Spaces::new(observation, Space::discrete(2 + rng.below(20))).with_masks(),
+    let spaces = match &*config.algo {
+        "dqn" => Spaces::new(observation, Space::discrete(2 + rng.below(20))).with_masks(),
         _ => Spaces::new(observation, vector(1 + rng.below(6))),
     };
     Trial::new(&spaces, config, &on_cpu).unwrap()

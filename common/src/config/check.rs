@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use super::{Backend, Config, Critic, Curriculum, Lag, Memory, Network};
+use toml::{Table, Value};
+
+use super::keys::{KEYS, Need};
+use super::{Backend, Config, Critic, Curriculum, Memory, Network, Settings};
 use crate::error::Refusal;
 use crate::{limits, lineup, refuse};
 
@@ -17,13 +20,35 @@ fn require(key: &str, value: impl Display, holds: bool, wanted: impl Display) ->
     Ok(())
 }
 
+fn numbers(value: &Value) -> Vec<f64> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(numbers).collect(),
+        other => other.as_float().or(other.as_integer().map(|number| number as f64)).into_iter().collect(),
+    }
+}
+
+/// Holds each setting to its range in `keys.toml`.
+fn check_ranges(settings: &Settings, replays: bool) -> Result<(), Refusal> {
+    for (name, key) in KEYS.iter().filter(|(_, key)| replays || !key.needs.contains(&Need::Replay)) {
+        for value in settings.get(name).map(numbers).unwrap_or_default() {
+            if let Some([low, high]) = key.range {
+                require(name, value, (low..=high).contains(&value), format_args!("from {low} to {high}"))?;
+            }
+            if let Some(high) = key.positive_up_to {
+                let most = if high.is_finite() { format!(", and at most {high}") } else { String::new() };
+                require(name, value, value > 0.0 && value <= high, format_args!("above 0{most}"))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Network {
     pub fn check(&self) -> Result<(), Refusal> {
+        let table = Value::try_from(self).map_err(|error| Refusal(format!("`network` cannot be used: {error}")))?;
+        check_ranges(&Settings::from_table(Table::from_iter([("network".into(), table)])), false)?;
         whole("the length of network.hidden", self.hidden.len(), 0, 64)?;
-        self.hidden.iter().try_for_each(|&size| whole("network.hidden", size, 1, 1 << 16))?;
-        whole("network.memory_size", self.memory_size, 1, 1 << 14)?;
-        let convolutions = self.convolutions.iter().flatten().flatten();
-        convolutions.copied().try_for_each(|size| whole("network.convolutions", size, 1, 4096))?;
+        whole("the length of network.critic_hidden", self.critic_hidden.as_ref().map_or(0, Vec::len), 0, 64)?;
         if let Some((name, offset)) = self.offsets.iter().find(|(_, offset)| !offset.is_finite()) {
             require(&format!("network.offsets.{name}"), offset, false, "that is finite")?;
         }
@@ -57,14 +82,13 @@ impl Curriculum {
                  fix: use return_mean, length_mean, pool_score, returns.POLICY, or a key of `info` as in info.{metric}"
             );
         }
-        self.threshold.map_or(Ok(()), |own| require("curriculum.threshold", own, own.is_finite(), "that is finite"))?;
-        whole("curriculum.episodes", self.episodes, 1, limits::EPISODES)
+        self.threshold.map_or(Ok(()), |own| require("curriculum.threshold", own, own.is_finite(), "that is finite"))
     }
 }
 
 impl Config {
     fn check_agents(&self) -> Result<(), Refusal> {
-        let Self { algo, network, self_play, .. } = self;
+        let (algo, network) = (self.algorithm_name(), &self.network);
         for (name, patterns) in &self.policies {
             if name.is_empty() || !name.chars().all(lineup::is_plain) || patterns.is_empty() {
                 refuse!(
@@ -74,31 +98,33 @@ impl Config {
             }
         }
         let conflicts = [
-            (algo.replays() || self.clones(), format!("--algo {algo}"), "--algo ppo, appo or impala"),
+            (self.replays() || self.learns_from_data(), format!("--algo {algo}"), "--algo ppo, appo or impala"),
             (network.shared, "network.shared = true".into(), "network.shared = false"),
             (network.custom.is_some(), "`network.custom`".into(), "the built-in network"),
         ];
         if let Some((_, what, fix)) = conflicts.iter().find(|own| own.0 && network.critic == Critic::State) {
             refuse!("network.critic = state does not go with {what}\n  fix: use {fix}, or network.critic = own");
         }
-        whole("self_play.pool", self_play.pool, 0, limits::POOL)?;
-        whole("self_play.every", self_play.every as usize, 1, 1 << 53)?;
-        require("self_play.share", self_play.share, (0.0..=1.0).contains(&self_play.share), "from 0 to 1")
+        if network.shared && network.critic_hidden.is_some() && !self.replays() {
+            refuse!("`network.critic_hidden` needs layers of the critic's own\n  fix: set network.shared = false");
+        }
+        Ok(())
     }
 
     fn check_cloning(&self) -> Result<(), Refusal> {
-        match (self.clones(), self.data.is_empty()) {
+        let algo = self.algorithm_name();
+        match (self.learns_from_data(), self.data.is_empty()) {
             (true, true) => {
-                refuse!("--algo bc has no demonstrations\n  fix: add --data FILE.npz, or a Minari ID or folder")
+                refuse!("{algo} has no demonstrations\n  fix: add --data FILE.npz, or a Minari ID or folder")
             }
             (false, false) => {
-                refuse!("{} does not learn from `data`\n  fix: use --algo bc, or leave --data out", self.algo)
+                refuse!("{algo} does not learn from `data`\n  fix: use --algo bc, or leave --data out")
             }
             _ => {}
         }
-        if self.clones() && (self.curriculum.call.is_some() || self.stop_at_return.is_some()) {
+        if self.learns_from_data() && (self.curriculum.call.is_some() || self.stop_at_return.is_some()) {
             refuse!(
-                "--algo bc plays no training episodes, so it has no curriculum and no `stop_at_return`\n  fix: leave them out"
+                "{algo} plays no training episodes, so it has no curriculum and no `stop_at_return`\n  fix: leave them out"
             );
         }
         if !self.has_env() && self.eval.every > 0 {
@@ -111,7 +137,7 @@ impl Config {
     }
 
     fn check_replay(&self) -> Result<(), Refusal> {
-        let Self { algo, replay, explore, .. } = self;
+        let (algo, explore) = (self.algorithm_name(), &self.explore);
         if self.network.memory != Memory::None {
             refuse!(
                 "{algo} replays single steps, so it cannot train `network.memory`\n  \
@@ -123,25 +149,6 @@ impl Config {
                 "`network.custom` gives a policy and a state's value, which {algo} cannot use\n  fix: use --algo ppo, or `network.encoder`"
             );
         }
-        whole("replay.size", replay.size as usize, 1, 1 << 40)?;
-        whole("replay.batch", replay.batch, 1, 1 << 20)?;
-        whole("replay.n_step", replay.n_step, 1, 1000)?;
-        whole("train.target_every", self.train.target_every as usize, 1, 1 << 53)?;
-        require(
-            "replay.ratio",
-            replay.ratio,
-            replay.ratio > 0.0 && replay.ratio <= 1000.0,
-            "above 0, and at most 1000",
-        )?;
-        require("train.tau", self.train.tau, self.train.tau > 0.0 && self.train.tau <= 1.0, "above 0, and at most 1")?;
-        let shares = [
-            ("explore.start", explore.start),
-            ("explore.fraction", explore.fraction),
-            ("explore.noise", explore.noise),
-        ];
-        shares
-            .into_iter()
-            .try_for_each(|(key, value)| require(key, value, (0.0..=1.0).contains(&value), "from 0 to 1"))?;
         let holds = (0.0..=explore.start).contains(&explore.end);
         require("explore.end", explore.end, holds, format_args!("from 0 to explore.start, which is {}", explore.start))
     }
@@ -156,13 +163,14 @@ impl Config {
                 refuse!("`{key}` is empty\n  fix: name a folder, or leave it out; a shell variable may be unset");
             }
         }
-        whole("steps", self.steps as usize, 1, 1 << 53)?;
-        whole("envs", self.envs, 1, limits::ENVS)?;
+        check_ranges(&self.settings(), self.replays())?;
         whole("rollout.length", self.rollout.length, 1, limits::BATCH_STEPS / self.envs)?;
-        whole("rollout.group", self.rollout.group.unwrap_or(1), 1, limits::ENVS)?;
-        whole("max_lag", self.max_lag as usize, 1, limits::LAG as usize)?;
-        if let Lag::Fixed(lag) = self.lag {
-            whole("lag", lag as usize, 0, limits::LAG as usize)?;
+        if let Some(name) = self.algo_args.keys().next().filter(|_| !self.has_own_algorithm()) {
+            refuse!(
+                "`algo_args.{name}` is set, and only your own algorithm has `algo_args`\n  \
+                 fix: name its class with --algo file.py:Class; docs/reference.md lists the settings of {}",
+                self.algorithm_name()
+            );
         }
         let masks = &self.rollout.masks;
         let place = masks.strip_prefix("not ").unwrap_or(masks).split_once('.').filter(|(_, name)| !name.is_empty());
@@ -179,13 +187,12 @@ impl Config {
                  need candle\n  fix: keep to one of the two"
             );
         }
-        if self.algo.replays() {
+        if self.replays() {
             self.check_replay()?;
         }
         self.check_agents()?;
         self.check_cloning()?;
         self.curriculum.check()?;
-        whole("train.epochs", train.epochs, 1, 10_000)?;
         let most = self.batch_steps();
         require(
             "train.minibatches",
@@ -193,29 +200,6 @@ impl Config {
             (1..=most).contains(&train.minibatches),
             format_args!("from 1 to {most}, the steps in one update (envs × rollout.length)"),
         )?;
-        whole("train.threads", train.threads.unwrap_or(1), 1, 1024)?;
-        whole("eval.episodes", self.eval.episodes, 1, limits::EPISODES)?;
-        whole("eval.max_steps", self.eval.max_steps as usize, 1, 1 << 53)?;
-        whole("checkpoint.keep", self.checkpoint.keep, 1, 1_000_000)?;
-        for (key, value, low, high) in [
-            ("train.gamma", train.gamma, 0.0, 1.0),
-            ("train.lambda", train.lambda, 0.0, 1.0),
-            ("train.lr", train.lr, 0.0, 10.0),
-            ("train.entropy", train.entropy, 0.0, 1e6),
-            ("train.value_coef", train.value_coef, 0.0, 1e6),
-            ("network.log_std_init", network.log_std_init, -20.0, 10.0),
-        ] {
-            require(key, value, (low..=high).contains(&value), format_args!("from {low} to {high}"))?;
-        }
-        for (key, value) in [
-            ("train.clip", Some(train.clip)),
-            ("train.max_grad_norm", Some(train.max_grad_norm)),
-            ("train.target_kl", train.target_kl),
-            ("train.value_clip", train.value_clip),
-            ("train.reward_clip", train.reward_clip),
-        ] {
-            value.map_or(Ok(()), |value| require(key, value, value > 0.0, "above 0"))?;
-        }
         if let Some(value) = self.stop_at_return {
             require("stop_at_return", value, value.is_finite(), "that is finite")?;
         }

@@ -1,7 +1,9 @@
-//! A run's settings. `defaults.toml` has every key, and `presets.toml` the tuned values.
+//! A run's settings. `keys.toml` has every key, and `presets.toml` the tuned values.
 
 mod check;
 mod evaluation;
+mod families;
+mod keys;
 pub mod literal;
 mod notices;
 mod presets;
@@ -17,6 +19,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::families::{FAMILIES, Family, Source};
+pub use self::keys::{Key, Kind, Resume};
 pub use self::notices::Circumstances;
 pub use self::resolve::{Settings, from_home};
 pub use self::text::{Difference, is_among};
@@ -34,7 +38,10 @@ const NO_ENV: &str = "none";
 pub struct Config {
     pub env: String,
     pub preset: String,
-    pub algo: Algorithm,
+    /// A built-in's name, or else what names the user's own, which `algo_base` then has the family of.
+    pub algo: String,
+    #[serde(default, with = "automatic", skip_serializing_if = "Option::is_none")]
+    pub algo_base: Option<String>,
     pub steps: u64,
     pub seed: u64,
     pub envs: usize,
@@ -55,6 +62,8 @@ pub struct Config {
     pub data: Vec<String>,
     pub wrappers: Vec<toml::Table>,
     pub env_args: toml::Table,
+    #[serde(default, skip_serializing_if = "toml::Table::is_empty")]
+    pub algo_args: toml::Table,
     /// Each one's patterns of agents' names.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub policies: BTreeMap<String, Vec<String>>,
@@ -81,6 +90,8 @@ pub struct Code {
     /// For `env`, `env_args` and `wrappers`.
     pub env: String,
     pub encoder: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub algo: String,
 }
 
 impl Code {
@@ -96,30 +107,6 @@ impl Code {
 
     pub fn has_pickle(text: &str) -> bool {
         text.contains(':')
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Algorithm {
-    Ppo,
-    Appo,
-    Impala,
-    Sac,
-    Td3,
-    Dqn,
-    Bc,
-}
-
-impl Algorithm {
-    pub fn replays(self) -> bool {
-        matches!(self, Self::Sac | Self::Td3 | Self::Dqn)
-    }
-}
-
-impl std::fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_uppercase())
     }
 }
 
@@ -191,6 +178,10 @@ pub struct Rollout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Network {
     pub hidden: Vec<usize>,
+    #[serde(default, with = "automatic", skip_serializing_if = "Option::is_none")]
+    pub critic_hidden: Option<Vec<usize>>,
+    #[serde(default = "two")]
+    pub critics: usize,
     pub activation: Activation,
     pub shared: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -217,6 +208,11 @@ pub struct Network {
     pub offsets: BTreeMap<String, f64>,
 }
 
+/// The critics of a stored policy that does not say.
+fn two() -> usize {
+    2
+}
+
 /// What the value is estimated from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -238,6 +234,9 @@ impl Critic {
 pub enum Activation {
     Tanh,
     Relu,
+    Elu,
+    Silu,
+    Gelu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -263,8 +262,15 @@ pub struct Train {
     pub epochs: usize,
     pub minibatches: usize,
     pub lr: f64,
+    #[serde(with = "automatic")]
+    pub critic_lr: Option<f64>,
+    pub betas: [f64; 2],
+    pub adam_epsilon: f64,
+    pub weight_decay: f64,
     pub gamma: f64,
     pub lambda: f64,
+    pub rho_clip: f64,
+    pub c_clip: f64,
     pub clip: f64,
     pub entropy: f64,
     pub value_coef: f64,
@@ -281,6 +287,12 @@ pub struct Train {
     pub warmup: u64,
     pub tau: f64,
     pub target_every: u64,
+    #[serde(with = "automatic")]
+    pub temperature: Option<f64>,
+    #[serde(with = "automatic")]
+    pub target_entropy: Option<f64>,
+    pub smoothing: f64,
+    pub smoothing_clip: f64,
     pub backend: Backend,
     #[serde(with = "automatic")]
     pub threads: Option<usize>,
@@ -303,14 +315,16 @@ pub enum Precision {
 pub enum Schedule {
     Constant,
     Linear,
+    Cosine,
 }
 
 impl Schedule {
-    /// A setting that began as `initial`, once the share `progress` of the run's steps is done.
-    pub fn at(self, initial: f64, progress: f64) -> f32 {
+    /// The share of a setting that is left, once the share `progress` of the run's steps is done.
+    pub fn left(self, progress: f64) -> f64 {
         match self {
-            Self::Constant => initial as f32,
-            Self::Linear => (initial * (1.0 - progress).max(0.0)) as f32,
+            Self::Constant => 1.0,
+            Self::Linear => (1.0 - progress).max(0.0),
+            Self::Cosine => 0.5 + 0.5 * (std::f64::consts::PI * progress.min(1.0)).cos(),
         }
     }
 }
@@ -387,7 +401,7 @@ pub struct Timeout {
 impl Config {
     /// The default size depends on `envs` alone, so that results do not depend on the actors.
     pub fn groups(&self) -> Groups {
-        if self.clones() {
+        if self.learns_from_data() {
             // Its one environment only shows the spaces.
             return Groups { envs: self.has_env().into(), size: 1 };
         }
@@ -406,29 +420,12 @@ impl Config {
         self.rollout.oversubscribe.unwrap_or_else(|| !presets::only_computes(&self.env))
     }
 
-    /// Whether it learns from demonstrations.
-    pub fn clones(&self) -> bool {
-        self.algo == Algorithm::Bc
-    }
-
     pub fn has_env(&self) -> bool {
-        !(self.clones() && self.env == NO_ENV)
+        !(self.learns_from_data() && self.env == NO_ENV)
     }
 
     pub fn learns_by_torch(&self) -> bool {
         self.network.encoder.is_some() || self.train.backend == Backend::Torch
-    }
-
-    /// Whether actions are drawn uniformly at this step of the run, to fill the replay buffer.
-    pub fn is_warming_up(&self, step: u64) -> bool {
-        self.algo.replays() && self.init_from.is_none() && step < self.replay.start
-    }
-
-    /// DQN's chance of a random action at this step of the run.
-    pub fn epsilon(&self, step: u64) -> f64 {
-        let Explore { start, end, fraction, .. } = self.explore;
-        let done = (step as f64 / (fraction * self.steps as f64)).min(1.0);
-        if self.is_warming_up(step) { 1.0 } else { start + (end - start) * done }
     }
 
     /// Environment steps in one update, but for those in which a vector environment only resets.

@@ -4,41 +4,10 @@ use std::collections::BTreeSet;
 
 use toml::Value;
 
-use super::{Algorithm, Config, Lag, Memory, Settings, Span, Waiver, values};
+use super::keys::{KEYS, Need};
+use super::{Backend, Channels, Config, Lag, Memory, Settings, Span, Waiver, values};
 use crate::error::Refusal;
 use crate::refuse;
-
-const ON_POLICY: [&str; 12] = [
-    "train.epochs",
-    "train.minibatches",
-    "train.lambda",
-    "train.clip",
-    "train.clip_schedule",
-    "train.entropy",
-    "train.value_coef",
-    "train.target_kl",
-    "train.value_clip",
-    "network.shared",
-    "network.log_std_init",
-    "normalize.advantages",
-];
-
-const FOR_REWARDS: [&str; 14] = [
-    "lag",
-    "rollout.group",
-    "train.gamma",
-    "train.lambda",
-    "train.clip",
-    "train.clip_schedule",
-    "train.entropy",
-    "train.value_coef",
-    "train.target_kl",
-    "train.value_clip",
-    "train.reward_clip",
-    "train.warmup",
-    "normalize.rewards",
-    "normalize.advantages",
-];
 
 /// What is known of a run once its environment has been made.
 pub struct Circumstances {
@@ -46,6 +15,8 @@ pub struct Circumstances {
     pub has_real_actions: bool,
     pub is_on_gpu: bool,
     pub is_python: bool,
+    /// The settings that the algorithm's recipe has read.
+    pub read: BTreeSet<String>,
 }
 
 /// A bare number of seconds above this is more likely a number of steps.
@@ -97,7 +68,7 @@ impl Config {
             (self.eval.every > steps, "eval.every is more than the run's steps, so there will be no evaluation".into()),
             (self.save.every > steps, "save.every is more than the run's steps, so saved/ will stay empty".into()),
             (
-                self.train.warmup >= steps && self.algo != Algorithm::Dqn && !self.clones(),
+                self.train.warmup >= steps && !self.family().values_actions && !self.learns_from_data(),
                 "train.warmup is as large as the run's steps, so only the critic will learn".into(),
             ),
         ];
@@ -124,78 +95,46 @@ impl Config {
                 "replay.size is less than replay.start, so the first steps are never learned from",
             ),
         ];
-        cases.into_iter().filter(|(applies, _)| *applies && self.algo.replays()).map(|(_, text)| text).collect()
+        cases.into_iter().filter(|(applies, _)| *applies && self.replays()).map(|(_, text)| text).collect()
+    }
+
+    /// Why a setting with this need has no effect on this run, if it has none.
+    fn lack(&self, run: &Circumstances, key: &str, need: Need) -> Option<String> {
+        let network = &self.network;
+        let by_candle = network.custom.is_some() || self.train.backend == Backend::Candle;
+        let is_flattening = network.channels == Channels::None && network.convolutions.is_none();
+        let (is_met, why) = match need {
+            Need::Images => (run.has_images || is_flattening, "no part of the observation is read as an image"),
+            Need::BuiltInNetwork => (network.custom.is_none(), "the network is `network.custom`"),
+            Need::Encoder => (network.encoder.is_some(), "there is no `network.encoder`"),
+            Need::NoEncoder => (network.encoder.is_none(), "`network.encoder` reads the images"),
+            Need::Memory => (network.memory != Memory::None, "`network.memory` is none"),
+            Need::RealActions => (run.has_real_actions, "no action is continuous"),
+            Need::Replay => (self.replays(), "{algo} has no replay buffer"),
+            Need::NoReplay => (!self.replays(), "{algo} learns from a replay buffer"),
+            Need::Actors => (!self.learns_from_data(), "{algo} learns from demonstrations, and has no actors"),
+            Need::Read => (run.read.contains(key), "{algo} does not read it"),
+            Need::Python => (run.is_python, "the environment is not a Python one"),
+            Need::SelfPlay => (self.self_play.pool > 0, "`self_play.pool` is 0"),
+            Need::Curriculum => (self.curriculum.call.is_some(), "there is no `curriculum.call`"),
+            Need::FreeLag => (self.lag == Lag::Free, "`lag` is not `free`"),
+            Need::Gpu => (run.is_on_gpu, "the learner is on the CPU"),
+            Need::Cpu => (!run.is_on_gpu, "the learner is on a GPU"),
+            Need::NoCandle => (!by_candle, "candle computes in f32, with no graphs and no cap"),
+            Need::NoTorch => (!self.learns_by_torch(), "PyTorch runs the update"),
+        };
+        (!is_met).then(|| why.replace("{algo}", &self.algorithm_name()))
     }
 
     /// A notice for each setting that differs from the preset's, and has no effect on this run.
     pub fn unused(&self, run: &Circumstances) -> Vec<String> {
         let settings = self.settings();
         // A preset's count of minibatches is cut to fit a small batch, so the batch's size counts too.
-        let usual = self.settings_from(&["env", "preset", "algo", "data", "envs", "rollout.length"]);
-        let custom = self.network.custom.is_some();
-        let replays = self.algo.replays();
-        let cases: [(&[&str], bool, &str); 24] = [
-            (
-                &["network.channels", "network.convolutions"],
-                !run.has_images
-                    && (self.network.channels != super::Channels::None || self.network.convolutions.is_some()),
-                "no part of the observation is read as an image",
-            ),
-            (
-                &[
-                    "network.hidden",
-                    "network.activation",
-                    "network.shared",
-                    "network.convolutions",
-                    "network.layer_norm",
-                ],
-                custom,
-                "the network is `network.custom`",
-            ),
-            (&["network.convolutions"], self.network.encoder.is_some(), "`network.encoder` reads the images"),
-            (&["network.encoder_args"], self.network.encoder.is_none(), "there is no `network.encoder`"),
-            (&["train.graphs"], run.is_on_gpu && self.learns_by_torch(), "PyTorch runs the update"),
-            (&["network.memory_size"], self.network.memory == Memory::None, "`network.memory` is none"),
-            (&["network.log_std_init"], !run.has_real_actions, "no action is continuous"),
-            (
-                &["replay.size", "replay.start", "replay.batch", "replay.ratio", "replay.n_step", "replay.save"],
-                !replays,
-                "only SAC, TD3 and DQN have a replay buffer",
-            ),
-            (&["train.tau", "train.target_every"], !replays, "only SAC, TD3 and DQN have target networks"),
-            (
-                &["explore.start", "explore.end", "explore.fraction"],
-                self.algo != Algorithm::Dqn,
-                "only DQN is ε-greedy",
-            ),
-            (&["explore.noise"], self.algo != Algorithm::Td3, "only TD3 adds action noise"),
-            (&["train.entropy"], self.algo == Algorithm::Sac, "SAC always learns its temperature"),
-            (&ON_POLICY, replays, "it is for PPO, APPO and IMPALA"),
-            (&["rollout.masks"], !run.is_python, "the environment is not a Python one"),
-            (&FOR_REWARDS, self.clones(), "behaviour cloning reads no rewards, and has no actors"),
-            (&["self_play.every", "self_play.share"], self.self_play.pool == 0, "`self_play.pool` is 0"),
-            (
-                &["curriculum.metric", "curriculum.episodes"],
-                self.curriculum.call.is_none(),
-                "there is no `curriculum.call`",
-            ),
-            (&["log.sum"], !run.is_python, "the environment is not a Python one"),
-            (&["max_lag"], self.lag != Lag::Free, "`lag` is not `free`"),
-            (&["train.clip", "train.clip_schedule"], self.algo == Algorithm::Impala, "IMPALA does not clip the ratio"),
-            (&["train.gpu_memory", "train.precision", "train.graphs"], !run.is_on_gpu, "the learner is on the CPU"),
-            (
-                &["train.gpu_memory", "train.precision", "train.graphs"],
-                run.is_on_gpu && (custom || self.train.backend == super::Backend::Candle),
-                "candle computes in f32, with no graphs and no cap",
-            ),
-            (&["train.threads"], run.is_on_gpu, "the learner is on a GPU"),
-            (&["rollout.isolate"], !run.is_python, "the environment is not a Python one"),
-        ];
-        let applying = cases.into_iter().filter(|(_, applies, _)| *applies);
-        let keys = applying.flat_map(|(keys, _, why)| keys.iter().map(move |key| (key, why)));
-        let mut told = BTreeSet::new();
-        keys.filter(|(key, _)| settings.get(key) != usual.get(key) && told.insert(*key))
-            .map(|(key, why)| format!("`{key}` = {} has no effect, because {why}", settings.show(key)))
+        let usual = self.settings_from(&["env", "preset", "algo", "algo_base", "data", "envs", "rollout.length"]);
+        let changed = KEYS.iter().filter(|(name, _)| settings.get(name) != usual.get(name));
+        changed
+            .filter_map(|(name, key)| Some((name, key.needs.iter().find_map(|&need| self.lack(run, name, need))?)))
+            .map(|(name, why)| format!("`{name}` = {} has no effect, because {why}", settings.show(name)))
             .collect()
     }
 }

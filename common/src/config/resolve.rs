@@ -3,46 +3,31 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use serde::Deserialize;
 use toml::{Table, Value};
 
+use super::keys::KEYS;
 use super::presets::{self, PRESETS};
-use super::{Algorithm, Config, NO_ENV, literal, unknown, values};
+use super::{Config, Family, Key, Kind, NO_ENV, Source, literal, unknown, values};
 use crate::error::Refusal;
 use crate::refuse;
 
 pub(super) const ENV_ARGS: &str = "env_args";
 /// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
 const INSIDE: &str = "env_args..";
-/// Keys whose values are words from a list, which users may type in any case.
-const WORDS: [&str; 11] = [
-    "eval.level",
-    "algo",
-    "preset",
-    "network.activation",
-    "network.critic",
-    "network.memory",
-    "network.channels",
-    "train.lr_schedule",
-    "train.clip_schedule",
-    "train.backend",
-    "train.precision",
-];
 /// The tables of a preset that apply only to some runs.
 const SPECIAL: [&str; 9] = ["single", "encoder", "appo", "impala", "off_policy", "sac", "td3", "dqn", "bc"];
-/// Keys whose values are keyword arguments.
-const ARGUMENTS: [&str; 2] = ["network.encoder_args", "eval.env_args"];
 /// Evaluations of a run with self-play, and the games in each, unless the user says.
 const SELF_PLAY_EVALUATIONS: u64 = 20;
 const SELF_PLAY_GAMES: usize = 100;
 
 /// Whether it is in a table whose keys are the user's own.
-pub(super) fn is_free(key: &str) -> bool {
-    key.split_once('.').is_some_and(|(table, _)| matches!(table, ENV_ARGS | "policies"))
+fn is_free(key: &str) -> bool {
+    key.contains('.') && Key::find(key).is_some_and(|table| table.default.is_none())
 }
 
-pub(super) static DEFAULTS: LazyLock<Settings> =
-    LazyLock::new(|| Settings::from_table(include_str!("defaults.toml").parse().expect("valid TOML")));
+pub(super) static DEFAULTS: LazyLock<Settings> = LazyLock::new(|| {
+    Settings(KEYS.iter().filter_map(|(name, key)| Some((name.clone(), key.default.clone()?))).collect())
+});
 
 /// Settings by their dotted keys, such as `train.lr`, not yet checked.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -88,14 +73,14 @@ impl Settings {
     }
 
     fn set_text(&mut self, key: &str, text: &str) {
-        let inside = |table: &'static str| Some((table, key.strip_prefix(table)?.strip_prefix('.')?));
-        if let Some((table, name)) = ARGUMENTS.into_iter().find_map(inside) {
+        let mut splits = key.match_indices('.').map(|(dot, _)| (&key[..dot], &key[dot + 1..]));
+        if let Some((table, name)) = splits.find(|(table, _)| Key::is(table, Kind::Arguments)) {
             let mut all = self.get(table).and_then(Value::as_table).cloned().unwrap_or_default();
             all.insert(name.into(), literal::argument(text));
             return self.set(table, all.into());
         }
         match key.split_once('.') {
-            _ if ARGUMENTS.contains(&key) || matches!(key, "eval.wrappers" | "curriculum.levels") => {
+            _ if Key::is(key, Kind::Arguments) || matches!(key, "eval.wrappers" | "curriculum.levels") => {
                 self.set(key, literal::argument(text))
             }
             Some((ENV_ARGS, path)) if path.contains('.') => {
@@ -118,6 +103,10 @@ impl Settings {
             }
         }
         self
+    }
+
+    pub fn default_of(key: &str) -> Result<&'static Value, Refusal> {
+        DEFAULTS.get(key).ok_or_else(|| unknown::refusal(key, DEFAULTS.keys()))
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -163,7 +152,15 @@ impl Settings {
     /// The config of a run with these settings over the defaults and the environment's preset.
     pub fn resolve(&self) -> Result<Config, Refusal> {
         let mut user = self.tidied()?;
-        if user.text("algo") == Some("bc") && !user.has("env") {
+        let algo =
+            user.get("algo").or(DEFAULTS.get("algo")).map(|algo| algo.as_str().map_or(algo.to_string(), String::from));
+        let algo = algo.expect("it has a default");
+        let family = Family::of(&algo, user.text("algo_base").unwrap_or_default())?;
+        if Family::built_in(&algo).is_some() {
+            user.set("algo", family.name.into());
+            user.retain(|key| !matches!(key, "algo_base" | "code.algo"));
+        }
+        if family.source == Source::Data && !user.has("env") {
             user.set("env", NO_ENV.into());
         }
         if user.text("env").is_some_and(|env| env.starts_with("envpool:")) && !user.has("rollout.vector") {
@@ -173,7 +170,6 @@ impl Settings {
         // Atari's preset is for its screens.
         let wants_ram = chosen("preset") == "auto" && user.text("env_args.obs_type") == Some("ram");
         let name = presets::name(if wants_ram { "none" } else { chosen("preset") }, chosen("env"))?;
-        let algorithm = chosen("algo");
         let mut all = DEFAULTS.clone();
         let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
         for preset in presets {
@@ -181,13 +177,11 @@ impl Settings {
             common.retain(|key, _| key != "matches" && !SPECIAL.contains(&key));
             all = all.overlay(&Self::from_table(common));
         }
-        let family =
-            Algorithm::deserialize(Value::from(algorithm)).is_ok_and(Algorithm::replays).then_some("off_policy");
         let single = (user.get("rollout.vector") != Some(&true.into())).then_some("single");
         let encoder = (chosen("network.encoder") != "none").then_some("encoder");
-        let specials =
-            presets.iter().flat_map(|preset| [single, encoder, family, Some(algorithm)].map(|name| preset.get(name?)));
-        for special in specials.flatten().filter_map(Value::as_table) {
+        let tables = || single.iter().chain(&encoder).chain(family.tables);
+        let specials = presets.iter().flat_map(|preset| tables().filter_map(|name| preset.get(*name)));
+        for special in specials.filter_map(Value::as_table) {
             all = all.overlay(&Self::from_table(special.clone()));
         }
         all = all.overlay(&user);
@@ -283,10 +277,11 @@ pub fn from_home(path: &str) -> String {
 
 fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
     let tidy = match (default, value) {
-        (_, Value::String(word)) if WORDS.contains(&key) => Some(word.trim().to_lowercase().into()),
+        (_, Value::String(word)) if Key::is(key, Kind::Word) => Some(word.trim().to_lowercase().into()),
         (_, Value::String(text)) if matches!(key, "env" | "rollout.masks") => Some(text.trim().into()),
         (_, Value::String(path)) if matches!(key, "out" | "init_from") => Some(from_home(path).into()),
         (_, Value::String(words)) if key == "allow" => Some(words.split(',').map(str::trim).collect::<Vec<_>>().into()),
+        (_, Value::Integer(_)) if key == "network.critic_hidden" => Some(vec![value.clone()].into()),
         (_, Value::Table(_)) if key == "eval.wrappers" => Some(vec![value.clone()].into()),
         (Value::Integer(_), _) => values::count(value).map(Value::from),
         (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
@@ -294,7 +289,7 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
             text.trim().to_lowercase().parse::<bool>().ok().map(Value::from)
         }
         (Value::Array(_), Value::String(_) | Value::Integer(_) | Value::Table(_)) => Some(vec![value.clone()].into()),
-        (Value::String(_), Value::String(text)) if !matches!(key, "network.custom" | "code.env" | "code.encoder") => {
+        (Value::String(_), Value::String(text)) if !Key::is(key, Kind::Text) => {
             text.trim().parse::<f64>().ok().map(|number| values::count(value).map_or(number.into(), Value::from))
         }
         _ => None,
@@ -350,7 +345,7 @@ mod tests {
     #[test]
     fn a_file_as_people_type_it_equals_a_clean_one() {
         let clean = resolve("steps = 1000000\nalgo = 'appo'\n[train]\nlr = 1.0\ntarget_kl = 0.02").unwrap();
-        assert_eq!(clean.algo, Algorithm::Appo);
+        assert_eq!(clean.algo, "appo");
         for steps in ["1_000_000", "1e6", "'1000k'", "'1M'", "'1e6'"] {
             let typed =
                 format!("\u{feff}steps = {steps}\r\nalgo = 'APPO'\r\n[train]\r\nlr = 1\r\ntarget_kl = '0.02'\r\n");
@@ -366,6 +361,10 @@ mod tests {
             ("train.seed = 1", "`seed`?"),
             ("train = 3", "is a table"),
             ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`, `bc`"),
+            ("algo_args.bonus = 1", "only your own algorithm"),
+            ("train.betas = [0.9, 1.0]", "`train.betas` is 1"),
+            ("network = { shared = true, critic_hidden = [8] }", "network.shared = false"),
+            ("policy_noise = 0.1", "`train.smoothing`"),
             ("algo = 'bc'", "--data"),
             ("data = 'x.npz'", "--algo bc"),
             ("policies.'a b' = '*'", "letters"),

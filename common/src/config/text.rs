@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::resolve::DEFAULTS;
-use super::{Code, Config, Settings, literal, secrets};
+use super::{Activation, Code, Config, Key, Kind, Settings, literal, secrets};
 use crate::error::Refusal;
 
 /// Whether the key or its table is listed.
@@ -48,7 +48,7 @@ impl Settings {
     pub fn meaning(&self, key: &str) -> Option<String> {
         let name = key.rsplit('.').next().unwrap_or(key);
         Some(match (key, self.get(key)?) {
-            ("env" | "network.encoder", Value::String(text)) => text.trim_start_matches("./").into(),
+            ("env" | "network.encoder" | "algo", Value::String(text)) => text.trim_start_matches("./").into(),
             (_, value) if key.contains("_args") || key.ends_with("wrappers") => {
                 meaning(name, &literal::with_tables(value))
             }
@@ -63,38 +63,30 @@ impl Config {
         Settings::parse(text, origin)?.resolve()
     }
 
-    /// For a policy file, which people share. It has no secret, and of the environment's code only the fingerprints.
+    /// For a policy file, which people share. It has no secret, and of the environment's and the algorithm's code only the fingerprints.
     pub fn to_shareable_toml(&self) -> String {
-        let code = Code { env: Code::fingerprints(&self.code.env).into(), encoder: self.code.encoder.clone() };
+        let [env, algo] = [&self.code.env, &self.code.algo].map(|text| Code::fingerprints(text).into());
+        let code = Code { env, algo, encoder: self.code.encoder.clone() };
         Self { code, ..self.without_secrets() }.to_toml()
     }
 
     /// What this run has that `docs/protocol.md` does not describe, so that only troupe's own actors can serve it.
     pub fn beyond_protocol(&self) -> Option<String> {
-        const KEYS: [&str; 12] = [
-            "data",
-            "rollout.vector",
-            "rollout.masks",
-            "self_play.pool",
-            "curriculum.call",
-            "log.sum",
-            "eval.env_args",
-            "eval.wrappers",
-            "network.layer_norm",
-            "network.critic",
-            "network.encoder",
-            "network.offsets",
-        ];
         let settings = self.settings();
         let has_python_values =
             self.wrappers.iter().chain([&self.env_args]).flat_map(Table::values).any(literal::has_python);
         let others = [
-            (self.algo.replays(), "an off-policy algorithm"),
+            (self.replays(), "an off-policy algorithm"),
+            (
+                !matches!(self.network.activation, Activation::Tanh | Activation::Relu),
+                "another activation than tanh or ReLU",
+            ),
             (!self.code.env.is_empty(), "an environment from a script"),
             (has_python_values, "a tuple, None or an array among its arguments"),
             (self.names_variables(), "an argument that names a variable"),
         ];
-        let key = KEYS.into_iter().find(|key| settings.has(key) && settings.get(key) != DEFAULTS.get(key));
+        let key =
+            settings.keys().find(|key| Key::is(key, Kind::BeyondProtocol) && settings.get(key) != DEFAULTS.get(key));
         key.map(|key| format!("`{key}`"))
             .or(others.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what.into()))
     }
@@ -113,7 +105,7 @@ impl Config {
 
     /// Every setting as its environment, preset and algorithm would have it.
     pub fn usual(&self) -> Settings {
-        self.settings_from(&["env", "preset", "algo", "data"])
+        self.settings_from(&["env", "preset", "algo", "algo_base", "data"])
     }
 
     /// Each setting in which `other` differs. `code` is left out.

@@ -1,4 +1,4 @@
-//! Reading Python's replies. `python/troupe/_host/host.py` has the other end.
+//! Reading Python's replies. `python/troupe/_host/environments/host.py` has the other end.
 //!
 //! A reply is the length of its notes as a u32, the notes as JSON if there are any, and then a
 //! record for each instance of the request that has no fault in the notes.
@@ -45,6 +45,8 @@ struct Notes {
     spaces: VecDeque<Described>,
     /// One for each episode that a step ended.
     infos: VecDeque<Vec<(String, f64)>>,
+    /// For each slot that was answered, the numbers of its `info` that the algorithm reads.
+    read: VecDeque<f32>,
 }
 
 pub(super) struct Reply<'a> {
@@ -105,9 +107,28 @@ impl<'a> Reply<'a> {
         Ok(())
     }
 
-    fn cut(&mut self, slots: &mut Slots, terms: &Terms) -> Result<()> {
-        slots.cut_observations.extend_from_slice(self.take(terms.row_bytes)?);
-        slots.cut_masks.extend_from_slice(self.take(terms.cut_mask_width)?);
+    /// What a slot's move led to: its flags, and any last observation. Only a truncated one comes with a mask.
+    fn answer(
+        &mut self,
+        slot: usize,
+        reward: f64,
+        flags: [u8; 2],
+        slots: &mut Slots,
+        terms: &Terms,
+        infos: usize,
+    ) -> Result<()> {
+        let (terminated, truncated) = (flags[0] != 0, flags[1]);
+        slots.answer(slot, reward, terminated, truncated);
+        if infos > 0 {
+            ensure!(self.notes.read.len() >= infos, "it lacks the numbers of an info");
+            slots.infos.extend(self.notes.read.drain(..infos));
+        }
+        if truncated > terminated.into() {
+            slots.cut_observations.extend_from_slice(self.take(terms.row_bytes)?);
+            let end = slots.cut_masks.len() + terms.cut_mask_width;
+            slots.cut_masks.extend_from_slice(self.take(if terminated { 0 } else { terms.cut_mask_width })?);
+            slots.cut_masks.resize(end, 1);
+        }
         Ok(())
     }
 
@@ -127,17 +148,22 @@ impl<'a> Reply<'a> {
         Ok((policy, env * contract.policies[policy].agents.len() + contract.positions[number]))
     }
 
-    /// The record of a vector or PettingZoo environment, as `python/troupe/_host/records.py` lays it out.
+    /// The record of a vector or PettingZoo environment, as `python/troupe/_host/environments/records.py` lays it out.
     fn slots(&mut self, env: usize, group: &mut Group, contract: &Contract) -> Result<()> {
         let answered = self.numbers()?;
         let rewards = self.take(8 * answered.len())?.as_chunks().0;
         let flags = self.take(answered.len())?.iter().zip(self.take(answered.len())?);
         for ((number, reward), (&terminated, &truncated)) in answered.zip(rewards).zip(flags) {
             let (policy, slot) = Self::locate(number, env, group, contract)?;
-            group.policies[policy].answer(slot, f64::from_le_bytes(*reward), terminated != 0, truncated != 0);
-            if truncated != 0 && terminated == 0 {
-                self.cut(&mut group.policies[policy], &contract.policies[policy])?;
-            }
+            let (slots, terms) = (&mut group.policies[policy], &contract.policies[policy]);
+            self.answer(
+                slot,
+                f64::from_le_bytes(*reward),
+                [terminated, truncated],
+                slots,
+                terms,
+                contract.extras.infos.len(),
+            )?;
         }
         for number in self.numbers()? {
             let (policy, slot) = Self::locate(number, env, group, contract)?;
@@ -203,15 +229,11 @@ impl<'a> Reply<'a> {
             return self.slots(env, group, contract);
         }
         let (reward, flags) = (f64::from_le_bytes(self.take(8)?.try_into()?), self.take(2)?);
-        let (terminated, truncated) = (flags[0] != 0, flags[1] != 0);
-        if terminated || truncated {
+        if flags != [0; 2] {
             self.end_episode(env, group)?;
         }
         let (slots, terms) = (&mut group.policies[0], &contract.policies[0]);
-        slots.answer(env, reward, terminated, truncated);
-        if truncated && !terminated {
-            self.cut(slots, terms)?;
-        }
+        self.answer(env, reward, [flags[0], flags[1]], slots, terms, contract.extras.infos.len())?;
         self.view(env, slots, terms)
     }
 }

@@ -32,6 +32,8 @@ pub(crate) struct Python {
     has_made: bool,
     interrupt: Arc<AtomicBool>,
     workers: BTreeMap<usize, Worker>,
+    /// Those of them that have been told what else to give of each step.
+    told: std::collections::BTreeSet<usize>,
     /// The indices that are alive in `workers`.
     open: std::collections::BTreeSet<usize>,
 }
@@ -71,6 +73,7 @@ impl Python {
             has_made: false,
             interrupt,
             workers: BTreeMap::new(),
+            told: Default::default(),
             open: Default::default(),
         };
         python.start([0])?;
@@ -93,7 +96,7 @@ impl Python {
             let launch = Launch {
                 python: &self.interpreter,
                 directory: setup.directory.as_deref(),
-                module: "host",
+                module: "environments.host",
                 needs: "Gymnasium",
                 phases: phases(config.timeout),
                 defaults: &[("OMP_NUM_THREADS", "1"), ("PYGAME_HIDE_SUPPORT_PROMPT", "1")],
@@ -106,6 +109,7 @@ impl Python {
         for (key, mut worker) in started {
             Reply::parse(worker.receive()?, &mut self.findings).map_err(garbled)?.failure().map_or(Ok(()), Err)?;
             self.workers.insert(key, worker);
+            self.told.remove(&key);
         }
         Ok(())
     }
@@ -195,6 +199,12 @@ impl Host for Python {
     fn step(&mut self, groups: &mut [&mut Group], contract: &Contract) {
         for group in groups.iter_mut().filter(|group| !self.open.contains(&group.indices.start)) {
             group.fail(bystander());
+        }
+        if contract.extras != Default::default() {
+            let request = serde_json::to_vec(&contract.extras).expect("extras are plain data");
+            let untold = self.workers.iter_mut().filter(|(key, _)| self.told.insert(**key));
+            // Two requests in a row are safe here, since the first has no reply.
+            untold.for_each(|(_, worker)| worker.send(&[b"X", &request]));
         }
         let is_plain = !self.findings.is_vector && !contract.lineup.is_multi_agent();
         let request = |_: &Config, groups: &[&mut Group], share: &Share| {

@@ -1,4 +1,4 @@
-//! Writing the larger requests. `python/troupe/_host/host.py` reads them.
+//! Writing the larger requests. `python/troupe/_host/environments/host.py` reads them.
 
 use bytemuck::cast_slice;
 use toml::{Table, Value};

@@ -174,6 +174,9 @@ impl<'a> Interpreter<'a> {
             (Maths::Repeat, [x]) => {
                 x.unsqueeze(2)?.broadcast_as((rows, x.dim(1)?, width / x.dim(1)?))?.reshape((rows, width))?
             }
+            (Maths::Transpose(height, length), [x]) => {
+                x.reshape(((), height, length))?.transpose(1, 2)?.reshape((rows, width))?
+            }
             (Maths::Slice(start), [x]) => x.narrow(1, start, width)?,
             _ => Tensor::cat(inputs, 1)?,
         })

@@ -10,7 +10,7 @@ use troupe_kernels::rows::Totals;
 use troupe_kernels::{AdamStep, Courier, Cursor, Later};
 
 use self::interpreter::Interpreter;
-use crate::plan::{Action, Pass, SCALARS};
+use crate::plan::{Action, Pass, SCALARS, Step};
 use crate::{Column, Delivery, Engine, Parameters, Plan, Scalar, Scalars, Selection, Task, Var, Vector};
 
 /// Rows in one of candle's graphs, which holds every intermediate result.
@@ -27,7 +27,7 @@ struct Weights {
     /// Each with its place in `flat`.
     tensors: Vec<(usize, candle_core::Var)>,
     gradient: Vec<f32>,
-    moments: [Vec<f32>; 2],
+    moments: Vec<[Vec<f32>; 2]>,
     custom: Option<Custom>,
 }
 
@@ -60,6 +60,7 @@ pub struct Candle {
     columns: Vec<Vec<f32>>,
     weights: Vec<Weights>,
     cursor: Cursor,
+    drawn: Vec<u32>,
 }
 
 fn values(tensor: &Tensor) -> Result<Vec<f32>> {
@@ -82,10 +83,10 @@ impl Candle {
             let plain: Vec<Tensor> = tensors.iter().map(|(_, tensor)| tensor.as_tensor().clone()).collect();
             let custom = custom.take().map(|build| build(&plain)).transpose()?;
             let gradient = vec![0.0; if plan.is_trained(Parameters(number)) { len } else { 0 }];
-            let moments = [gradient.clone(), gradient.clone()];
+            let moments = vec![[gradient.clone(), gradient.clone()]; plan.optimisers(Parameters(number))];
             weights.push(Weights { flat: vec![0.0; len], tensors, gradient, moments, custom });
         }
-        Ok(Self { plan: plan.clone(), device, columns, weights, cursor: Cursor::new(0, 1) })
+        Ok(Self { plan: plan.clone(), device, columns, weights, cursor: Cursor::new(0, 1), drawn: Vec::new() })
     }
 
     pub(crate) fn pass(&mut self, pass: &Pass, listed: &[u32], length: usize) -> Result<()> {
@@ -146,7 +147,11 @@ impl Candle {
             Selection::Range { first, .. } => {
                 listed.iter_mut().zip(first as u32..).for_each(|(row, number)| *row = number)
             }
-            Selection::Shuffled(_) => self.cursor.draw(length, &mut listed),
+            Selection::Shuffled(_) => {
+                self.cursor.draw(length, &mut listed);
+                self.drawn.clone_from(&listed);
+            }
+            Selection::Again(_) => listed.clone_from(&self.drawn),
         }
         listed
     }
@@ -212,7 +217,7 @@ impl Engine for Candle {
         match vector {
             Vector::Values => weights.flat.copy_from_slice(values),
             Vector::Gradient => weights.gradient.copy_from_slice(values),
-            Vector::Moment(which) => weights.moments[which].copy_from_slice(values),
+            Vector::Moment { optimiser, which } => weights.moments[optimiser][which].copy_from_slice(values),
         }
         weights.refresh()
     }
@@ -222,7 +227,7 @@ impl Engine for Candle {
         Ok(Later::now(match vector {
             Vector::Values => weights.flat.clone(),
             Vector::Gradient => weights.gradient.clone(),
-            Vector::Moment(which) => weights.moments[which].clone(),
+            Vector::Moment { optimiser, which } => weights.moments[optimiser][which].clone(),
         }))
     }
 
@@ -236,10 +241,11 @@ impl Engine for Candle {
         for action in actions.all {
             match action {
                 Action::Pass(pass) => self.pass(&self.plan.passes[pass].clone(), &listed, actions.length)?,
-                Action::Adam(parameters, first) => {
-                    let step = self.adam_step(first);
-                    let Weights { flat, gradient, moments: [first, second], .. } = &mut self.weights[parameters.0];
-                    step.apply(gradient, first, second, flat);
+                Action::Adam(Step { parameters, optimiser, start, end, fields }) => {
+                    let step = self.adam_step(fields);
+                    let Weights { flat, gradient, moments, .. } = &mut self.weights[parameters.0];
+                    let [first, second] = moments[optimiser].each_mut().map(|moment| &mut moment[start..end]);
+                    step.apply(&gradient[start..end], first, second, &mut flat[start..end]);
                     self.weights[parameters.0].refresh()?;
                 }
                 Action::Follow { follower, leader, share } => {

@@ -16,7 +16,7 @@ use self::block::Scratch;
 use self::layout::Layout;
 use self::pass::{Compiled, Cut};
 use self::schedule::Schedule;
-use crate::plan::{Action, Actions, SCALARS};
+use crate::plan::{Action, Actions, SCALARS, Step};
 use crate::{Column, Delivery, Engine, Parameters, Plan, Scalar, Scalars, Selection, Task, Vector};
 
 const MOST_LANES: usize = 16;
@@ -28,7 +28,8 @@ struct Memory<K: Kernels> {
     layouts: Vec<Layout>,
     /// Each lane's. The first becomes their sum.
     gradients: Vec<Vec<K::Buffer>>,
-    moments: Vec<[K::Buffer; 2]>,
+    /// Each Adam's.
+    moments: Vec<Vec<[K::Buffer; 2]>>,
     /// One for each thread.
     scratch: Vec<Scratch<K>>,
     listed: K::Buffer,
@@ -39,7 +40,7 @@ struct Memory<K: Kernels> {
 
 impl<K: Kernels> Memory<K> {
     fn parameter_words(&self) -> usize {
-        let moments = self.moments.iter().map(|[first, _]| 3 * first.words().len());
+        let moments = self.moments.iter().flatten().map(|[first, _]| 3 * first.words().len());
         self.weights.iter().map(|weights| weights.flat.words().len()).chain(moments).sum()
     }
 }
@@ -114,7 +115,8 @@ impl<K: Kernels> Native<K> {
                 .weights
                 .push(Weights { flat: kernels.alloc(len)?, packed: kernels.alloc(if K::PACKS { len } else { 0 })? });
             memory.gradients.push(vec![kernels.alloc(trained)?]);
-            memory.moments.push([kernels.alloc(trained)?, kernels.alloc(trained)?]);
+            let moments = |_| Ok([kernels.alloc(len)?, kernels.alloc(len)?]);
+            memory.moments.push((0..plan.optimisers(parameters)).map(moments).collect::<Result<_>>()?);
         }
         let machine = Machine { memory, passes, layers };
         Ok(Self { recordings: HashMap::new(), machine, tasks: plan.tasks.clone(), kernels, has_told_of_split: false })
@@ -210,6 +212,7 @@ impl<K: Kernels> Machine<K> {
             match selection {
                 Selection::Range { first, .. } => kernels.count(first, listed),
                 Selection::Shuffled(_) => kernels.draw(self.memory.cursor.words_mut(), actions.length, listed),
+                Selection::Again(_) => {}
             }
             *done = 1;
         }
@@ -224,19 +227,19 @@ impl<K: Kernels> Machine<K> {
                     let pass = &mut self.passes[pass];
                     let first_row = match selection {
                         Selection::Range { first, .. } => first,
-                        Selection::Shuffled(_) if pass.pass.is_scalar || pass.pass.writes.is_empty() => 0,
-                        Selection::Shuffled(_) => panic!("only a range of rows is written"),
+                        _ if pass.pass.is_scalar || pass.pass.writes.is_empty() => 0,
+                        _ => panic!("only a range of rows is written"),
                     };
                     pass.run(kernels, &mut self.memory, *cut.expect("each pass is cut"), first_row);
                 }
-                Action::Adam(Parameters(number), Scalar(first)) => {
-                    let Memory { columns, weights, gradients, moments, .. } = &mut self.memory;
-                    let step = columns[SCALARS].words().part(first..first + size_of::<AdamStep>() / 4);
+                Action::Adam(Step { parameters: Parameters(number), optimiser, start, end, fields: Scalar(first) }) => {
+                    let Memory { columns, weights, layouts, gradients, moments, .. } = &mut self.memory;
+                    let part = layouts[number].place(start)..layouts[number].place(end - 1) + 1;
                     kernels.adam(
-                        step,
-                        gradients[number][0].words(),
-                        &mut moments[number],
-                        weights[number].flat.words_mut(),
+                        columns[SCALARS].words().part(first..first + size_of::<AdamStep>() / 4),
+                        gradients[number][0].words().part(part.clone()),
+                        moments[number][optimiser].each_mut().map(|moment| moment.words_mut().part(part.clone())),
+                        weights[number].flat.words_mut().part(part),
                     );
                     self.pack(kernels, Parameters(number));
                 }
@@ -318,7 +321,7 @@ impl<K: Kernels> Engine for Native<K> {
         let buffer = match vector {
             Vector::Values => &mut memory.weights[parameters.0].flat,
             Vector::Gradient => &mut memory.gradients[parameters.0][0],
-            Vector::Moment(which) => &mut memory.moments[parameters.0][which],
+            Vector::Moment { optimiser, which } => &mut memory.moments[parameters.0][optimiser][which],
         };
         let values = memory.layouts[parameters.0].spread(values);
         assert_eq!(values.len(), buffer.words().len());
@@ -334,7 +337,7 @@ impl<K: Kernels> Engine for Native<K> {
         let buffer = match vector {
             Vector::Values => &memory.weights[number].flat,
             Vector::Gradient => &memory.gradients[number][0],
-            Vector::Moment(which) => &memory.moments[number][which],
+            Vector::Moment { optimiser, which } => &memory.moments[number][optimiser][which],
         };
         let (fetched, layout) = (self.kernels.fetch(buffer.words())?, memory.layouts[number].clone());
         Ok(if layout.has_gaps() { Later::new(move || Ok(layout.gather(fetched.get()?))) } else { fetched })

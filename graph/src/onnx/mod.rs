@@ -5,7 +5,7 @@ mod model;
 use std::collections::HashMap;
 
 use troupe_common::space::Dtype;
-use troupe_kernels::rows::{Binary, Maths, Reduction, Unary};
+use troupe_kernels::rows::{Binary, Maths, Reduction, Unary, transposed};
 use troupe_kernels::{Activation, Affine, Cell, Convolution, Recurrence};
 
 pub use self::model::{Graph, int, ints};
@@ -73,7 +73,7 @@ impl<'a> Printer<'a> {
                 input(self, 0);
                 self.states[&var.inputs()[0]].clone()
             }
-            // `python/troupe/_host/splice.py` puts the user's network in its place.
+            // `python/troupe/_host/trainer/splice.py` puts the user's network in its place.
             Op::Custom(_) => {
                 let inputs: Vec<String> = (0..var.inputs().len()).map(|position| input(self, position)).collect();
                 self.graph.apply("Encoder", &inputs.iter().map(String::as_str).collect::<Vec<_>>())
@@ -96,6 +96,11 @@ impl<'a> Printer<'a> {
             Maths::Repeat => {
                 let times = width / var.inputs()[0].width();
                 let sources = graph.integers(&(0..width).map(|i| (i / times) as i64).collect::<Vec<_>>());
+                return graph.with("Gather", &[inputs[0], &sources], [int("axis", 1)]);
+            }
+            Maths::Transpose(rows, columns) => {
+                let sources = (0..width).map(|column| transposed(column, rows, columns) as i64);
+                let sources = graph.integers(&sources.collect::<Vec<_>>());
                 return graph.with("Gather", &[inputs[0], &sources], [int("axis", 1)]);
             }
             Maths::Select => {

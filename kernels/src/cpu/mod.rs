@@ -316,9 +316,9 @@ impl Kernels for Cpu {
         });
     }
 
-    fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: &mut [Aligned; 2], parameters: WordsMut<Self>) {
+    fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: [WordsMut<Self>; 2], parameters: WordsMut<Self>) {
         let step: AdamStep = bytemuck::cast_slice(step.floats())[0];
-        let [first, second] = moments;
+        let [first, second] = moments.map(WordsMut::into_floats);
         let shares = (parameters.into_floats().chunks_mut(SHARE))
             .zip(gradient.floats().chunks(SHARE))
             .zip(first.chunks_mut(SHARE).zip(second.chunks_mut(SHARE)));
@@ -346,7 +346,8 @@ impl AdamStep {
             let gradient = gradient * self.gradient_scale;
             *first = flushed(self.beta1 * *first + (1.0 - self.beta1) * gradient);
             *second = flushed(self.beta2 * *second + (1.0 - self.beta2) * gradient * gradient);
-            *parameter -= self.rate * *first / (second.sqrt() * self.root_correction + self.epsilon);
+            *parameter =
+                self.decay * *parameter - self.rate * *first / (second.sqrt() * self.root_correction + self.epsilon);
         }
     }
 }

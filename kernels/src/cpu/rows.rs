@@ -8,7 +8,7 @@ use std::array::from_fn;
 use super::Cpu;
 use super::functions::{exp, ln};
 use super::simd::Lanes;
-use crate::rows::{Binary, Maths, Place, Reduction, RowCall, RowProgram, Source, Statistic, Totals, Unary};
+use crate::rows::{Binary, Maths, Place, Reduction, RowCall, RowProgram, Source, Statistic, Totals, Unary, transposed};
 
 const LANES: usize = 16;
 /// Rows in a slot.
@@ -88,6 +88,9 @@ impl Program {
             Source::Maths(Maths::Join) => inputs.concat(),
             Source::Maths(Maths::Slice(start)) => inputs[0][start..start + width].into(),
             Source::Maths(Maths::Repeat) => (0..width).map(|i| inputs[0][i / (width / inputs[0].len())]).collect(),
+            Source::Maths(Maths::Transpose(rows, columns)) => {
+                (0..width).map(|column| inputs[0][transposed(column, rows, columns)]).collect()
+            }
             Source::Maths(Maths::Reduce(reduction)) => {
                 inputs[0].chunks(inputs[0].len() / width).map(|group| self.reduce(reduction, group)).collect()
             }

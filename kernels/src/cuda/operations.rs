@@ -494,14 +494,8 @@ impl Kernels for Cuda {
         launch!(self, "blend", threads(to.len()), share, from, to);
     }
 
-    fn adam(
-        &self,
-        step: Words<Self>,
-        gradient: Words<Self>,
-        moments: &mut [DeviceBuffer; 2],
-        parameters: WordsMut<Self>,
-    ) {
-        let [first, second] = moments.each_mut().map(DeviceBuffer::words_mut);
+    fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: [WordsMut<Self>; 2], parameters: WordsMut<Self>) {
+        let [first, second] = moments;
         assert!(
             [gradient.len(), first.len(), second.len()] == [parameters.len(); 3]
                 && 4 * step.len() == size_of::<AdamStep>()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::rows::{Maths, Place, Reduction, RowProgram, Source};
+use crate::rows::{MOST_SUMMARIES, Maths, Place, Reduction, RowProgram, Source};
 use crate::{Picture, Window};
 
 const START: &str =
@@ -11,8 +11,6 @@ const START: &str =
 const WIDEST_IN_REGISTERS: usize = 24;
 /// Columns that may be in registers at once. A thread has 255, and needs many for addresses and sums.
 const MOST_IN_REGISTERS: usize = 128;
-/// What a block has shared memory for.
-const MOST_SUMMARIES: usize = 11;
 
 pub fn source(programs: &[&RowProgram], convolutions: &[(Window, Option<Picture>)]) -> String {
     let mut kernels = BTreeMap::new();
@@ -63,6 +61,7 @@ fn is_kept(source: Source) -> bool {
         Source::Share
             | Source::Read(_)
             | Source::Maths(Maths::Constant(_) | Maths::Counting(_) | Maths::Slice(_) | Maths::Repeat)
+            | Source::Maths(Maths::Transpose(..))
     )
 }
 
@@ -117,6 +116,9 @@ fn element(program: &RowProgram, number: usize, column: &str) -> String {
         Source::Maths(Maths::Repeat) => {
             let times = step.width / program.steps[step.inputs[0]].width;
             element(program, step.inputs[0], &format!("({column} / {times})"))
+        }
+        Source::Maths(Maths::Transpose(rows, columns)) => {
+            element(program, step.inputs[0], &format!("Transposed<{rows}, {columns}>({column})"))
         }
         _ => format!("v{number}[{column}]"),
     }

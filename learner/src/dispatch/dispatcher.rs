@@ -44,6 +44,7 @@ pub struct Dispatcher {
     versions: Vec<Arc<Version>>,
     opponents: Vec<Arc<Version>>,
     calls: Vec<Call>,
+    briefing: Option<v1::Briefing>,
     rules: Rules,
     /// Until the first batch, to end the run is to refuse it.
     has_delivered: bool,
@@ -76,6 +77,7 @@ impl Dispatcher {
             versions: Vec::new(),
             opponents: Vec::new(),
             calls: Vec::new(),
+            briefing: None,
             rules: expected.origin.rules,
             has_delivered: false,
             wrappers: Vec::new(),
@@ -123,7 +125,9 @@ impl Dispatcher {
             }
             Event::Message(..) => {}
             Event::Left(id, why) => self.dismiss(id, why),
-            Event::Begin(shapes, packers) => {
+            Event::Begin(shapes, packers, briefing) => {
+                self.roster.peers.values().for_each(|peer| peer.send_briefing(Some(&briefing)));
+                self.briefing = Some(briefing);
                 self.reception.begin(shapes, packers).unwrap_or_else(|error| self.messenger.fail(error))
             }
             Event::Publish { versions, opponents, new_calls } => {
@@ -240,6 +244,7 @@ impl Dispatcher {
             return drop(peer.outbox.send(Err(why)));
         }
         peer.send(Sent::Welcome(self.welcome.clone()));
+        peer.send_briefing(self.briefing.as_ref());
         peer.send_calls(&self.calls);
         peer.send_opponents(&self.opponents).unwrap_or_else(|error| self.messenger.fail(error));
         self.roster.add(id, peer);

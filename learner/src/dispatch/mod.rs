@@ -43,7 +43,7 @@ enum Event {
     /// The stream is over, for this reason if the actor did not end it itself.
     Left(ActorId, Option<tonic::Status>),
     /// Trajectories can be checked from now on.
-    Begin(Vec<TrajectoryShape>, Vec<Packer>),
+    Begin(Vec<TrajectoryShape>, Vec<Packer>, v1::Briefing),
     Publish {
         /// Those that actors may be asked to use, oldest first.
         versions: Vec<Arc<Version>>,
@@ -183,8 +183,9 @@ impl Dispatch {
         let _ = self.events.blocking_send(event);
     }
 
-    pub fn begin(&self, shapes: Vec<TrajectoryShape>, packers: Vec<Packer>) {
-        self.send(Event::Begin(shapes, packers));
+    pub fn begin(&self, shapes: Vec<TrajectoryShape>, packers: Vec<Packer>, briefing: &troupe_policy::Briefing) {
+        let json = serde_json::to_string(briefing).expect("a briefing is plain data");
+        self.send(Event::Begin(shapes, packers, v1::Briefing { json }));
     }
 
     pub fn publish(&self, versions: &VecDeque<Arc<Version>>, opponents: &[Arc<Version>], new_calls: &[Call]) {

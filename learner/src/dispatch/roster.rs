@@ -50,6 +50,10 @@ impl Peer {
         Ok(())
     }
 
+    pub fn send_briefing(&self, briefing: Option<&v1::Briefing>) {
+        briefing.filter(|_| self.is_troupe).inspect(|&briefing| self.send(Message::Briefing(briefing.clone())));
+    }
+
     pub fn send_calls(&self, calls: &[Call]) {
         for Call { version, method, arguments } in calls.iter().cloned() {
             self.send(Message::Call(v1::Call { version, method, arguments }));

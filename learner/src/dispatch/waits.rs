@@ -47,7 +47,7 @@ impl Waits {
         Self {
             timeout: config.timeout,
             groups: config.groups(),
-            clones: config.clones(),
+            clones: config.learns_from_data(),
             quorum,
             has_started: false,
             no_grants_before: now,

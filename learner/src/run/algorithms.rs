@@ -4,23 +4,29 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use troupe_algorithms::{Algorithm, Clock, Packer, Rollout, Slots};
+use troupe_algorithms::{Clock, Packer, Rollout, Slots, Trainer};
 use troupe_common::config::Config;
 use troupe_common::lineup::Lineup;
 use troupe_common::metrics::Metrics;
 use troupe_common::parts::Parts;
 use troupe_common::seed;
-use troupe_policy::{MakeEngine, Policies};
+use troupe_policy::Policies;
+use troupe_recipe::{Recipe, Traced};
 
 use super::state::State;
+use crate::Resources;
 use crate::dispatch::Delivered;
 
 /// With several policies, each one's count in a checkpoint.
 const GRADIENT_STEPS: &str = "gradient_steps";
+/// [`Algorithms::traced`], as JSON.
+pub(super) const RECIPES: &str = "recipes";
 
 pub(super) struct Algorithms {
     pub lineup: Arc<Lineup>,
-    each: Vec<Box<dyn Algorithm>>,
+    each: Vec<Trainer>,
+    /// For each policy, the recipe that a class has declared.
+    traced: Vec<Traced>,
     /// Those that the run's steps have shown to change actions or observations.
     pub wrappers: BTreeSet<String>,
 }
@@ -29,16 +35,39 @@ fn prefix(position: usize) -> String {
     format!("policy.{position}.")
 }
 
+/// The config and the slots of the policy at this position.
+pub(super) fn of_policy(config: &Config, lineup: &Lineup, position: usize) -> (Config, Slots) {
+    let has_gaps = lineup.has_gaps(config) && !config.learns_from_data();
+    let slots = Slots { count: config.envs * lineup.members(position).len(), has_gaps };
+    (Config { seed: seed::policy(config.seed, position), ..config.clone() }, slots)
+}
+
 impl Algorithms {
-    pub fn new(config: &Config, Policies { lineup, each }: Policies, engine: MakeEngine) -> Result<Self> {
-        let algorithm = |(position, policy)| {
-            let has_gaps = lineup.has_gaps(config) && !config.clones();
-            let slots = Slots { count: config.envs * lineup.members(position).len(), has_gaps };
-            let own = Config { seed: seed::policy(config.seed, position), ..config.clone() };
-            troupe_algorithms::make(&own, policy, slots, engine)
+    pub fn new(
+        config: &Config,
+        policies: Policies,
+        recipes: Vec<Recipe>,
+        traced: Vec<Traced>,
+        resources: &Resources,
+    ) -> Result<Self> {
+        let Policies { lineup, each } = policies;
+        let trainer = |(position, (policy, recipe))| {
+            let (config, slots) = of_policy(config, &lineup, position);
+            Trainer::new(recipe, &config, policy, slots, resources.engine, resources.callback.is_some())
         };
-        let each = each.into_iter().enumerate().map(algorithm).collect::<Result<_>>()?;
-        Ok(Self { lineup, each, wrappers: BTreeSet::new() })
+        let each = each.into_iter().zip(recipes).enumerate().map(trainer).collect::<Result<_>>()?;
+        Ok(Self { lineup, each, traced, wrappers: BTreeSet::new() })
+    }
+
+    /// Whether the first policy's recipe reads more of a step than its observation and its action.
+    pub fn reads_transitions(&self) -> bool {
+        self.each[0].reads_transitions()
+    }
+
+    /// By policy, each named value's width and numbers.
+    pub fn values(&mut self) -> Result<serde_json::Value> {
+        let each = self.each.iter_mut().map(Trainer::values).collect::<Result<Vec<_>>>()?;
+        Ok(serde_json::to_value(self.lineup.names().into_iter().zip(each).collect::<Vec<_>>())?)
     }
 
     pub fn policies(&self) -> Policies {
@@ -59,10 +88,10 @@ impl Algorithms {
 
     /// Each policy's agents and what one of its transitions takes, once that is known.
     pub fn transition_bytes(&self) -> Option<Vec<(usize, f64)>> {
-        let sized = |(policy, own): (usize, &dyn Algorithm)| {
+        let sized = |(policy, own): (usize, &Trainer)| {
             own.transition_bytes().map(|bytes| (self.lineup.members(policy).len(), bytes))
         };
-        self.each.iter().map(AsRef::as_ref).enumerate().map(sized).collect()
+        self.each.iter().enumerate().map(sized).collect()
     }
 
     /// Gives each policy's metrics.
@@ -88,6 +117,9 @@ impl Algorithms {
     }
 
     pub fn save(&self, parts: &mut Parts) -> Result<()> {
+        if !self.traced.is_empty() {
+            parts.put(RECIPES, serde_json::to_vec(&self.traced)?);
+        }
         if let [only] = &self.each[..] {
             return only.save(parts);
         }

@@ -21,6 +21,7 @@ impl Run<'_> {
         metrics: &serde_json::Value,
         is_python: bool,
         mut write_policy: impl FnMut() -> Result<()>,
+        mut values: impl FnMut() -> Result<serde_json::Value>,
     ) -> Result<Option<Decisions>> {
         callback.start(metrics, is_python);
         let began = Instant::now();
@@ -30,6 +31,7 @@ impl Run<'_> {
                 Some(Answer::Decided(decisions)) => return Ok(Some(decisions)),
                 Some(Answer::Interrupted) => return Ok(None),
                 Some(Answer::Policy) => write_policy().map(|()| callback.say_policy_is_written())?,
+                Some(Answer::Values) => callback.show_values(&values()?),
                 None if is_urgent(self.resources.stop.get()) && began.elapsed() > LAST_CHANCE => return Ok(None),
                 None => {}
             }

@@ -44,6 +44,8 @@ pub(super) struct Cloning<'a> {
     acting: Acting,
     /// The memory of each of the batch's sequences.
     states: Vec<f32>,
+    /// Whether each row also needs its reward, and what it led to.
+    wants_transitions: bool,
 }
 
 fn steps_in(episodes: &[Range<u64>]) -> u64 {
@@ -72,7 +74,28 @@ fn split(episodes: &[Range<u64>], rules: Rules) -> [Vec<Range<u64>>; 2] {
 }
 
 impl<'a> Cloning<'a> {
-    pub fn new(config: &'a Config, spool: Spool, policy: &Policy, parts: &Parts, engine: MakeEngine) -> Result<Self> {
+    pub fn new(
+        config: &'a Config,
+        spool: Spool,
+        policy: &Policy,
+        parts: &Parts,
+        engine: MakeEngine,
+        wants_transitions: bool,
+    ) -> Result<Self> {
+        let name = config.algorithm_name();
+        if let Some(lacking) = spool.lacking.as_ref().filter(|_| wants_transitions) {
+            refuse!("{name} learns from rewards and endings, and {lacking}");
+        }
+        if wants_transitions && policy.network.state_width() > 0 {
+            refuse!(
+                "{name} learns from single transitions, so it cannot train `network.memory`\n  fix: set that to none"
+            );
+        }
+        if policy.network.state_width() > 0 && policy.network.head.decisions.log_prob.is_none() {
+            refuse!(
+                "with `network.memory`, {name} must act by a distribution that has log-probabilities\n  fix: use one, or no memory"
+            );
+        }
         if spool.steps() < 2 {
             refuse!("the demonstrations have {}\n  fix: record more", say::count(spool.steps() as usize, "step"));
         }
@@ -88,7 +111,7 @@ impl<'a> Cloning<'a> {
             ),
         };
         say::note(format_args!(
-            "cloning {} steps in {}; {held} held out",
+            "learning from {} steps in {}; {held} held out",
             spool.steps(),
             say::count(spool.episodes.len(), "episode")
         ));
@@ -100,7 +123,49 @@ impl<'a> Cloning<'a> {
         let trained = trained.into_iter().map(place).collect();
         let width = config.envs * policy.network.state_width();
         let states = if parts.named.is_empty() { vec![0.0; width] } else { parts.floats(STATES, width)? };
-        Ok(Self { config, spool, trained, steps, held_out, acting: policy.acting(engine)?, states })
+        let cloning =
+            Self { config, spool, trained, steps, held_out, acting: policy.acting(engine)?, states, wants_transitions };
+        if wants_transitions
+            && !(0..steps).any(|position| cloning.transition(position).is_ok_and(|found| found.is_some()))
+        {
+            refuse!("each episode of the demonstrations is one step that did not terminate\n  fix: record longer ones");
+        }
+        Ok(cloning)
+    }
+
+    /// The step at this position and the one that it led to, or its own if it terminated. What an episode that was cut
+    /// off led to is not known.
+    fn transition(&self, position: u64) -> Result<Option<[u64; 2]>> {
+        let (step, is_last) = self.find(position);
+        Ok(if is_last {
+            (self.spool.read([step])?.terminated == [1]).then_some([step; 2])
+        } else {
+            Some([step, step + 1])
+        })
+    }
+
+    /// Each row is an episode of one step, which is cut off at the observation that it led to.
+    fn transitions(&self, update: u64) -> Result<Trajectory> {
+        let mut rng = Rng::at(self.config.seed, Purpose::Demonstrations, &[update]);
+        let mut drawn = Vec::new();
+        while drawn.len() < self.config.batch_steps() {
+            drawn.extend(self.transition(rng.below(self.steps as usize) as u64)?);
+        }
+        let mut rows = self.spool.read(drawn.iter().map(|[step, _]| *step))?;
+        let next = self.spool.read(drawn.iter().filter(|[step, next]| next != step).map(|[_, next]| *next))?;
+        rows.observations.extend_from_within(..self.config.envs * self.spool.spaces.row_bytes());
+        Ok(Trajectory {
+            observations: rows.observations.into(),
+            cut_observations: next.observations.into(),
+            end_masks: [&rows.masks[..self.config.envs * self.acting.network.actions.mask_width], &next.masks].concat(),
+            masks: rows.masks,
+            actions: rows.actions,
+            log_probs: vec![0.0; drawn.len()],
+            rewards: rows.rewards,
+            terminated: drawn.iter().map(|[step, next]| u8::from(next == step)).collect(),
+            truncated: drawn.iter().map(|[step, next]| u8::from(next != step)).collect(),
+            ..Trajectory::default()
+        })
     }
 
     /// The step at this position among those that are trained on, and whether it is its episode's last.
@@ -152,7 +217,7 @@ impl<'a> Cloning<'a> {
         }
         // Nothing reads the row after each sequence's last, but an encoder may take only real ones.
         rows.observations.extend_from_within(..sequences * self.spool.spaces.row_bytes());
-        let mut trajectory = Trajectory {
+        Ok(Trajectory {
             observations: rows.observations.into(),
             masks: rows.masks,
             actions: rows.actions,
@@ -163,9 +228,7 @@ impl<'a> Cloning<'a> {
             last_states: self.states.clone(),
             first_states,
             ..Trajectory::default()
-        };
-        self.acting.network.trajectory_shape(self.config.rollout.length).split(&mut trajectory, sequences)?;
-        Ok(trajectory)
+        })
     }
 
     fn held_out_loss(&mut self) -> Result<f64> {
@@ -199,7 +262,9 @@ impl Experience for Cloning<'_> {
         if !self.states.is_empty() {
             self.load(algorithms)?;
         }
-        let trajectory = self.trajectory(state.progress.updates)?;
+        let update = state.progress.updates;
+        let mut trajectory = if self.wants_transitions { self.transitions(update) } else { self.trajectory(update) }?;
+        self.acting.network.trajectory_shape(self.config.rollout.length).split(&mut trajectory, self.config.envs)?;
         let delivered = Delivered {
             group: GroupId(0),
             envs: 0..self.config.envs,
@@ -222,7 +287,8 @@ impl Experience for Cloning<'_> {
     /// Seldom enough to take a tenth of the time at most.
     fn assess(&mut self, state: &mut State, algorithms: &Algorithms, metrics: &mut Metrics) -> Result<()> {
         let every = (self.config.steps / 50).max(3 * steps_in(&self.held_out));
-        if state.has_passed(every) || state.progress.steps >= self.config.steps || state.steps_before == 0 {
+        let is_due = state.has_passed(every) || state.progress.steps >= self.config.steps || state.steps_before == 0;
+        if is_due && self.acting.network.head.decisions.log_prob.is_some() {
             self.load(algorithms)?;
             let loss = self.held_out_loss()?;
             metrics.add(HELD_OUT_LOSS, loss);

@@ -137,7 +137,8 @@ impl<'a> Run<'a> {
         let policies = algorithms.policies();
         let experience: Box<dyn Experience + 'a> = match spool {
             Some(spool) => {
-                Box::new(Cloning::new(config, spool, policies.first(), &parts, self.resources.acting_engine)?)
+                let (engine, wants_transitions) = (self.resources.acting_engine, algorithms.reads_transitions());
+                Box::new(Cloning::new(config, spool, policies.first(), &parts, engine, wants_transitions)?)
             }
             None => Box::new(Actors::default()),
         };
@@ -146,8 +147,12 @@ impl<'a> Run<'a> {
         self.recorder.summarise(&state.progress);
         self.recorder.begin(&state.progress).map_err(|error| self.blame(error))?;
         let networks: Vec<_> = policies.each.iter().map(|own| own.network.clone()).collect();
-        self.dispatch
-            .begin(troupe_policy::trajectory_shapes(config, &policies.lineup, &networks), algorithms.packers());
+        let briefing = networks.iter().map(|network| (network.head.store(), network.behaviour.clone())).collect();
+        self.dispatch.begin(
+            troupe_policy::trajectory_shapes(config, &policies.lineup, &networks),
+            algorithms.packers(),
+            &briefing,
+        );
         drop(policies);
         Training::new(self, experience, algorithms, state)?.finish()
     }
@@ -163,7 +168,7 @@ impl<'a> Run<'a> {
                 None => return Ok(None),
             };
         }
-        if !config.clones() {
+        if !config.learns_from_data() {
             return Ok(found.map(|(lineup, details)| (lineup, details, None)));
         }
         let (lineup, details) = found.unzip();

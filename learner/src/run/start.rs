@@ -3,21 +3,26 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::Result;
-use troupe_common::config::{Config, Schedule};
+use anyhow::{Context, Result};
+use troupe_common::config::{Config, Schedule, Waiver};
+use troupe_common::error::Refusal;
 use troupe_common::experiment::{Change, Experiment};
 use troupe_common::lineup::Lineup;
 use troupe_common::origin::{self, Details, Origin};
 use troupe_common::parts::Parts;
 use troupe_common::{refuse, say, seed};
 use troupe_policy::{Blueprint, Encoding, Network, Policies, Policy, circumstances, number_name};
+use troupe_recipe::{Recipe, Traced};
 use troupe_runs::{Checkpoint, Ending, open_policy};
 
-use super::algorithms::Algorithms;
+use super::algorithms::{Algorithms, RECIPES, of_policy};
 use super::state::State;
 use super::training::goal;
 use crate::dispatch::Expected;
 use crate::{Job, Resources, budget};
+
+const DAMAGED_RECIPE: &str =
+    "the checkpoint's recipe is damaged, so remove that checkpoint to go on from the one before";
 
 #[allow(clippy::large_enum_variant, reason = "a learner has one")]
 enum Source {
@@ -39,7 +44,7 @@ impl Beginning {
             (Some(checkpoint), _) => Source::Checkpoint(checkpoint),
             (None, Some(path)) => {
                 let (policies, file) = open_policy(path, blueprints)?;
-                let parts = job.config.algo.replays().then(|| Checkpoint::parts_beside(&file, &policies, blueprints));
+                let parts = job.config.replays().then(|| Checkpoint::parts_beside(&file, &policies, blueprints));
                 Source::Policy(policies, parts.flatten())
             }
             (None, None) => Source::Nothing,
@@ -86,7 +91,7 @@ impl Beginning {
             for difference in before.differences(config).iter().filter(|own| own.key != "out") {
                 say::note(format_args!("  changed {difference}"));
             }
-            if config.steps > before.steps && config.train.lr_schedule == Schedule::Linear {
+            if config.steps > before.steps && config.train.lr_schedule != Schedule::Constant {
                 say::note(
                     "  the learning rate now decays to 0 at the new `steps`, so it rises again from where it was",
                 );
@@ -94,6 +99,44 @@ impl Beginning {
         }
         config.warnings().iter().for_each(say::warning);
         Ok(())
+    }
+
+    /// Each policy's recipe, finished, and those of them that a class has declared.
+    fn recipes(
+        &self,
+        job: &Job,
+        resources: &Resources,
+        lineup: &Lineup,
+        networks: Vec<Arc<Network>>,
+    ) -> Result<(Vec<Recipe>, Vec<Traced>)> {
+        let stored = self.checkpoint().and_then(|checkpoint| checkpoint.parts.named.get(RECIPES));
+        let stored = stored.filter(|_| self.origin.is_untouched()).map(|json| serde_json::from_slice(json)).transpose();
+        let stored: Vec<Traced> = stored.context(DAMAGED_RECIPE).map_err(Refusal::of)?.unwrap_or_default();
+        let directory = self.origin.workplace(job.is_service());
+        let (mut recipes, mut all_traced) = (Vec::new(), Vec::new());
+        for (position, network) in networks.into_iter().enumerate() {
+            let (config, slots) = of_policy(&job.config, lineup, position);
+            let mut recipe = Recipe::new(&config, network, slots.count);
+            let declared = match stored.get(position).filter(|traced| traced.fits(&recipe)) {
+                Some(traced) => traced.declare(&mut recipe).context(DAMAGED_RECIPE).map(|()| Some(traced.clone())),
+                None => (resources.recipe)(&config, &mut recipe, directory.as_deref()),
+            };
+            let finished = declared.and_then(|traced| recipe.finish().map(|()| traced));
+            all_traced.extend(finished.map_err(|why| Refusal(format!("{}{why:#}", lineup.label(position))))?);
+            recipes.push(recipe);
+        }
+        if recipes.iter().any(|recipe| recipe.network.behaviour.extras != recipes[0].network.behaviour.extras) {
+            refuse!(
+                "the algorithm reads other keys of `info` for one policy than for another\n  fix: read the same for all"
+            );
+        }
+        let changed = |traced: &Traced| traced.sources.changed_files(&self.origin.details.sources);
+        if let Some(files) = all_traced.iter().find_map(changed) {
+            let cause = format!("the algorithm's code has changed since the checkpoint: {files}");
+            let fix = "name another folder with --out for a new experiment, or undo the change";
+            job.config.refuse(Waiver::ChangedCode, cause, fix)?;
+        }
+        Ok((recipes, all_traced))
     }
 
     /// Once the spaces are known. It also gives what a checkpoint has beside the policies.
@@ -108,6 +151,9 @@ impl Beginning {
         let directory = self.origin.workplace(job.is_service());
         let networks =
             troupe_policy::networks(resources.network, config, &lineup, self.origin.rules, directory.as_deref())?;
+        let (recipes, traced) = self.recipes(job, resources, &lineup, networks)?;
+        let networks: Vec<Arc<Network>> = recipes.iter().map(|recipe| recipe.network.clone()).collect();
+        traced.iter().for_each(|traced| details.sources.extend(&traced.sources));
         let stored = match &self.source {
             Source::Nothing => Vec::new(),
             Source::Policy(policies, _) | Source::Checkpoint(Checkpoint { policies, .. }) => policies.each.clone(),
@@ -117,7 +163,20 @@ impl Beginning {
             stored.get(position).map(|policy| encoder.check_against(policy, config)).transpose()?;
             details.sources.extend(&encoder.sources);
         }
-        review(job, &lineup, &networks, &details)?;
+        if stored.iter().zip(&networks).any(|(policy, network)| policy.network.head.outline != network.head.outline) {
+            refuse!(
+                "the policy that this run starts from has other outputs than {} gives its own\n  \
+                 fix: use the algorithm and the `algo_args` that it was trained with",
+                config.algorithm_name()
+            );
+        }
+        review(
+            job,
+            &lineup,
+            &networks,
+            &details,
+            recipes.iter().flat_map(|recipe| recipe.read.keys().cloned()).collect(),
+        )?;
         // The steps of earlier commands have shown some of them.
         details
             .wrappers
@@ -143,12 +202,12 @@ impl Beginning {
         };
         let policies = Policies { lineup: lineup.into(), each: networks.iter().enumerate().map(policy).collect() };
         if let Source::Checkpoint(Checkpoint { progress, versions, opponents, snapshots, parts, .. }) = source {
-            let mut algorithms = Algorithms::new(config, policies, resources.engine)?;
+            let mut algorithms = Algorithms::new(config, policies, recipes, traced, resources)?;
             algorithms.restore(&parts, progress.gradient_steps)?;
             return Ok((algorithms, State::resumed(progress, versions, opponents, snapshots), parts));
         }
         let mut algorithms =
-            Algorithms::new(config, policies.map(|own| Policy { step: Some(0), ..own }), resources.engine)?;
+            Algorithms::new(config, policies.map(|own| Policy { step: Some(0), ..own }), recipes, traced, resources)?;
         if let Source::Policy(_, Some(parts)) = &source {
             algorithms.inherit(parts)?;
         }
@@ -189,6 +248,7 @@ fn review(
     lineup: &Lineup,
     networks: &[Arc<Network>],
     details: &Details,
+    read: BTreeSet<String>,
 ) -> Result<()> {
     let learner = placement.learner().expect("a placement has a learner");
     let neighbours = placement.ranks.iter().filter(|member| member.host == learner.host).count() - 1;
@@ -213,7 +273,7 @@ fn review(
         );
     }
     config
-        .unused(&circumstances(networks, learner.gpu_uuid.is_some(), !details.is_in_rust))
+        .unused(&circumstances(networks, learner.gpu_uuid.is_some(), !details.is_in_rust, read))
         .iter()
         .for_each(say::warning);
     Ok(())

@@ -22,6 +22,7 @@ use super::state::State;
 use super::{Run, curriculum};
 use crate::dispatch::{Amendment, Batch, FailedCall, FailedEnvironment};
 use crate::recorder::Findings;
+use crate::stalling::Signs;
 use crate::timing::Times;
 use crate::{budget, unseen};
 
@@ -50,6 +51,8 @@ pub(super) struct Training<'r, 'a> {
     is_stopped: bool,
     /// The time that the last update took.
     learning: Duration,
+    /// Only for a run that this learner has seen whole, and whose return is to rise.
+    signs: Option<Signs>,
 }
 
 enum Failure {
@@ -73,7 +76,22 @@ impl<'r, 'a> Training<'r, 'a> {
     ) -> Result<Self> {
         let saver = Saver::new(run.job.folder.clone(), &run.job.config.checkpoint, run.resources.progress);
         let evaluations = Evaluations::new(run, &algorithms)?;
-        Ok(Self { run, experience, algorithms, state, saver, evaluations, is_stopped: false, learning: Duration::ZERO })
+        let config = &run.job.config;
+        let is_steady =
+            config.curriculum.call.is_none() && run.resources.callback.is_none() && !algorithms.lineup.is_multi_agent();
+        let is_new = state.progress.updates == 0 && config.init_from.is_none() && !config.learns_from_data();
+        let signs = (is_new && is_steady).then(Signs::default);
+        Ok(Self {
+            run,
+            experience,
+            algorithms,
+            state,
+            saver,
+            evaluations,
+            is_stopped: false,
+            learning: Duration::ZERO,
+            signs,
+        })
     }
 
     fn train(&mut self) -> Result<Outcome, Failure> {
@@ -277,6 +295,13 @@ impl<'r, 'a> Training<'r, 'a> {
             ));
         }
         self.state.progress.dropped += dropped;
+        if let Some(signs) = &mut self.signs {
+            signs.note(delivered.iter().map(|part| &*part.trajectory), &metrics);
+            if self.state.has_passed(config.steps.div_ceil(20)) || self.state.progress.steps >= config.steps {
+                let diagnosis = signs.diagnosis(config, &self.state.progress);
+                self.run.recorder.status.lock().expect("no holder panics").summary.not_learning = diagnosis;
+            }
+        }
         let named = self.algorithms.lineup.names().into_iter().zip(each).filter(|_| policies.each.len() > 1);
         Findings { metrics, policies: named.collect(), ..Findings::default() }
     }
@@ -297,7 +322,11 @@ impl<'r, 'a> Training<'r, 'a> {
         let policies = self.algorithms.policies();
         let is_python = !policies.first().origin.details.is_in_rust;
         let write_policy = || self.saver.save_policy_alone(&policies);
-        let Some(decisions) = self.run.call_back(callback, &line, is_python, write_policy)? else { return Ok(false) };
+        let values = || self.algorithms.values();
+        let Some(decisions) = self.run.call_back(callback, &line, is_python, write_policy, values)? else {
+            return Ok(false);
+        };
+        decisions.logs.iter().for_each(|(name, value)| self.run.recorder.log(name, value.unwrap_or(f64::NAN)));
         let progress = &mut self.state.progress;
         let version = progress.updates;
         progress.calls.extend(decisions.calls.into_iter().map(|(method, arguments)| Call {

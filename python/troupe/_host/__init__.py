@@ -2,9 +2,13 @@
 
 
 def __getattr__(name: str) -> object:
-    """Lets a config name the wrapper `troupe:Atari`."""
-    if name == "Atari":
-        from .atari import Atari
+    """Lets a config name the wrapper `troupe:Atari`, and an algorithm import `troupe` where it is not installed."""
+    from importlib import import_module
 
-        return Atari
-    raise AttributeError(f"troupe has no wrapper {name!r}")
+    if name == "Atari":
+        return import_module(".atari", __name__).Atari
+    if name in ("algorithms", "distributions", "ops"):
+        return import_module(f"troupe.{name}")
+    if name in ("Algorithm", "Step", "Value", "Observation", "Refused"):
+        return getattr(import_module("troupe._algorithm"), name)
+    raise AttributeError(f"troupe has no {name!r}")

@@ -14,15 +14,16 @@ requests.set_inheritable(False)
 replies.set_inheritable(False)
 length = int.from_bytes(requests.recv(4, socket.MSG_WAITALL), "little")
 main, needs, modules = json.loads(requests.recv(length, socket.MSG_WAITALL))
-sources = {f"{PACKAGE}.{name}".removesuffix(".__init__"): source for name, source in modules}
-# This finder comes last, so these stand in only where the package is not installed.
+sources = {name.removesuffix(".__init__"): source for name, source in modules}
+packages = {"troupe", *(name.removesuffix(".__init__") for name, _ in modules if name.endswith(".__init__"))}
+# This finder comes last, so `troupe` and its modules stand in only where the package is not installed.
 sources["troupe"] = f"from {PACKAGE} import __getattr__"
 sources["troupe.atari"] = f"from {PACKAGE}.atari import Atari"
 
 
 class Embedded:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package="." not in name) if name in sources else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=name in packages) if name in sources else None  # type: ignore[arg-type]
 
     def create_module(self, _: ModuleSpec) -> None:
         return None

@@ -131,6 +131,20 @@ class Formulas:
         start, end = node["start"], node["start"] + node["width"]
         return lambda x: x[:, start:end]
 
+    def transpose(self, node: Node) -> Function:
+        return lambda x: x.reshape(-1, node["rows"], node["columns"]).swapaxes(1, 2).reshape(x.shape)
+
+    def scan(self, _: Node) -> Function:
+        def discounted_sum(terms: Array, factors: Array) -> Array:
+            shape = max(len(terms), len(factors)), 1
+            terms, factors = (self.xp.broadcast_to(x, shape).reshape(-1, self.length) for x in (terms, factors))
+            sums = [terms[:, -1]]
+            for step in reversed(range(self.length - 1)):
+                sums.append(terms[:, step] + factors[:, step] * sums[-1])
+            return self.detach(self.xp.stack(sums[::-1], 1).reshape(shape))
+
+        return discounted_sum
+
     def join(self, _: Node) -> Function:
         def join(*parts: Array) -> Array:
             rows = max(map(len, parts))

@@ -107,14 +107,15 @@ def unpack(code: str, is_apart: bool = True) -> Contents:
 
 def enter(code: str) -> Contents:
     """Makes a worker as the script was: in its directory, if this host has that, and with its IDs and its classes."""
-    import gymnasium
-
     for label in labels(code)[:1]:
         if os.path.isdir(label["directory"]):
             os.chdir(label["directory"])
         sources.lazy_imports.update(label.get("imports", ()))
     contents = unpack(code, is_apart=False)
-    gymnasium.registry.update({spec.id: spec for spec in contents.specs})
+    if contents.specs:
+        import gymnasium
+
+        gymnasium.registry.update({spec.id: spec for spec in contents.specs})
     # Where `pickle` looks for them, as it saves a `state_dict`.
     vars(sys.modules["__main__"]).update(contents.classes)
     return contents

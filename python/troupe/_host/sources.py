@@ -77,7 +77,7 @@ def own_file(name: str, folders: Iterable[Path]) -> dict[str, Path]:
 
 
 def checksums(part: str, roots: Iterable[str], modules: Mapping[str, ModuleType]) -> dict[str, dict[str, str]]:
-    """As `Sources` in `common/src/origin.rs`. `part` is `env` or `encoder`, and `roots` name what that part uses."""
+    """As `Sources` in `common/src/origin.rs`. `part` is `env`, `encoder` or `algo`, and `roots` name what it uses."""
     roots, folders = list(roots), [HOME, *named_folders, *script_folders]
     new = {name: Path(str(module.__file__)) for name, module in modules.items()}
     paths: dict[str, Path] = {}

@@ -1,7 +1,7 @@
 // Passes over all parameters.
 
 struct AdamStep {
-    float is_taken, gradient_scale, beta1, beta2, rate, root_correction, epsilon;
+    float is_taken, gradient_scale, beta1, beta2, rate, root_correction, epsilon, decay;
 };
 
 extern "C" __global__ void sum_squares(Words values, Totals *totals, Workspace workspace) {
@@ -19,7 +19,7 @@ extern "C" __global__ void adam(const AdamStep *settings, const float *gradient,
     const float g = gradient[i] * step.gradient_scale;
     const float m = first[i] = step.beta1 * first[i] + (1.0f - step.beta1) * g;
     const float v = second[i] = step.beta2 * second[i] + (1.0f - step.beta2) * g * g;
-    parameters.start[i] -= step.rate * m / (sqrtf(v) * step.root_correction + step.epsilon);
+    parameters.start[i] = step.decay * parameters.start[i] - step.rate * m / (sqrtf(v) * step.root_correction + step.epsilon);
 }
 
 extern "C" __global__ void blend(float share, const float *from, Words to) {

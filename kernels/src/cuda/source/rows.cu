@@ -21,6 +21,11 @@ __device__ inline float Max(float a, float b) { return a < b ? b : a; }
 __device__ inline float Less(float a, float b) { return a < b; }
 __device__ inline float Equal(float a, float b) { return a == b; }
 
+template <unsigned ROWS, unsigned COLUMNS> __device__ unsigned Transposed(unsigned column) {
+    const unsigned inside = column % (ROWS * COLUMNS);
+    return column - inside + inside % ROWS * COLUMNS + inside / ROWS;
+}
+
 __device__ inline float Mean(const Totals &all) { return all.sum / all.count; }
 __device__ inline float Norm(const Totals &all) { return sqrt(all.squares); }
 __device__ inline float Variance(const Totals &all) {

@@ -1,0 +1,1 @@
+"""The worker that reads and checks demonstrations."""

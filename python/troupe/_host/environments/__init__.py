@@ -1,0 +1,1 @@
+"""The worker that makes and steps environments for an actor."""

@@ -1,0 +1,47 @@
+"""A graph's formulas on PyTorch's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ..formulas import Array, Formulas, Function
+
+
+class TorchFormulas(Formulas):
+    xp = torch
+
+    def __init__(self, tensors: dict[tuple[int, int], Array], encoders: dict[int, Function], device: Any) -> None:
+        super().__init__(tensors, encoders)
+        self.device = device
+
+    def array(self, values: Any, dtype: str = "float32") -> Array:
+        return torch.as_tensor(values, dtype=getattr(torch, dtype), device=self.device)
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def relu(self, x: Array) -> Array:
+        return x.relu()
+
+    def affine(self, weight: Array, bias: Array) -> Function:
+        return lambda x: functional.linear(x, weight, bias)
+
+    def convolve(self, images: Array, filters: Array, bias: Array, stride: int) -> Array:
+        maps = functional.conv2d(images.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), bias, stride)
+        return maps.permute(0, 2, 3, 1)
+
+
+@torch.no_grad()
+def fill(tensors: list[torch.Tensor], flat: Array) -> None:
+    """From the start of a flat array."""
+    sizes = [tensor.numel() for tensor in tensors]
+    for tensor, values in zip(tensors, torch.split(torch.tensor(flat[: sum(sizes)]), sizes) if sizes else []):
+        tensor.copy_(values.view(tensor.shape))
+
+
+def flatten(tensors: list[torch.Tensor]) -> bytes:
+    floats = [tensor.detach().float().reshape(-1) for tensor in tensors]
+    return torch.cat(floats).cpu().numpy().tobytes() if floats else b""

@@ -1,0 +1,196 @@
+//! The engine that a role computes with. Its process sees at most one GPU, so there is nothing to pick from.
+
+use std::cell::{Cell, OnceCell};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use troupe_algorithms::trial::Trial;
+use troupe_common::config::{self, Config};
+use troupe_common::error::Refusal;
+use troupe_common::origin::Rules;
+use troupe_common::roles::{Member, Role};
+use troupe_common::space::Spaces;
+use troupe_common::{refuse, say};
+use troupe_graph::{CandleDevice, Engine, Native, Plan};
+use troupe_kernels::cpu::Cpu;
+use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
+use troupe_policy::Network;
+use troupe_runs::GpuMode;
+
+use crate::Troupe;
+use crate::python::torch::{Processor, Torch, encoder_request};
+
+/// A minibatch is cut into no more lanes than this.
+const MOST_THREADS: usize = 16;
+/// A card is taken for full with less than this free, and less than half.
+const LEAST_FREE: usize = 2 << 30;
+const CANDLE_ON_CPU: &str =
+    "this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`";
+
+pub fn learner_threads(config: &Config) -> usize {
+    config.train.threads.unwrap_or(troupe_launch::cores::usable().min(MOST_THREADS))
+}
+
+fn learns_by_candle(config: &Config) -> bool {
+    config.network.custom.is_some() || config.train.backend == config::Backend::Candle
+}
+
+/// Why this config's network cannot run on a GPU, with the fix.
+pub fn cpu_only(config: &Config) -> Option<&'static str> {
+    (learns_by_candle(config) && !cfg!(feature = "candle-cuda")).then_some(CANDLE_ON_CPU)
+}
+
+/// On one thread: the native engine, or candle's for a custom network.
+pub fn on_cpu(plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
+    Ok(match network.settings.custom {
+        Some(_) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
+        None => Box::new(Native::new(Cpu::new(1)?, plan)?),
+    })
+}
+
+/// A card that has passed its self-check, in the mode that it passed in.
+struct Gpu {
+    cuda: Cuda,
+    /// What went wrong in the mode that was asked for.
+    fallback: Option<String>,
+}
+
+/// Runs updates that take every path of every kernel, first plainly and then in `mode`, and holds each to the CPU's.
+fn self_check(cuda: Cuda, mode: Mode) -> Result<Gpu> {
+    let run = |trial: &Trial, mode| trial.run(&|plan, _| Ok(Box::new(Native::new(cuda.with(mode), plan)?)));
+    let mut fallback = None;
+    for trial in Trial::of_every_kernel(&on_cpu)? {
+        let expected = trial.run(&on_cpu)?;
+        run(&trial, Mode::PLAIN)?.agree_with(&expected, 1e-3)?;
+        if mode != Mode::PLAIN && fallback.is_none() {
+            fallback =
+                run(&trial, mode).and_then(|found| found.resemble(&expected)).err().map(|why| format!("{why:#}"));
+        }
+    }
+    // An error that was left behind must not be taken for the next call's.
+    drop(troupe_kernels::Kernels::check(&cuda));
+    cuda.restart_timing();
+    Ok(Gpu { cuda: cuda.with(if fallback.is_some() { Mode::PLAIN } else { mode }), fallback })
+}
+
+pub struct Device<'a> {
+    member: &'a Member,
+    /// Where cuBLAS and NVRTC are looked for, after the loader's path.
+    folders: &'a [PathBuf],
+    /// From [`Device::claim`], until the GPU is opened.
+    context: Cell<Option<Context>>,
+    /// Opened and checked at its first use.
+    gpu: OnceCell<Gpu>,
+    threads: usize,
+    /// Where it is used, it alone opens the GPU.
+    torch: Torch,
+}
+
+impl<'a> Device<'a> {
+    pub fn of(member: &'a Member, threads: usize, folders: &'a [PathBuf], python: &Path) -> Self {
+        let torch = Torch::new(python.into(), Processor { is_gpu: member.gpu_uuid.is_some(), threads }, true);
+        Self { member, folders, context: Cell::new(None), gpu: OnceCell::new(), threads, torch }
+    }
+
+    pub fn network(
+        &self,
+        program: &Troupe,
+        config: &Config,
+        spaces: &Spaces,
+        rules: Rules,
+        directory: Option<&Path>,
+    ) -> Result<Network> {
+        let make = |_| {
+            drop(self.context.take());
+            let seed = (self.member.role == Role::Learner).then_some(config.seed);
+            self.torch.encoder(config, encoder_request(config, spaces, rules, directory)?, seed)
+        };
+        let encoder = config.network.encoder.as_ref().map(make).transpose()?;
+        Network::of(config, encoder, spaces, rules, &program.networks)
+    }
+
+    /// Takes hold of the role's GPU, unless another job has filled it or keeps it to itself.
+    pub fn claim(&self) -> Result<()> {
+        let context = Context::open()?;
+        let (free, total) = context.free_and_total()?;
+        let [shown_free, shown_total] = [free, total].map(|bytes| say::bytes(bytes as u64));
+        anyhow::ensure!(
+            free >= LEAST_FREE.min(total / 2),
+            "another job has filled it: {shown_free} of {shown_total} are free"
+        );
+        self.context.set(Some(context));
+        Ok(())
+    }
+
+    /// The role's GPU, if it has one. The first call's mode holds.
+    fn gpu(&self, mode: Mode) -> Result<Option<&Gpu>, Refusal> {
+        if let (Some(uuid), None) = (&self.member.gpu_uuid, self.gpu.get()) {
+            let refusal = |what: &str, error: anyhow::Error| {
+                let fix = "see what nvidia-smi says of the card; use another, or --device cpu";
+                Refusal(format!("{} ({uuid}) {what}: {error:#}\n  fix: {fix}", self.member.device))
+            };
+            let context = self.context.take().map_or_else(Context::open, Ok);
+            let cuda = context.and_then(|context| Cuda::open(context, self.folders));
+            let cuda = cuda.map_err(|error| refusal("cannot be used", error))?;
+            let gpu = self_check(cuda, mode).map_err(|error| refusal("fails its self-check against the CPU", error))?;
+            self.gpu.get_or_init(|| gpu);
+        }
+        Ok(self.gpu.get())
+    }
+
+    /// Opens a learner's GPU, if it has one, and says how that will compute.
+    pub fn prepare(&self, config: &Config) -> Result<Option<GpuMode>> {
+        let train = &config.train;
+        if config.learns_by_torch() {
+            let mode = GpuMode { precision: train.precision, graphs: false, fallback: None };
+            return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
+        }
+        if learns_by_candle(config) {
+            // candle's products are in f32, and it captures nothing.
+            let mode = GpuMode { precision: config::Precision::F32, graphs: false, fallback: None };
+            return Ok(self.gpu(Mode::PLAIN)?.map(|_| mode));
+        }
+        let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
+        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else {
+            return Ok(None);
+        };
+        train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
+        let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
+            return Ok(Some(GpuMode { precision: train.precision, graphs: train.graphs, fallback: None }));
+        };
+        say::warning(format_args!(
+            "{} passes its self-check only in f32 with no CUDA graphs, so the run goes on that way, more slowly: {why}\n  \
+             fix: see whether train.graphs = false or train.precision = f32 alone is enough, or update the driver",
+            self.member.device
+        ));
+        Ok(Some(GpuMode { precision: config::Precision::F32, graphs: false, fallback: Some(why.into()) }))
+    }
+
+    pub fn why_no_graphs(&self) -> Option<String> {
+        self.gpu.get()?.cuda.why_no_graphs().map(String::from)
+    }
+
+    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool) -> Result<Box<dyn Engine>> {
+        Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
+            (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
+            (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
+            (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
+            (Some(gpu), false) => Box::new(Native::new(gpu.cuda.clone(), plan)?),
+            (None, false) => Box::new(Native::new(Cpu::new(self.threads)?, plan)?),
+        })
+    }
+
+    pub fn for_learning(&self, config: &Config, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
+        if config.learns_by_torch() {
+            return Ok(Box::new(self.torch.engine(plan, network)?));
+        }
+        self.engine(plan, network, learns_by_candle(config))
+    }
+
+    pub fn for_acting(&self, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
+        if network.encoder.is_some() {
+            return Ok(Box::new(self.torch.engine(plan, network)?));
+        }
+        self.engine(plan, network, network.settings.custom.is_some())
+    }
+}
