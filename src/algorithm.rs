@@ -55,6 +55,11 @@ impl Troupe {
         directory: Option<&Path>,
     ) -> Result<Option<Traced>> {
         match (troupe_algorithms::built_in(&config.algo), self.registered_algorithm(&config.algo)) {
+            (Some(_), _) if !config.algo_args.is_empty() => refuse!(
+                "`algo_args` is set, and only your own algorithm has those\n  \
+                 fix: name its class with --algo file.py:Class; docs/reference.md lists the settings of {}",
+                config.algorithm_name()
+            ),
             (Some(declare), _) => declare(recipe).map(|()| None),
             (_, Some(registered)) => (registered.declare)(recipe).map(|()| None),
             _ => tracer::trace(python, config, recipe, directory).map(Some),

@@ -66,7 +66,8 @@ class Update:
 
     def read(self, folder):
         parts = papers.parts(Folder(folder))
-        found = {name: torch.tensor(part.view("f")) for name, part in parts.items() if name.endswith(("weights", ".0"))}
+        kept = [name for name in parts if name.endswith(("weights", "adam.0")) and "version" not in name]
+        found = {name: torch.tensor(parts[name].view("f")) for name in kept}
         return found | {name: torch.tensor(tensor) for name, tensor in load(parts["policy"].tobytes()).items()}
 
     def tower(self, name, outputs, has_norm=False):

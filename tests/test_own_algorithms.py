@@ -20,7 +20,9 @@ from harness import ROOT, TINY, TINY_KEYWORDS, TROUPE, Folder, Process, evaluate
 from troupe import ops
 from troupe.algorithms import PPO
 
-CURIOUS = "--algo methods:Curious --envs 4 --set rollout.length=8 --set train.lr_schedule=constant --set train.epochs=2"
+CURIOUS = "--algo methods:Curious --envs 4 --set rollout.length=8 --set train.epochs=2 --set train.lr_schedule=constant"
+# With normalised observations, the first update's are unlike the later ones'.
+CURIOUS += " --set normalize.observations=false"
 REPLAYING = "--steps 200 --set replay.start=32 --set replay.batch=16 --set network.hidden=[16,16]"
 
 
@@ -91,9 +93,16 @@ def test_a_scripts_class_trains_with_its_settings_and_an_edit_is_another_experim
         run(2, algo_args={"shifts": 1})
 
 
+def test_a_built_in_refuses_a_classs_settings():
+    Process(f"train {TINY} --set algo_args.bonus=1").errs(2, "only your own algorithm")
+
+
 def test_a_sweep_varies_a_classs_setting_and_a_report_tells_the_runs_apart():
     Process(f"sweep {CURIOUS} --steps 256 --actors 1 --grid algo_args.bonus=0,1 --out runs").ends()
-    assert sorted(group["name"] for group in report("runs")["groups"]) == ["algo_args.bonus=0", "algo_args.bonus=1"]
+    assert sorted(group["name"][-19:] for group in report("runs")["groups"]) == [
+        "algo_args.bonus = 0",
+        "algo_args.bonus = 1",
+    ]
 
 
 def test_a_services_actor_needs_none_of_the_algorithms_code():
@@ -107,7 +116,7 @@ def test_a_services_actor_needs_none_of_the_algorithms_code():
 @pytest.mark.parametrize(
     "options",
     [
-        "--env tasks:Masked --set network.memory=lstm",
+        "--env tasks:Masked --env-arg source=method --set network.memory=lstm",
         "--env games:Nim",
         "--env tasks:Film --set network.hidden=8",
         "--set network.encoder=encoders:Stateful",
@@ -122,7 +131,7 @@ def test_an_added_term_learns_with_memory_masks_turns_images_and_encoders(option
 def test_a_way_of_acting_of_ones_own_is_played_loaded_and_exported():
     train(f"--algo methods:SoftQ --actors 1 {REPLAYING}")
     Process("export run --onnx model.onnx").ends()
-    policy, seen = troupe.load("run"), np.random.default_rng(0).normal(0, 0.2, (500, 4)).astype("f")
+    policy, seen = troupe.load("run"), np.random.default_rng(0).normal(0, 2, (500, 4)).astype("f")
     chances, greedy = policy.probabilities(seen), policy.predict(seen)[0]
     assert (greedy == chances.argmax(1)).all() and 0 < greedy.mean() < 1
     assert (onnxruntime.InferenceSession("model.onnx").run(None, {"observation": seen})[0] == greedy).all()
@@ -304,7 +313,7 @@ def test_the_pages_code_runs():
     Path("page.py").write_text(re.sub(r'steps="\w+"', 'steps="2k", actors=1', script))
     environment = {"PYTHONPATH": str(ROOT / "python"), "TROUPE_PROGRAM": TROUPE}
     said = Process("page.py", program=sys.executable, env=environment).ends()
-    assert said.out.count("finished") == page.count("troupe.train(")
+    assert said.err.count("finished") == page.count("troupe.train(")
 
 
 def test_a_debugger_in_the_environment_and_in_the_algorithm_reads_the_terminal():

@@ -105,6 +105,15 @@ def test_a_run_of_format_3_plays_and_resumes():
     ]
 
 
+def test_a_run_of_format_4_plays_its_own_way_of_acting_and_resumes_from_its_recipe():
+    played = copied("format-4")
+    assert evaluate("run --episodes 5 --seed 1 --sample")["returns"] == played["returns"]
+    Process("trust run").ends()
+    before, run = Folder().metrics[-1], train("--steps 1200 --actors 1 --python /bin/false")
+    assert run.summary["gradient_steps"] == (1216 - 100) // 2
+    assert run.metrics[-1]["updates_seen"] == pytest.approx(before["updates_seen"] + (1216 - 608) / 2)
+
+
 @pytest.mark.parametrize(("name", "start"), [("corridor.rs", "a7f01902cc6e9b31"), ("residual.rs", "82de407886117fe7")])
 def test_the_rust_examples_that_the_other_tests_build_are_its_own(name, start):
     assert hashlib.sha256((ROOT / "examples" / name).read_bytes()).hexdigest().startswith(start)

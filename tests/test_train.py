@@ -109,6 +109,7 @@ def test_the_install_check_passes_its_probe_tasks():
     [
         ("examples/corridor", "--env Corridor --env-arg length=8 --stop-at-return 0.9"),
         ("examples/residual", "--set network.custom=residual --stop-at-return 475"),
+        ("examples/a2c", "--algo a2c --set rollout.length=8 --set train={epochs=1,minibatches=1} --stop-at-return 150"),
         ("troupe", f"--env '{ROOT}/examples/courier.py:Courier' --env-arg stops=4 --stop-at-return 0.9"),
     ],
 )

@@ -38,8 +38,11 @@ fn every_instruction_set_matches_autograd_on_random_recipes() {
 }
 
 fn leaves<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
+    if value.as_array().is_some_and(Vec::is_empty) {
+        return found.push(value);
+    }
     match value {
-        Value::Array(items) if !items.is_empty() => items.iter_mut().for_each(|item| leaves(item, found)),
+        Value::Array(items) => items.iter_mut().for_each(|item| leaves(item, found)),
         Value::Object(entries) => entries.values_mut().for_each(|entry| leaves(entry, found)),
         leaf => found.push(leaf),
     }

@@ -44,9 +44,14 @@ fn printed_kernels_compile_with_no_spill() {
         sources.borrow_mut().push(troupe_graph::cuda_source(plan));
         on_cpu(plan, network)
     };
-    for trial in usual.into_iter().chain([3, 4].map(random)).chain([1, 5].map(cases::replaying)) {
+    for trial in usual
+        .into_iter()
+        .chain([3, 4].map(random))
+        .chain([1, 5].map(cases::replaying))
+        .chain([0, 1].map(cases::recipes::trial))
+    {
         trial.policy.acting(&note).unwrap();
-        troupe_algorithms::make(&trial.config, trial.policy.clone(), trial.slots(), &note).unwrap();
+        trial.trainer(&note).unwrap();
     }
     for source in sources.take() {
         [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&source, architecture));

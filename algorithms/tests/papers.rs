@@ -210,7 +210,7 @@ fn several_steps_of_each_algorithm_end_where_the_plain_version_does() -> Result<
         let (expected, means) = plain_update(&trial)?;
         let mut algorithm = trial.trainer(&on_cpu).unwrap();
         let found = trial.update(&mut algorithm).unwrap();
-        assert!(found.0[0].1[1..].iter().zip(means).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "seed {seed}");
+        assert!(found.0[0].1[2..].iter().zip(means).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "seed {seed}");
         let policy = algorithm.policy();
         assert!(
             policy.parameters.get().unwrap().iter().zip(expected).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3),

@@ -121,13 +121,21 @@ fn optimiser(criterion: &mut Criterion) {
         rate: 1e-6,
         root_correction: 1.0,
         epsilon: 1e-5,
+        decay: 1.0,
     };
     let [mut settings, mut totals] = [size_of::<AdamStep>() / 4, Totals::WORDS].map(|words| cpu.alloc(words).unwrap());
     cpu.upload(bytemuck::bytes_of(&step), settings.words_mut());
     group.throughput(Throughput::Elements(len as u64));
     group.bench_function("norm", |run| run.iter(|| cpu.sum_squares(gradient.words(), totals.words_mut())));
     group.bench_function("adam", |run| {
-        run.iter(|| cpu.adam(settings.words(), gradient.words(), &mut moments, weights.flat.words_mut()))
+        run.iter(|| {
+            cpu.adam(
+                settings.words(),
+                gradient.words(),
+                moments.each_mut().map(|moment| moment.words_mut()),
+                weights.flat.words_mut(),
+            )
+        })
     });
     group.bench_function("pack", |run| run.iter(|| cpu.pack(layer, &mut weights)));
 }

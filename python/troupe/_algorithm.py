@@ -345,7 +345,10 @@ class Algorithm:
         named = loss if isinstance(loss, Mapping) else {"loss": loss}
         terms = {str(name): tensor(term) for name, term in named.items()}
         for name, term in terms.items() if isinstance(loss, Mapping) else ():
-            self.log(name, term)
+            try:
+                self.log(name, term)
+            except Refused as refusal:
+                raise Refused(f"{refusal}{place_of(term)}") from None
         listed = [] if networks is None else networks if isinstance(networks, (list, tuple)) else [networks]
         numbers = {"epsilon": epsilon, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
         try:
@@ -360,10 +363,7 @@ class Algorithm:
                 **{name: None if number is None else finite(min(number, 3e38)) for name, number in numbers.items()},
             )
         except Refused as refusal:
-            lines = [term._line for name, term in terms.items() if f"term `{name}`" in str(refusal) and term._line]
-            places = [
-                f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}' for file, line in lines
-            ]
+            places = [place_of(term) for name, term in terms.items() if f"term `{name}`" in str(refusal)]
             raise Refused(str(refusal) + "".join(places)) from None
 
     def log(self, name: str, value: Operand) -> Value:
@@ -488,6 +488,14 @@ class Algorithm:
         formulas |= {"log_prob": policy.log_prob(step.action) if has_log_prob else None}
         formulas |= {"probabilities": policy.probabilities()}
         call("act", decisions={name: None if own is None else tensor(own)._position for name, own in formulas.items()})
+
+
+def place_of(value: Value) -> str:
+    """The user's line that made it, as a traceback shows one."""
+    if not value._line:
+        return ""
+    file, line = value._line
+    return f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
 
 
 def whole(number: Any) -> int:

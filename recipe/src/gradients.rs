@@ -95,14 +95,14 @@ impl Recipe {
         Ok(())
     }
 
-    pub(crate) fn check_reached(&self, loss: Var, trained: &[Net]) -> Result<()> {
-        let reached = reached(loss);
-        match trained.iter().find(|net| !reached.contains(net)) {
-            Some(&net) => refuse!(
+    /// The sum of those terms that reach this network.
+    pub(crate) fn loss_of(&self, net: Net, terms: &[Var]) -> Result<Var> {
+        match terms.iter().copied().filter(|&term| reached(term).contains(&net)).reduce(|sum, term| sum + term) {
+            Some(loss) => Ok(loss),
+            None => refuse!(
                 "the loss reaches no parameter of {}\n  fix: use it in the loss, or do not train it here",
                 self.names(&[net])
             ),
-            None => Ok(()),
         }
     }
 }

@@ -51,7 +51,8 @@ impl Descend {
 /// A step of Adam.
 pub struct Update {
     pub trained: Vec<Net>,
-    pub loss: Var,
+    /// For each of those, the sum of the terms that reach it.
+    pub losses: Vec<Var>,
     pub rate: Var,
     /// For the layers of the policy's network that only its value uses.
     pub critic_rate: Option<Var>,
@@ -90,8 +91,8 @@ impl Stage {
             Work::Nothing | Work::Follow { .. } => {}
             Work::Keep(values) => all.extend(values.iter().map(|(_, value)| *value)),
             Work::Assign(values) => all.extend(values.iter().map(|(_, value)| *value)),
-            Work::Descend(Update { loss, rate, critic_rate, warm_up, .. }) => {
-                all.extend([*loss, *rate].into_iter().chain(*critic_rate).chain(*warm_up));
+            Work::Descend(Update { losses, rate, critic_rate, warm_up, .. }) => {
+                all.extend(losses.iter().copied().chain([*rate]).chain(*critic_rate).chain(*warm_up));
             }
         }
         all
@@ -328,10 +329,10 @@ impl Recipe {
             refuse!("a target is not trained\n  fix: move it with `follow`");
         }
         asked.terms.iter().zip(&terms).try_for_each(|((name, _), &term)| self.check_term(name, term, &trained))?;
-        let Some(loss) = terms.into_iter().reduce(|sum, term| sum + term) else {
-            refuse!("the loss has no terms\n  fix: give it one")
-        };
-        self.check_reached(loss, &trained)?;
+        if terms.is_empty() {
+            refuse!("the loss has no terms\n  fix: give it one");
+        }
+        let losses = trained.iter().map(|&net| self.loss_of(net, &terms)).collect::<Result<_>>()?;
         asked
             .warm_up
             .map(|loss| self.check_term("warm_up", loss, &trained[..usize::from(trained[0] == Net::POLICY)]))
@@ -357,7 +358,7 @@ impl Recipe {
             stop: asked.stop,
             warm_up: asked.warm_up,
             trained,
-            loss,
+            losses,
         };
         self.add_stage(Work::Descend(update))
     }

@@ -152,9 +152,9 @@ impl Tasks {
         let mut norms = Vec::new();
         let found = match work {
             Work::Descend(update) => {
-                let loss = scope.over_steps(task, filled(&warm_up.unwrap_or(update.loss)));
                 let mut found = Vec::new();
-                for (_, adam) in &adams {
+                for ((_, adam), loss) in adams.iter().zip(&update.losses) {
+                    let loss = scope.over_steps(task, filled(&warm_up.unwrap_or(*loss)));
                     let (norm, own) = task.differentiate(loss, adam.parameters, &summaries[found.len()..]);
                     norms.push(norm);
                     found.extend(own);

@@ -165,13 +165,6 @@ impl Config {
         }
         check_ranges(&self.settings(), self.replays())?;
         whole("rollout.length", self.rollout.length, 1, limits::BATCH_STEPS / self.envs)?;
-        if let Some(name) = self.algo_args.keys().next().filter(|_| !self.has_own_algorithm()) {
-            refuse!(
-                "`algo_args.{name}` is set, and only your own algorithm has `algo_args`\n  \
-                 fix: name its class with --algo file.py:Class; docs/reference.md lists the settings of {}",
-                self.algorithm_name()
-            );
-        }
         let masks = &self.rollout.masks;
         let place = masks.strip_prefix("not ").unwrap_or(masks).split_once('.').filter(|(_, name)| !name.is_empty());
         if !matches!(masks.as_str(), "auto" | "none") && !matches!(place, Some(("observation" | "info" | "env", _))) {

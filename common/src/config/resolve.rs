@@ -361,7 +361,6 @@ mod tests {
             ("train.seed = 1", "`seed`?"),
             ("train = 3", "is a table"),
             ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`, `bc`"),
-            ("algo_args.bonus = 1", "only your own algorithm"),
             ("train.betas = [0.9, 1.0]", "`train.betas` is 1"),
             ("network = { shared = true, critic_hidden = [8] }", "network.shared = false"),
             ("policy_noise = 0.1", "`train.smoothing`"),

@@ -12,8 +12,11 @@ use super::*;
 use crate::{Behaviour, Manner, Network, Policy};
 
 fn places<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
+    if value.as_array().is_some_and(Vec::is_empty) {
+        return found.push(value);
+    }
     match value {
-        Value::Array(items) if !items.is_empty() => items.iter_mut().for_each(|item| places(item, found)),
+        Value::Array(items) => items.iter_mut().for_each(|item| places(item, found)),
         Value::Object(entries) => entries.values_mut().for_each(|entry| places(entry, found)),
         leaf => found.push(leaf),
     }

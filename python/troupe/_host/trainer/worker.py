@@ -54,6 +54,14 @@ class Weights:
             self.moments[name] = [torch.zeros_like(own) for own in values]
         return self.moments.get(name, values)
 
+    def encode(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """No gradient passes through an encoder that is not being trained, since it reads only observations."""
+        assert self.encoder
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and (self.encoder.training or isinstance(self.encoder, Module))
+        ):
+            return self.encoder.checked(*inputs)
+
     def differentiate(self, loss: torch.Tensor) -> torch.Tensor:
         """Gives the gradient's norm."""
         trained = {position: own for position, own in enumerate(self.vector("values")) if own.requires_grad}
@@ -100,7 +108,7 @@ class Engine:
                 Weights(own, encoder.to(self.device) if encoder and number in encoded else None, self.device)
             )
         tensors = {(number, offset): own for number, each in enumerate(self.sets) for offset, own in each.own.items()}
-        encoders: Any = {number: each.encoder.checked for number, each in enumerate(self.sets) if each.encoder}
+        encoders: Any = {number: each.encode for number, each in enumerate(self.sets) if each.encoder}
         self.formulas = TorchFormulas(tensors, encoders, self.device)
         self.passes = {
             number: (Program(self.formulas, own["nodes"], own["outputs"]), own["trains"])
