@@ -6,7 +6,7 @@ MPI_ALLOW := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: demo build dist wheel test lint venv chaos gpu-check gpu-kit \
-	bench bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
+	bench bench-small bench-precision bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
 	test-oldest test-candle-cuda test-wheel test-mpich test-slurm test-hosts test-deploy
 
 demo: build
@@ -53,10 +53,10 @@ test: gpu-kit lint
 		cargo test --release --locked --workspace
 	$(PYTHON) -m pytest -n 3
 
-# A benchmark compares this build with the first release, which is built from git's history.
-target/first-release/troupe:
+# `make bench-precision` compares this build with the release, which is built from git's history.
+target/release-0.1/troupe:
 	rm -rf $(@D) && mkdir -p $(@D)
-	git archive c36800e | tar -x -C $(@D)
+	git archive c0cbc16 | tar -x -C $(@D)
 	cargo install --locked --path $(@D) --root $(@D) --target-dir $(@D)/target
 	cp $(@D)/bin/troupe $@
 
@@ -97,8 +97,23 @@ bench/.venv/installed: bench/requirements.txt bench/overrides.txt bench/install.
 	touch $@
 
 # `make bench ONLY="envpool spread"` runs those workloads alone.
-bench: build bench/.venv/installed target/first-release/troupe
+bench: build bench/.venv/installed $(if $(ONLY),,bench-small)
 	bench/.venv/bin/python bench/speed.py $(ONLY)
+
+bench-small: build venv target/rltools/ppo target/rltools/sac
+	$(PYTHON) bench/small.py
+
+target/rltools/installed: | venv
+	scripts/setup.sh libopenblas-dev
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) rltools==2.2.1
+	touch $@
+
+target/rltools/ppo target/rltools/sac: target/rltools/%: bench/peers/rltools.cpp target/rltools/installed
+	c++ -std=c++17 -Ofast -march=native -DRL_TOOLS_BACKEND_ENABLE_OPENBLAS -DWITH_$* \
+		-I $(@D)/rltools/external/rl_tools/include $< -o $@ -lopenblas
+
+bench-precision: build venv target/release-0.1/troupe
+	$(PYTHON) bench/precision.py $(ONLY)
 
 bench-pong: build venv
 	$(PYTHON) bench/pong.py

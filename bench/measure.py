@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -79,6 +80,21 @@ def troupe(
         measured.metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         then(folder)
     return measured
+
+
+def in_turn(trainers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each one's figures. Every other round goes backwards, so that none always follows the same one."""
+    figures: dict[str, list[float]] = {name: [] for name in trainers}
+    for number in range(rounds):
+        for name in list(trainers)[:: (-1) ** number]:
+            figures[name].append(trainers[name]())
+    return figures
+
+
+def print_figures(title: str, figures: dict[str, list[float]], form: str) -> None:
+    print(f"\n| {title} | median | range |\n|---|---|---|")
+    for name, own in figures.items():
+        print(f"| {name} | {median(own):{form}} | {min(own):{form}}–{max(own):{form}} |", flush=True)
 
 
 @contextlib.contextmanager

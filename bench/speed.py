@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from chart import draw
-from measure import MPI, OUT, ROOT, TROUPE, Measured, busy_host, measure, settings, troupe
+from measure import MPI, OUT, ROOT, Measured, busy_host, measure, settings, troupe
 from workloads import EPOCHS, MINIBATCHES, SAC_BATCH, SOLVED, WORKLOADS
 
 RUNS = SEEDS = 5
@@ -31,8 +31,6 @@ PEERS = {
 # rejax takes only environments written in JAX. Sample Factory's and RLlib's start alone outlasts the others' `solve`.
 LEFT_OUT = {("rejax", "halfcheetah"), ("rejax", "pong"), ("Sample Factory", "solve")}
 LEFT_OUT |= {("RLlib", "solve"), ("RLlib", "pong")}
-RELEASE = str(ROOT / "target/first-release/troupe")
-IN_THE_RELEASE = ("cartpole", "python", "halfcheetah", "pong")
 # On `cartpole`, these also run beside one busy process.
 SHARING, BUSY = ("troupe", "rejax", "Stable-Baselines3"), ", busy host"
 # For each trainer, each run's figure and its peak memory in bytes.
@@ -82,15 +80,14 @@ def options_for(name: str) -> list[str]:
 def throughput(name: str) -> dict[str, Any]:
     runs: Runs = {}
     setups = {trainer: PEERS[trainer][1] for trainer in peers_of(name)}
-    builds = {"troupe": (MPI, TROUPE)}
+    builds = {"troupe": (MPI, "auto"), "troupe in f32": (MPI, "f32")}
     if name in ("python", "halfcheetah"):
-        builds["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)], TROUPE
-    if name in IN_THE_RELEASE:
-        builds["release 0.1"] = MPI, RELEASE
+        builds["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)], "auto"
 
     def once(trainer: str) -> tuple[float, int]:
         if trainer in builds:
-            run = troupe(options_for(name), builds[trainer][0], program=builds[trainer][1])
+            launcher, precision = builds[trainer]
+            run = troupe(options_for(name) + settings(train__precision=precision), launcher)
             return run.summary["steps_per_s"], max(run.memory)
         tried = {setup: peer(trainer, name, setup, SECONDS[name]) for setup in setups[trainer]}
         rate, best = max((float(run.stdout.split()[-1]), setup) for setup, run in tried.items())

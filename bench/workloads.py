@@ -1,4 +1,4 @@
-"""The work that every trainer is given, in f32: SAC for `sac`, and else PPO with no early stop."""
+"""The work that every trainer is given: SAC for `sac`, and else PPO with no early stop."""
 
 from dataclasses import dataclass
 

@@ -2,8 +2,16 @@
 
 use std::path::Path;
 
-const OF_ALGORITHMS: [&str; 7] =
-    ["algorithms", "_algorithm.py", "_errors.py", "_tracing.py", "_value.py", "distributions.py", "ops.py"];
+const OF_ALGORITHMS: [&str; 8] = [
+    "algorithms",
+    "_algorithm.py",
+    "_errors.py",
+    "_tracing.py",
+    "_misuse.py",
+    "_value.py",
+    "distributions.py",
+    "ops.py",
+];
 
 fn list(path: &Path, module: &str, entries: &mut String) {
     if path.is_dir() {

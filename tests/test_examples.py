@@ -124,9 +124,8 @@ class Update:
             )
         # Adam's first step shows little but each gradient's sign, and its first moment shows the size.
         of_policy = [tensors[0] for name, tensors in self.trained.items() if not name.endswith("weights")]
-        assert ours["adam.0"].norm() == pytest.approx(
-            0.1 * torch.cat([own.grad.flatten() for own in of_policy]).norm(), rel=1e-3
-        )
+        norm = torch.cat([own.grad.flatten() for own in of_policy]).norm().item()
+        assert ours["adam.0"].norm().item() == pytest.approx(0.1 * norm, rel=1e-3)
         for name in (name for name in ours if name.endswith(".adam.0")):
             gradient = parameters_to_vector([tensor.grad for tensor in self.trained[name.replace("adam.0", "weights")]])
             np.testing.assert_allclose(ours[name], 0.1 * gradient, atol=1e-3 * gradient.abs().max() / 10, err_msg=name)
@@ -262,7 +261,8 @@ def run(name, options, out="run"):
 
 
 def test_rnd_finds_a_reward_that_ppo_does_not():
-    options = "--env methods:Tunnel --steps 60k --set rollout.length=36 --set train.epochs=4"
+    options = "--env methods:Tunnel --steps 60k --set rollout.length=36 --set train={epochs=4,entropy=0.01}"
+    options += " --set train.lr_schedule=constant"
     assert train(f"{options} --actors 1", out="ppo").summary["return_mean"] == 0
     assert run("RND", options).summary["return_mean"] > 0.5
 

@@ -56,6 +56,14 @@ def test_graphs_change_no_bit_and_tf32_does():
     assert (uncaptured["gpu"]["graphs"], exact["gpu"]["precision"]) == (False, "f32")
 
 
+def test_bf16_is_used_where_it_is_asked_for_and_refused_on_a_card_that_lacks_it():
+    options = "--steps 1 --envs 2 --set network.hidden=[160,160] --set train.precision="
+    rounded, usual = (train(options + precision, out=precision).summary for precision in ("bf16", "auto"))
+    assert (rounded["precision"], usual["precision"]) == ("bf16", "tf32")
+    assert rounded["weights_sha256"] != usual["weights_sha256"]
+    Process(f"train {options}bf16", env={"FAKE_GPU_ARCH": "75"}).errs(2, "has no bf16", "train.precision = auto")
+
+
 @pytest.mark.parametrize("fault", ["graphs", "tf32"])
 def test_a_card_that_fails_only_the_fast_path_runs_the_plain_one_and_says_so(fault):
     options = "--steps 1 --envs 2 --set network.hidden=[160,160]"
@@ -104,5 +112,5 @@ def test_the_kl_stop_and_a_resume_give_the_same_on_a_card_as_an_unbroken_run():
 
 
 def test_the_gpus_keys_are_said_to_have_no_effect_on_the_cpu():
-    said = train("--steps 1 --device cpu --set train.graphs=false --set train.precision=f32").process.err
+    said = train("--steps 1 --device cpu --set train.graphs=false --set train.gpu_memory=0.5").process.err
     assert said.count("has no effect, because the learner is on the CPU") == 2

@@ -26,7 +26,7 @@ def test_each_name_in_the_migration_table_leads_to_its_setting():
         ("--set train.gpu_memory=1GB", "the learner is on the CPU"),
         ("--set rollout.isolate=true", "not a Python one"),
         ("--set max_lag=3", "`lag` is not `free`"),
-        ("--algo impala --set train.clip=0.1", "does not clip"),
+        ("--algo impala --set train.clip=0.1", "IMPALA does not read it"),
     ],
 )
 def test_a_setting_that_may_not_do_what_was_meant_gets_a_notice(options, notice):

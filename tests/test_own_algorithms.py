@@ -116,7 +116,7 @@ def test_a_services_actor_needs_none_of_the_algorithms_code():
 @pytest.mark.parametrize(
     "options",
     [
-        "--env tasks:Masked --env-arg source=method --set network.memory=lstm",
+        "--env games:Nim --set network.memory=lstm",
         "--env games:Nim",
         "--env tasks:Film --set network.hidden=8",
         "--set network.encoder=encoders:Stateful",
@@ -125,7 +125,7 @@ def test_a_services_actor_needs_none_of_the_algorithms_code():
 )
 def test_an_added_term_learns_with_memory_masks_turns_images_and_encoders(options):
     lines = train(f"{CURIOUS} --steps 192 --actors 1 --set log.every=1 {options}").metrics
-    assert lines[-1]["surprise"] < lines[0]["surprise"]
+    assert 0 < lines[-1]["surprise"] < lines[0]["surprise"]
 
 
 def test_a_way_of_acting_of_ones_own_is_played_loaded_and_exported():
@@ -251,6 +251,10 @@ MISTAKES = {
     "step.features.sum(-1) + (step.features > 0).sum(-1)": "a part of the term `mine`",
     "(step.features @ step.features.T).sum(-1)": "InfoNCE",
     "step.features.softmax(0).sum(-1)": "across rows",
+    "step.features.sum(-1) / step.features.shape[0]": "number of rows is not known",
+    "ops.stack([step.features, step.features]).mean(0).sum(-1)": "ops.stack(values, -1)",
+    "step.features.norm(1)": ".norm(dim=-1)",
+    "step.features.sum(-1) * step.reward.std(correction=1)": "no correction",
     "step.features.var(0).sum(-1)": "loss across rows",
     "ops.discounted_sum(step.reward, 0.9) * step.features.sum(-1)": "`keep`",
 }
@@ -273,6 +277,56 @@ class Mine(PPO):
         Process(f"train {TINY} --algo mine.py:Mine --out run").errs(2, MISTAKES[term], "fix: ", 'mine.py", line 7').err
     )
     assert "site-packages" not in said and not Path("run/metrics.jsonl").exists()
+
+
+HABITS = {
+    "if self.every(2): pass": "`with self.every(n):`",
+    "self.count = self.count + 1": "self.assign(self.count",
+    "self.rounds += 1": "`learn` runs once",
+    "old = self.policy(step.observation).detach(); super().learn(step); old.sum(-1)": "work it out again",
+    "self.setting('train.gamma'); self.descend(None, self.policy(step.observation).sum(-1)); return": "step.discount",
+    "pass\n    def targets(self, step): pass": "did you mean `target`",
+    "pass\n    def losses(self, step): pass": "nothing uses its `losses`",
+    "pass\n    default = {}": "did you mean `defaults`",
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_habit_that_would_do_nothing_in_silence_is_refused(habit):
+    Path("mine.py").write_text(
+        f"""from troupe.algorithms import DQN
+class Mine(DQN):
+    rounds = 0
+    def learn(self, step):
+        self.count = self.variable("count")
+        {habit}
+"""
+    )
+    Process(f"train {TINY} --algo mine.py:Mine --set replay.n_step=2").errs(2, HABITS[habit])
+
+
+def test_a_reward_that_nothing_calls_is_refused_and_an_unread_setting_is_named():
+    class Ignoring(methods.SoftQ):
+        def reward(self, step):
+            return -step.reward
+
+    with pytest.raises(troupe.Refused, match=r"use self.reward\(step\)"):
+        troupe.train(algo=Ignoring, **TINY_KEYWORDS)
+    Path("mine.py").write_text("import methods\nclass Mine(methods.SoftQ):\n    lr = 0.5")
+    run = train(f"{TINY} --algo mine.py:Mine")
+    assert "`algo_args.lr` has no effect" in run.process.err
+
+
+def test_a_method_of_ones_own_has_rows_of_one_step_whatever_the_preset(script):
+    script("""
+        import torch
+        from troupe import ops
+        class Mine(troupe.algorithms.DQN):
+            def target(self, step):
+                return ops.minimum(super().target(step), torch.pi)
+        troupe.train("CartPole-v1", algo=Mine, steps=1, actors=1, out="run")
+        """).ends()  # fmt: skip
+    assert "n_step = 1\n" in Path("run/config.toml").read_text()
 
 
 def test_a_pytorch_module_is_one_of_the_networks_and_resumes_exactly():
@@ -300,11 +354,11 @@ def test_each_descent_on_one_network_has_its_own_adam():
             number = self.number("number", 0.0)
             super().learn(step)
             self.descend(number, number, rate=0.1)
-            with self.every(2):
+            with self.every(2), self.every(2):
                 self.descend(number, -100 * number, rate=0.01, max_grad_norm=1e9)
 
     troupe.train(algo=Twice, out="run", train={"epochs": 2, "minibatches": 2}, **TINY_KEYWORDS)
-    assert papers.parts(Folder())["number.weights"].view("f")[0] == pytest.approx(-4 * 0.1 + 2 * 0.01, abs=1e-4)
+    assert papers.parts(Folder())["number.weights"].view("f")[0] == pytest.approx(-4 * 0.1 + 0.01, abs=1e-4)
 
 
 def test_the_pages_code_runs():

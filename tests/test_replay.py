@@ -179,7 +179,7 @@ def test_pytorch_trains_an_encoder_and_its_update_matches_the_native_one():
         ("--algo dqn --steps 1e12 --set replay.size=1e12", ["replay buffer", "set replay.size to"]),
         ("--algo dqn --set replay.ratio=0", ["replay.ratio"]),
         ("--algo dqn --set buffer_size=10", ["replay.size"]),
-        ("--algo sac --set target_entropy=-1", ["always minus", "leave it out"]),
+        ("--algo sac --set target_entropy=-1", ["`train.target_entropy`"]),
     ],
 )
 def test_what_it_cannot_take_is_refused_with_what_would_do(options, words):

@@ -79,15 +79,15 @@ fn every_kernel_matches_the_cpu() {
 }
 
 #[test]
-fn tf32_changes_the_bits_and_little_else() {
-    let Some(cuda) = gpu(&["tf32"]) else { return };
+fn tf32_and_bf16_change_the_bits_and_little_else() {
+    let Some(cuda) = gpu(&["tf32", "bf16"]) else { return };
     let config =
         config("envs = 8\nrollout.length = 16\ntrain.epochs = 1\ntrain.minibatches = 1\nnetwork.hidden = [256, 256]");
     let trial = Trial::new(&Spaces::new(cases::vector(5), Space::discrete(3)), config, &on_cpu).unwrap();
-    let [exact, rounded] =
-        [Precision::F32, Precision::Tf32].map(|precision| run(&trial, &cuda, Mode { precision, ..CAPTURED }).unwrap());
-    assert!(rounded != exact);
-    rounded.resemble(&exact).unwrap();
+    let precisions = [Precision::F32, Precision::Tf32, if cuda.has_bf16() { Precision::Bf16 } else { Precision::Tf32 }];
+    let [exact, tf32, bf16] = precisions.map(|precision| run(&trial, &cuda, Mode { precision, ..CAPTURED }).unwrap());
+    assert!(tf32 != exact && bf16 != exact);
+    tf32.resemble(&exact).and_then(|()| bf16.resemble(&exact)).unwrap();
 }
 
 #[test]

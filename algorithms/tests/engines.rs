@@ -5,7 +5,7 @@ mod cases;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use troupe_algorithms::trial::Trial;
+use troupe_algorithms::trial::{Findings, Trial};
 use troupe_common::seed::Rng;
 use troupe_common::space::{Space, Spaces};
 use troupe_graph::{CandleDevice, Native};
@@ -13,11 +13,11 @@ use troupe_kernels::cpu::{Cpu, Isa};
 use troupe_policy::Manner;
 use troupe_recipe::{Call, Recipe, Tracer};
 
-use self::cases::{config, expect_agreement, image, on_cpu, random, recipes, replaying};
+use self::cases::{config, expect_agreement, image, on_cpu, random, recipes, replaying, vector};
 
 fn matches_autograd(trial: &Trial, name: u64) {
     let expected = trial.run(&|plan, network| Ok(Box::new(network.candle_engine(plan, CandleDevice::Cpu)?))).unwrap();
-    for isa in Isa::available() {
+    for isa in Isa::available().into_iter().filter(|isa| !isa.has_bf16()) {
         expect_agreement(
             trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::with(isa, 1)?, plan)?))),
             &expected,
@@ -144,5 +144,52 @@ fn threads_change_no_bit() {
         trial.config.replay.batch = 300;
         let run = |threads| trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::new(threads)?, plan)?))).unwrap();
         assert!(run(3) == run(1), "seed {seed}, replaying");
+    }
+}
+
+fn in_bf16(trial: &Trial, isa: Isa, threads: usize) -> Findings {
+    trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::with(isa, threads)?.in_bf16(true), plan)?))).unwrap()
+}
+
+/// Each kind of layer, with odd counts of rows and widths on either side of a vector's and a panel's.
+fn wide_trials() -> Vec<Trial> {
+    let replaying = "algo = 'sac'\nreplay = { start = 0, batch = 37, ratio = 0.06 }\ntrain.tau = 0.5";
+    let cases = [
+        (vector(5), "network.hidden = [34, 130, 64]"),
+        (vector(40), "network = { hidden = [66, 33, 32, 96], layer_norm = true }"),
+        (vector(5), "network = { hidden = [32], memory = 'lstm', memory_size = 34 }"),
+        (vector(5), "network = { hidden = [], memory = 'gru', memory_size = 32 }"),
+        (image(&[4, 13, 14]), "network = { hidden = [32], convolutions = [[34, 3, 2], [32, 2, 1], [48, 3, 1]] }"),
+        (vector(5), &format!("{replaying}\nnetwork.hidden = [64, 70]")),
+    ];
+    let trial = |(observation, more): (Space, &str)| {
+        let config = config(&format!("envs = 5\nrollout.length = 7\ntrain.epochs = 2\ntrain.minibatches = 1\n{more}"));
+        Trial::new(&Spaces::new(observation, vector(2)), config, &on_cpu).unwrap()
+    };
+    cases.into_iter().map(trial).collect()
+}
+
+#[test]
+fn bf16_changes_the_bits_and_little_else_and_its_instructions_match_their_model() {
+    for (case, trial) in wide_trials().iter().enumerate() {
+        let exact = trial.run(&on_cpu).unwrap();
+        let model = in_bf16(trial, *Isa::available().last().unwrap(), 1);
+        assert!(model.agree_with(&exact, 1e-4).is_err(), "case {case}");
+        model.resemble(&exact).unwrap_or_else(|why| panic!("case {case}: {why}"));
+        for isa in Isa::available().into_iter().filter(|isa| isa.can_round()) {
+            let found = in_bf16(trial, isa, 1);
+            found.resemble(&model).unwrap_or_else(|why| panic!("case {case}, {isa:?}: {why}"));
+            assert!(in_bf16(trial, isa, 3) == found, "case {case}, {isa:?}");
+        }
+    }
+}
+
+#[test]
+fn a_layer_that_reads_the_observation_stays_in_f32() {
+    let config = config("envs = 5\nrollout.length = 7\nnetwork.hidden = [64]");
+    let trial = Trial::new(&Spaces::new(vector(64), vector(2)), config, &on_cpu).unwrap();
+    for isa in Isa::available().into_iter().filter(|isa| isa.can_round()) {
+        let exact = trial.run(&|plan, _| Ok(Box::new(Native::new(Cpu::with(isa, 1)?, plan)?))).unwrap();
+        assert!(in_bf16(&trial, isa, 1) == exact);
     }
 }

@@ -1,6 +1,6 @@
 //! Environments written in Rust: the trait that users implement, and its host.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -93,7 +93,7 @@ impl Registered {
         let make: Arc<Make<E>> = Arc::new(make);
         let host = move |config: &Config| -> Box<dyn Host> {
             let cursor = Cursor::watched(config.env.clone(), config.timeout);
-            Box::new(Native { make: make.clone(), arguments: config.env_args.clone(), groups: HashMap::new(), cursor })
+            Box::new(Native { make: make.clone(), arguments: config.env_args.clone(), groups: BTreeMap::new(), cursor })
         };
         Self { name: name.into(), takes_arguments: true, host: Arc::new(host) }
     }
@@ -163,9 +163,11 @@ impl Cursor {
 
     /// Runs calls to one group's environments, and gives an error or a panic to the instance that caused it.
     fn guard(&self, group: &mut Group, calls: impl FnOnce(&mut Group) -> Result<(), Fault>) {
-        self.calls.fetch_add(1, Relaxed);
+        // Only this thread writes the count, so it needs no lock.
+        let before = self.calls.load(Relaxed);
+        self.calls.store(before + 1, Relaxed);
         let result = catch_unwind(AssertUnwindSafe(|| calls(group)));
-        self.calls.fetch_add(1, Relaxed);
+        self.calls.store(before + 2, Relaxed);
         if let Err(fault) = result.unwrap_or_else(|_| Err(failed("it panicked, with the message above"))) {
             group.fail(fault.of(self.place.load(Relaxed) as usize / 2));
         }
@@ -182,7 +184,7 @@ struct Native<E> {
     make: Arc<Make<E>>,
     arguments: toml::Table,
     /// By their first index. Each instance has the generator of its episodes' seeds.
-    groups: HashMap<usize, Vec<(E, Rng)>>,
+    groups: BTreeMap<usize, Vec<(E, Rng)>>,
     cursor: Arc<Cursor>,
 }
 

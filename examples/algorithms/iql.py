@@ -25,18 +25,19 @@ class IQL(Algorithm):
         self.target_critics = self.target_of(self.critics)
 
     def encoded(self, action: Value) -> Value:
-        return action if self.actions.reals else ops.one_hot(action, max(self.actions.choices)).flatten()
+        return action if self.actions.reals else ops.one_hot(action, max(self.actions.choices)).flatten(1)
 
     def learn(self, step: Step) -> None:
         action = self.encoded(step.action)
-        advantage = ops.minimum(*self.target_critics(step.observation, action)).detach() - self.value(step.observation)
+        q = ops.minimum(*self.target_critics(step.observation, action)).detach()
+        advantage = q - self.value(step.observation)
         weight = ops.where(advantage > 0, self.expectile, 1 - self.expectile)
         self.descend(self.value, {"value_loss": weight * advantage**2})
 
-        weight = (self.beta * advantage).exp().clamp(max=100).detach()
+        weight = (self.beta * (q - self.value(step.observation))).exp().clamp(max=100).detach()
         self.descend(self.policy, {"policy_loss": -weight * self.act(step.observation).log_prob(step.action)})
 
         target = (self.reward(step) + step.discount * self.value(step.next_observation)).detach()
-        errors = ops.cat(self.critics(step.observation, action)) - target
+        errors = ops.cat(self.critics(step.observation, action), -1) - target
         self.descend(self.critics, {"critic_loss": (errors**2).sum(-1)})
         self.follow(self.target_critics)

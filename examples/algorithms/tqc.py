@@ -18,11 +18,11 @@ class TQC(SAC):
     def target(self, step: Step) -> Value:
         action, log_prob = self.act(step.next_observation).sample_with_log_prob()
         each = self.target_critics(step.next_observation, action)
-        kept = ops.cat(each).sort().values[:, : len(each) * (self.quantiles - self.dropped)]
+        kept = ops.cat(each, -1).sort().values[:, : len(each) * (self.quantiles - self.dropped)]
         return self.reward(step) + step.discount * (kept - self.temperature * log_prob)
 
     def critic_loss(self, estimates: list[Value], target: Value) -> Value:
-        return ops.stack([ops.quantile_loss(quantiles, target) for quantiles in estimates]).mean(-1)
+        return ops.stack([ops.quantile_loss(quantiles, target) for quantiles in estimates], -1).mean(-1)
 
     def action_value(self, estimates: list[Value]) -> Value:
-        return ops.cat(estimates).mean(-1)
+        return ops.cat(estimates, -1).mean(-1)

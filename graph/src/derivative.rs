@@ -152,7 +152,7 @@ pub(crate) fn gradient(loss: Var, trained: Parameters) -> Vec<Var> {
         let is_trained = owner(y) == Some(trained);
         let effect = match *y.op() {
             Op::Parameter { offset, .. } => {
-                Some(Var::new(Op::WeightGradient(Affine { offset, inputs: 0, outputs: y.width() }), &[dy], 0))
+                Some(Var::new(Op::WeightGradient(Affine::new(offset, 0, y.width())), &[dy], 0))
             }
             Op::Dense { layer, .. } => Some(Var::new(Op::WeightGradient(layer), &[dy, y.inputs()[0]], 0)),
             Op::Convolution { convolution, .. } => {

@@ -144,10 +144,12 @@ impl Var {
         Self(node)
     }
 
+    #[inline]
     pub fn width(self) -> usize {
         self.0.width
     }
 
+    #[inline]
     pub(crate) fn op(self) -> &'static Op {
         &self.0.op
     }

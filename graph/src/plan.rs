@@ -20,6 +20,7 @@ impl Column {
         self.width
     }
 
+    #[inline]
     pub fn row_bytes(self) -> usize {
         if self.is_bytes { self.width } else { 4 * self.width }
     }

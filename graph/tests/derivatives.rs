@@ -23,7 +23,7 @@ struct Operands {
 impl Operands {
     /// After the parameters of `a` and `b`.
     fn layer(&self, start: usize, inputs: usize, outputs: usize) -> Affine {
-        Affine { offset: 2 * WIDTH + start, inputs, outputs }
+        Affine::new(2 * WIDTH + start, inputs, outputs)
     }
 
     fn dense(&self, activation: Activation) -> Var {

@@ -23,7 +23,7 @@ fn dense(criterion: &mut Criterion) {
     for (rows, inputs, outputs, by) in
         [(128, 4, 64, tanh), (128, 64, 64, tanh), (128, 64, 2, Activation::Identity), (64, 3136, 512, Activation::Relu)]
     {
-        let layer = Affine { offset: 0, inputs, outputs };
+        let layer = Affine::new(0, inputs, outputs);
         let [x, mut dx, dy, mut y, mut gradient] =
             [rows * inputs, rows * inputs, rows * outputs, rows * outputs, layer.bias().end]
                 .map(|len| random(&cpu, len));
@@ -65,7 +65,7 @@ fn convolutions(criterion: &mut Criterion) {
     let cpu = Cpu::new(1).unwrap();
     for (side, channels, outputs, size, stride) in [(84, 4, 32, 8, 4), (20, 32, 64, 4, 2), (9, 64, 64, 3, 1)] {
         let window = Window { height: side, width: side, channels, size, stride };
-        let layer = Affine { offset: 0, inputs: window.patch_len(), outputs };
+        let layer = Affine::new(0, window.patch_len(), outputs);
         let (filters, weights) = (Convolution { window, layer }, weights(&cpu, layer));
         let count = cpu.capacity().spare_words / filters.spare_words();
         let inputs = window.image_len();
@@ -109,7 +109,7 @@ fn convolutions(criterion: &mut Criterion) {
 
 /// What follows each minibatch. Here an element is a parameter.
 fn optimiser(criterion: &mut Criterion) {
-    let (cpu, layer) = (Cpu::new(1).unwrap(), Affine { offset: 0, inputs: 3136, outputs: 512 });
+    let (cpu, layer) = (Cpu::new(1).unwrap(), Affine::new(0, 3136, 512));
     let (len, mut weights, mut group) =
         (layer.bias().end, weights(&cpu, layer), criterion.benchmark_group("optimiser"));
     let (gradient, mut moments) = (random(&cpu, len), [(); 2].map(|()| cpu.alloc(len).unwrap()));

@@ -15,9 +15,15 @@ pub struct Affine {
     pub offset: usize,
     pub inputs: usize,
     pub outputs: usize,
+    /// Whether its products round their factors to bf16. Only an engine sets this, where [`crate::Kernels::rounds`] agrees.
+    pub rounds: bool,
 }
 
 impl Affine {
+    pub fn new(offset: usize, inputs: usize, outputs: usize) -> Self {
+        Self { offset, inputs, outputs, rounds: false }
+    }
+
     pub fn weight(self) -> Range<usize> {
         self.offset..self.offset + self.inputs * self.outputs
     }

@@ -125,6 +125,9 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     fn capacity(&self) -> Capacity;
 
+    /// Whether it would take this layer's products in bf16. A convolution comes with its window.
+    fn rounds(&self, layer: Affine, window: Option<Window>) -> bool;
+
     /// Calls `work` once for each task, with a worker of the calling thread's own.
     fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync);
 

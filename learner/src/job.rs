@@ -14,7 +14,7 @@ use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_proto::Identity;
 use troupe_recipe::{Recipe, Traced};
-use troupe_runs::{Folder, GpuMode, Placement};
+use troupe_runs::{Arithmetic, Folder, Placement};
 
 use crate::Spool;
 use crate::dispatch::Amendment;
@@ -99,7 +99,7 @@ pub struct Resources<'a> {
     pub demonstrations: ReadDemonstrations<'a>,
     pub callback: Option<&'a dyn Callback>,
     /// Tries the device out, while the actors make their environments.
-    pub check_device: &'a dyn Fn() -> Result<Option<GpuMode>>,
+    pub check_device: &'a dyn Fn() -> Result<Arithmetic>,
     /// Why a GPU has given up CUDA graphs, which it may do at any update.
     pub why_no_graphs: &'a dyn Fn() -> Option<String>,
     pub stop: StopSignal,

@@ -102,7 +102,7 @@ impl<'a> Layout<'a> {
 
     /// Each family of algorithms starts as its published settings were tuned to: orthogonal, or as PyTorch's default.
     fn affine(&mut self, name: &str, shape: Vec<usize>, gain: f32) -> Affine {
-        let layer = Affine { offset: self.len(), inputs: shape[1..].iter().product(), outputs: shape[0] };
+        let layer = Affine::new(self.len(), shape[1..].iter().product(), shape[0]);
         let bound = (layer.inputs.max(1) as f64).sqrt().recip();
         let [weight, bias] = match self.outline.has_value {
             true => [Init::Orthogonal(gain), Init::Constant(0.0)],

@@ -8,11 +8,12 @@ import copy
 import json
 import linecache
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from . import _tracing
 from ._errors import Refused
+from ._misuse import During, check_rebinding, check_unused
 from ._tracing import call
 from ._value import Observation, Operand, Value, cat, finite, function, given, tensor
 from .distributions import Distribution, Stochastic
@@ -45,7 +46,11 @@ class Weights:
     _net: int
 
 
-class Number(Value, Weights):
+class Variable(Value):
+    """A number that lasts from one step to the next."""
+
+
+class Number(Variable, Weights):
     """A value that `descend` can train."""
 
 
@@ -61,7 +66,7 @@ class Ensemble(Weights):
         """It takes observations and other values side by side. Its first call settles their widths."""
         values = [tensor(value) for value in inputs]
         if self._module and values:
-            values = [cat([value._as((value._width,)) for value in values])]
+            values = [cat([value._as((value._width,)) for value in values], -1)]
             if self._unmade:
                 self._make_module(self._module, self._unmade.pop(), values[0]._width)
         arguments = [value._which if isinstance(value, Observation) else value._position for value in values]
@@ -148,7 +153,13 @@ class Step:
         self.observation, self.next_observation = Observation("this"), Observation("next")
         action, *others = call("step")
         self.action = given(action)
-        self.reward, self.terminated, self.discount, self.goes_on, self.actor_log_prob = (given(x, ()) for x in others)
+        self.reward, self.terminated, self._discount, self.goes_on, self.actor_log_prob = (given(x, ()) for x in others)
+        self._is_discount_read = False
+
+    @property
+    def discount(self) -> Value:
+        self._is_discount_read = True
+        return self._discount
 
     @property
     def features(self) -> Value:
@@ -224,12 +235,13 @@ class Algorithm:
     def learn(self, step: Step) -> None:
         """Declares what each minibatch does, in order, with `descend` and `follow`.
 
-        A value is a formula: each step that uses it works it out again, with the weights as they are by then.
+        It runs once. A value that comes from weights cannot be used after a step has changed them: work it out again.
         """
         raise Refused(f"{type(self).__name__} has no `learn`\n  fix: give it one that calls self.descend")
 
     def setting(self, key: str) -> Any:
         """One of troupe's own, such as "train.gamma". Where it is "none" or "auto", this gives None."""
+        self._used.add(key)
         return call("setting", key=key)
 
     def scheduled(self, initial: float, schedule: str = "linear") -> Value:
@@ -295,7 +307,7 @@ class Algorithm:
 
     def variable(self, name: str, initial: float = 0.0) -> Value:
         """One number that only `assign` changes. It is saved and resumed with the rest."""
-        return given(call("variable", name=str(name), initial=finite(initial))[0], ())
+        return Variable(call("variable", name=str(name), initial=finite(initial))[0][0], ())
 
     def assign(self, variable: Value, value: Operand) -> None:
         """Sets a variable, for all that comes after. The value must be the same in every row, as a `.mean()` is."""
@@ -366,9 +378,15 @@ class Algorithm:
             places = [place_of(term) for name, term in terms.items() if f"term `{name}`" in str(refusal)]
             raise Refused(str(refusal) + "".join(places)) from None
 
-    def log(self, name: str, value: Operand) -> Value:
-        """Adds a value's mean to the metrics. It is worked out with the next step, and later ones get that mean."""
-        return given(call("log", name=str(name), value=tensor(value)._position)[0], ())
+    def log(self, name: str, value: Operand) -> None:
+        """Adds a value's mean to the metrics. It is worked out with the next step, before that changes anything."""
+        self._logged[str(name)] = given(call("log", name=str(name), value=tensor(value)._position)[0], ())
+
+    def logged(self, name: str) -> Value:
+        """The mean that an earlier step has logged under this name, as it was then."""
+        if name not in self._logged:
+            raise Refused(f"nothing is logged as {name!r}\n  fix: log it before an earlier step")
+        return self._logged[name]
 
     def show(self, name: str, value: Operand) -> None:
         """Lets a callback get a value's numbers from `run.values()`, as it can those of all that is logged or kept."""
@@ -403,25 +421,33 @@ class Algorithm:
         restraint = given(call("timed", timed="restraint")[0], ())
         return loss + 10 * restraint * (1 + size) * ((action - step.action) ** 2).sum(-1)
 
-    @contextlib.contextmanager
-    def _during(self, when: dict[str, int]) -> Iterator[None]:
-        before, self._when = self._when, when
-        call("when", when=when)
-        yield
-        self._when = before
-        call("when", when=before)
-
-    def every(self, steps: int) -> contextlib.AbstractContextManager[None]:
+    def every(self, steps: int) -> During:
         """What is declared in this `with` runs only in the last of each so many gradient steps."""
-        return self._during({"minibatch": whole(steps)})
+        return During(self._when, "minibatch", whole(steps))
 
-    def once_a_rollout(self, every: int = 1) -> contextlib.AbstractContextManager[None]:
+    def once_a_rollout(self, every: int = 1) -> During:
         """What this `with` declares runs on the whole batch before its first minibatch, once in so many updates."""
-        return self._during({"rollout": whole(every)})
+        return During(self._when, "rollout", whole(every))
 
     # The rest is for `_host/tracer.py`.
-    _when: dict[str, int]
+    _when: list[tuple[str, int]]
     _kept: int
+    _logged: dict[str, Value]
+    # The attributes and the keys of settings that have been read.
+    _used: set[str]
+    _is_learning = False
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            object.__getattribute__(self, "__dict__").setdefault("_used", set()).add(name)
+            return object.__getattribute__(self, name)
+
+        def __setattr__(self, name, value):
+            if name[0] != "_":
+                before = vars(self).get(name)
+                check_rebinding(name, isinstance(before, Variable), self._is_learning and isinstance(before, PLAIN))
+            object.__setattr__(self, name, value)
 
     @classmethod
     def _own_settings(cls) -> dict[str, Any]:
@@ -429,8 +455,10 @@ class Algorithm:
         return {name: getattr(cls, name) for name in names if name[0] != "_" and is_plain(getattr(cls, name))}
 
     @classmethod
-    def _changes_replayed_reward(cls) -> bool:
-        return cls.learns_from == "replay" and cls.reward is not Algorithm.reward
+    def _overrides(cls, *names: str) -> bool:
+        """Whether the user has written any of these methods."""
+        modules = [getattr(getattr(cls, name), "__module__", "") for name in names if hasattr(cls, name)]
+        return any(module.partition(".")[0] != "troupe" for module in modules)
 
     @classmethod
     def _describe(cls) -> str:
@@ -444,7 +472,9 @@ class Algorithm:
                 f"`defaults_of` is {cls.defaults_of!r}, and it learns from {cls.learns_from}\n"
                 f"  fix: use None or one of {bases}"
             )
-        settings: dict[str, Any] = {"replay.n_step": 1} if cls._changes_replayed_reward() else {}
+        # A paper's formulas are for one step, whatever window a preset has for the built-in's.
+        has_formulas = cls.learns_from == "replay" and cls._overrides("reward", "target", "learn")
+        settings: dict[str, Any] = {"replay.n_step": 1} if has_formulas else {}
         for key, value in [item for base in reversed(cls.__mro__) for item in vars(base).get("defaults", {}).items()]:
             settings |= (
                 {f"{key}.{name}": own for name, own in value.items()} if isinstance(value, dict) else {key: value}
@@ -457,13 +487,14 @@ class Algorithm:
     def _trace(cls, arguments: dict[str, Any], link: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         _tracing.link = link
         self = cls.__new__(cls)
-        self._when, self._kept, self.actions = {"minibatch": 1}, 0, Actions(**call("spaces"))
+        self._when, self._kept, self._logged, self.actions = [], 0, {}, Actions(**call("spaces"))
         vars(self).update({name: like(getattr(cls, name), value, name) for name, value in arguments.items()})
         if cls.__init__ is not object.__init__:
             raise Refused(
                 "an algorithm has no `__init__`\n  fix: make its networks in `setup`, and its settings class attributes"
             )
-        if cls._changes_replayed_reward() and self.setting("replay.n_step") > 1:
+        has_windows = cls.learns_from == "replay" and self.setting("replay.n_step") > 1
+        if has_windows and cls._overrides("reward"):
             raise Refused("`reward` is for one step, and a row spans several\n  fix: set replay.n_step = 1")
         self.setup()
         if not isinstance(getattr(self, "policy", None), PolicyNetwork):
@@ -472,7 +503,14 @@ class Algorithm:
             )
         step = Step()
         self._declare_acting(step)
+        self._is_learning = True
         self.learn(step)
+        if has_windows and "train.gamma" in self._used and not step._is_discount_read:
+            raise Refused(
+                "a row spans several steps, so γ is not its discount\n"
+                "  fix: use step.discount, or set replay.n_step = 1"
+            )
+        check_unused(cls, self._used, list(arguments))
 
     def _declare_acting(self, step: Step) -> None:
         policy = self.act(step.observation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import importlib
 import io
 import json
 import marshal
@@ -12,7 +13,7 @@ import re
 import sys
 from functools import partial
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, MethodType
+from types import BuiltinFunctionType, CodeType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,9 @@ class Code:
                 """cloudpickle leaves out the file's name, which a traceback needs."""
                 if isinstance(value, CodeType):
                     return marshal.loads, (marshal.dumps(value),)
+                # Such as `torch.ops`, which cloudpickle takes along with any code that names both `torch` and an `ops`.
+                if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__):
+                    return importlib.import_module, (value.__name__,)
                 return by_reference(value) or super().reducer_override(value)
 
         pickle = io.BytesIO()

@@ -119,6 +119,8 @@ class Run:
             raise Refused(f"a metric cannot be called {name!r:.100}\n  fix: use up to 100 letters, digits, _, - and /")
         if name in self._line or name in TAKEN or any(name == logged for logged, _ in logs):
             raise Refused(f"this update's line has `{name}` already, or may have\n  fix: give your metric another name")
+        if np.size(number) != 1:
+            raise Refused(f"`{name}` is {number!r:.100}, and a metric is one number\n  fix: log its .mean()")
         logs.append((name, float(number) if math.isfinite(number) else None))
 
     def values(self, policy: str | None = None) -> dict[str, NDArray[np.float32]]:
@@ -131,9 +133,8 @@ class Run:
         if policy not in each and (policy is not None or len(each) > 1):
             raise Refused(f"this run's policies are {list(each)}\n  fix: name one with policy=")
         named = each.get(policy, next(iter(each.values())))
-        return {
-            name: np.array(flat, np.float32).reshape((-1, width) if width > 1 else -1) for name, width, flat in named
-        }
+        arrays = {name: np.array(bits, np.uint32).view(np.float32).reshape(-1, width) for name, width, bits in named}
+        return {name: array if array.shape[1] > 1 else array[:, 0] for name, array in arrays.items()}
 
     def stop(self) -> None:
         """In a callback: saves the run and ends it as `stopped`, once the callback returns."""

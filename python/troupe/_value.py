@@ -14,15 +14,33 @@ from ._tracing import call, users_line
 
 Shape = tuple[int, ...]
 Operand = Union["Value", float, Sequence[Any]]
-# The size of the first axis, which is not known while tracing.
-ROWS = -1
 ACROSS_ROWS = (
-    "is a loss or a value across rows, and rows meet only in a mean, so that a minibatch can be split\n"
-    "  fix: work along the last axes, as in .sum(-1); a contrastive loss such as InfoNCE cannot be written"
+    "would mix rows, which meet only in a mean, so that a minibatch can be split\n"
+    "  fix: name a later axis, as in .sum(-1) or ops.stack(values, -1); a loss across rows, such as InfoNCE, cannot be "
+    "written"
 )
 # NumPy's names for the operators, which its numbers and arrays call when they stand on the left.
 REFLECTED = {"add": "__radd__", "subtract": "__rsub__", "multiply": "__rmul__", "divide": "__rtruediv__"}
 REFLECTED |= {"less": "__gt__", "less_equal": "__ge__", "greater": "__lt__", "greater_equal": "__le__"}
+
+
+class Rows:
+    """The size of the first axis, which is not known while tracing."""
+
+    def __repr__(self) -> str:
+        return "rows"
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Refused(
+            "the number of rows is not known while tracing, so only `reshape` and `expand` take it\n"
+            "  fix: leave it out, since troupe takes a loss's mean over rows; or use .mean()"
+        )
+
+    __index__ = __float__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+
+
+ROWS = Rows()
 
 
 class Extremes(NamedTuple):
@@ -51,6 +69,8 @@ def tensor(data: Any) -> Value:
     """A number, or nested lists or an array of them, as a value that is the same in every row."""
     if isinstance(data, Value):
         return data
+    if data is ROWS:
+        ROWS._refuse()
     if hasattr(data, "tolist"):
         data = data.tolist()
     if isinstance(data, (list, tuple, range)) and len(data):
@@ -70,7 +90,9 @@ def elementwise(name: str, *operands: Any) -> Value:
     for position, (operand, value) in enumerate(zip(operands, values)):
         missing = (1,) * (rank - len(value._axes))
         if missing and value._width > 1 and isinstance(operand, Value):
-            raise mismatch(values, "add the missing axis with .unsqueeze(…)")
+            raise mismatch(
+                values, "add the missing axis: .unsqueeze(1) lines the last axes up, and .unsqueeze(-1) the first"
+            )
         values[position] = value._as(missing + value._axes)
     axes = tuple(map(max, zip(*(value._axes for value in values))))
     if any(size not in (1, wanted) for value in values for size, wanted in zip(value._axes, axes)):
@@ -82,8 +104,8 @@ def mismatch(values: Sequence[Value], fix: str) -> Refused:
     return Refused(f"the widths of {' and '.join(map(repr, values))} do not fit each other\n  fix: {fix}")
 
 
-def cat(values: Sequence[Operand], dim: int = -1) -> Value:
-    """Joins along an axis, by default the last. A value with one number for each row counts as one column."""
+def cat(values: Sequence[Operand], dim: int = 0) -> Value:
+    """Joins along an axis after the rows, so name one. A value with one number for each row counts as one column."""
     parts = [part if part._axes else part._as((1,)) for part in map(tensor, values)]
     if not parts:
         raise Refused("there is nothing to join\n  fix: pass a list of values")
@@ -98,8 +120,8 @@ def cat(values: Sequence[Operand], dim: int = -1) -> Value:
     return joined._transposed(joined._width // outer, outer)._as((*before, size, *after))
 
 
-def stack(values: Sequence[Operand], dim: int = -1) -> Value:
-    """Joins along a new axis, by default the last."""
+def stack(values: Sequence[Operand], dim: int = 0) -> Value:
+    """Joins along a new axis after the rows, so name one."""
     return cat([tensor(value).unsqueeze(dim) for value in values], dim)
 
 
@@ -116,15 +138,15 @@ class Value:
         self._position, self._axes, self._line = position, axes, users_line()
 
     @property
-    def shape(self) -> Shape:
-        """The rows count as -1."""
+    def shape(self) -> tuple[Any, ...]:
+        """Its first entry stands for the rows, and is no number."""
         return (ROWS, *self._axes)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def size(self, dim: int) -> int:
+    def size(self, dim: int) -> Any:
         return self.shape[dim]
 
     @property
@@ -141,6 +163,11 @@ class Value:
             "`if`, `and`, `or`, `min` and `max` need a traced value's numbers, and it has none yet\n"
             "  fix: use troupe.ops.where(condition, yes, no), & and |, or .clamp(…)"
         )
+
+    def __getattr__(self, name: str) -> Any:
+        advice = {"backward": "pass the loss to self.descend", "to": "leave it out, since troupe picks the device"}
+        fix = advice.get(name, "help(troupe.Value) and help(troupe.ops) list what there is")
+        raise AttributeError(f"a traced value has no `{name}`\n  fix: {fix}")
 
     def _refuse_numbers(self, *_: Any, **__: Any) -> NoReturn:
         raise Refused(
@@ -175,7 +202,7 @@ class Value:
         if not -self.ndim - added <= dim < self.ndim + added:
             raise Refused(f"{self!r} has no axis {dim}\n  fix: see its .shape")
         if dim % (self.ndim + added) == 0:
-            raise Refused(f"{what} of {self!r} {ACROSS_ROWS}")
+            raise Refused(f"for {self!r}, {what} {ACROSS_ROWS}")
         return dim % (self.ndim + added) - 1
 
     def _apply(self, name: str, axes: Shape, *parameters: builtins.float) -> Value:
@@ -206,7 +233,7 @@ class Value:
         """The first size is the rows: -1, or `value.shape[0]`."""
         rows, *axes = shape[0] if isinstance(shape[0], (tuple, list)) else shape
         axes = [self._width // max(1, -math.prod(axes)) if size == -1 else size for size in axes]
-        if rows != ROWS or math.prod(axes) != self._width or min(axes, default=1) < 1:
+        if rows not in (ROWS, -1) or math.prod(axes) != self._width or min(axes, default=1) < 1:
             raise Refused(
                 f"{self!r} cannot take the shape {shape}\n  fix: keep the rows first, as -1, and each row's width"
             )
@@ -214,7 +241,7 @@ class Value:
 
     view = reshape
 
-    def flatten(self, start_dim: int = 1) -> Value:
+    def flatten(self, start_dim: int = 0) -> Value:
         axis = self._axis(start_dim, "flattening the first axis")
         return self._as((*self._axes[:axis], math.prod(self._axes[axis:])))
 
@@ -226,11 +253,11 @@ class Value:
         dropped = range(self.ndim) if dim is None else [dim % self.ndim - 1]
         return self._as(tuple(size for axis, size in enumerate(self._axes) if size > 1 or axis not in dropped))
 
-    def expand(self, *shape: int) -> Value:
+    def expand(self, *shape: Any) -> Value:
         axes = tuple(own if size == -1 else size for own, size in zip(self._axes, shape[1:]))
         if (
             len(shape) != self.ndim
-            or shape[0] != ROWS
+            or shape[0] not in (ROWS, -1)
             or any(own not in (1, size) for own, size in zip(self._axes, axes))
         ):
             raise Refused(
@@ -254,7 +281,7 @@ class Value:
         runs = [positions] if positions.step == 1 else [range(at, at + 1) for at in positions]
         parts = [front._apply("columns", (len(own) * run,), own.start * run, own.stop * run) for own in runs]
         axes = (*self._axes[:axis], len(positions), *self._axes[axis + 1 :])
-        return cat(parts)._transposed(len(positions) * inner, outer)._as(axes)
+        return cat(parts, -1)._transposed(len(positions) * inner, outer)._as(axes)
 
     def __getitem__(self, index: Any) -> Value:
         items = list(index) if isinstance(index, tuple) else [index]
@@ -266,7 +293,7 @@ class Value:
             at = items.index(...)
             items[at : at + 1] = [slice(None)] * (self.ndim + 1 - len(items) + items.count(None))
         if not items or items[0] != slice(None):
-            raise Refused(f"picking rows of {self!r} {ACROSS_ROWS}")
+            raise Refused(f"for {self!r}, indexing the first axis {ACROSS_ROWS}")
         value, dim = self, 1
         for item in items[1:]:
             if item is None:
@@ -282,7 +309,7 @@ class Value:
             value, dim = (value.squeeze(dim), dim) if isinstance(item, int) else (value, dim + 1)
         return value
 
-    def chunk(self, chunks: int, dim: int = -1) -> tuple[Value, ...]:
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Value, ...]:
         axis = self._axis(dim, "cutting the first axis")
         size = self._axes[axis]
         each = -(-size // chunks)
@@ -435,6 +462,8 @@ class Value:
     # Along an axis.
 
     def _reduced(self, name: str, dim: int | Sequence[int] | None, keepdim: bool) -> Value:
+        if isinstance(dim, Value):
+            raise Refused(f"`{name}` takes an axis, and got {dim!r}\n  fix: for two values, use .maximum or .minimum")
         dims = [0] if dim is None else [dim] if isinstance(dim, int) else dim
         value = self
         for axis in sorted((self._axis(own, f"the {name} over all rows") for own in dims), reverse=True):
@@ -459,19 +488,26 @@ class Value:
         total = self.sum(dim, keepdim)
         return total / (self._width // total._width)
 
-    def var(self, dim: int | None = None, keepdim: bool = False, correction: int = 1) -> Value:
+    def var(self, dim: int | None = None, keepdim: bool = False, correction: int | None = None) -> Value:
         """With no axis or with axis 0, it is over the rows too, with no correction and no gradient."""
+        if dim in (None, 0) and correction:
+            raise Refused("a variance over rows has no correction\n  fix: leave it out")
         if dim is None and self._width > 1:
             return (self - self.mean()).square().mean()
         if dim is None or dim == 0:
             return self._apply("variance_over_rows", self._axes if dim == 0 else ())
-        return (self - self.mean(dim, True)).square().sum(dim, keepdim) / (self.shape[dim] - correction)
+        count: int = self.shape[dim] - (1 if correction is None else correction)
+        return (self - self.mean(dim, True)).square().sum(dim, keepdim) / count
 
-    def std(self, dim: int | None = None, keepdim: bool = False, correction: int = 1) -> Value:
+    def std(self, dim: int | None = None, keepdim: bool = False, correction: int | None = None) -> Value:
         return self.var(dim, keepdim, correction).sqrt()
 
-    def norm(self, dim: int | None = None, keepdim: bool = False) -> Value:
-        """The Euclidean one. Where it is 0, so is its gradient."""
+    def norm(self, p: builtins.float = 2, dim: int | None = None, keepdim: bool = False) -> Value:
+        """Where it is 0, so is its gradient."""
+        if dim is None or p not in (1, 2):
+            raise Refused("a norm has a `p` of 1 or 2, and an axis after the rows\n  fix: write .norm(dim=-1)")
+        if p == 1:
+            return self.abs().sum(dim, keepdim)
         squares = self.square().sum(dim, keepdim)
         return elementwise("where", squares, elementwise("where", squares, squares, 1).sqrt(), 0)
 
@@ -525,6 +561,7 @@ class Value:
         return Extremes(*(own._back(axis) for own in moved))
 
     def gather(self, dim: int, index: Value) -> Value:
+        """An index that is out of range gives 0."""
         axis = self._axis(dim, "gathering along the first axis")
         if index.ndim != self.ndim or index._last(axis)._axes[:-1] != self._last(axis)._axes[:-1]:
             raise mismatch([self, index], "give the index the same sizes on every other axis, or use ops.chosen")
@@ -538,6 +575,8 @@ class Value:
     def float(self) -> Value:
         return self
 
+    clone = contiguous = float
+
 
 class Observation(Value):
     """Pass it to a network. With no images it is also a value: its features, normalised as the policy sees them."""
@@ -549,7 +588,7 @@ class Observation(Value):
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_position", "_axes"):
-            raise AttributeError(f"an observation has no {name!r}")
+            return super().__getattr__(name)
         self._position, width = call("numbers", observation=self._which)[0]
         self._axes = (width,)
         return getattr(self, name)

@@ -12,21 +12,9 @@ from typing import Any
 from ._errors import Refused
 from ._value import Operand, Value, cat, elementwise, function, given, mismatch, stack, tensor
 
-__all__ = [
-    "arange",
-    "atoms",
-    "cat",
-    "chosen",
-    "discounted_sum",
-    "elu",
-    "following",
-    "gae",
-    "gelu",
-    "huber",
-    "log_ratio",
-]
+__all__ = ["arange", "atoms", "cat", "chosen", "discounted_sum", "elu", "following", "gae", "gelu", "huber"]
 __all__ += ["maximum", "minimum", "normalize", "one_hot", "projection", "quantile_loss", "silu", "stack", "tensor"]
-__all__ += ["vtrace", "where"]
+__all__ += ["log_ratio", "vtrace", "where"]
 
 
 def __getattr__(name: str) -> Any:
@@ -62,9 +50,9 @@ def gelu(value: Value) -> Value:
     return elementwise("gelu", value)
 
 
-def normalize(value: Value, dim: int = -1, eps: float = 1e-12) -> Value:
+def normalize(value: Value, dim: int = 1, eps: float = 1e-12) -> Value:
     """To a length of 1."""
-    return value / value.norm(dim, keepdim=True).clamp(min=eps)
+    return value / value.norm(dim=dim, keepdim=True).clamp(min=eps)
 
 
 def arange(count: int) -> Value:

@@ -13,7 +13,7 @@ use troupe_common::refuse;
 use troupe_graph::{Limits, Var};
 use troupe_policy::{Decisions, Outline};
 
-use crate::{Descend, Input, Layers, Net, Observation, Part, Recipe, Timed, When};
+use crate::{Descend, Input, Layers, Net, Observation, Part, Recipe, Symbol, Timed, When, Work};
 
 const MOST_CALLS: usize = 200_000;
 
@@ -128,6 +128,21 @@ pub enum Call {
     },
 }
 
+impl Call {
+    /// The values that it computes with. One that it only logs or shows is not among them.
+    fn operands(&self) -> Vec<usize> {
+        let value = |input: &Argument| if let Argument::Value(value) = input { Some(*value) } else { None };
+        match self {
+            Self::Function { values, .. } => values.iter().flatten().copied().collect(),
+            Self::Apply { inputs, .. } => inputs.iter().filter_map(value).collect(),
+            Self::Keep { values } => values.iter().map(|(_, value)| *value).collect(),
+            Self::Assign { values } => values.iter().map(|(_, value)| *value).collect(),
+            Self::Descend { terms, rate, .. } => terms.iter().map(|(_, term)| *term).chain(*rate).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
 /// Makes calls on a recipe, and keeps those that it took.
 pub struct Tracer<'a> {
     recipe: &'a mut Recipe,
@@ -135,6 +150,9 @@ pub struct Tracer<'a> {
     /// Of each formula so far, the longest chain of operations in it.
     depths: HashMap<Var, usize>,
     calls: Vec<Call>,
+    /// For each stage, the number of values that were given before it.
+    stage_starts: Vec<usize>,
+    refuses_stale: bool,
 }
 
 /// A recipe that a class has declared. A resume uses it again, unless what it was made from has changed.
@@ -170,7 +188,20 @@ impl Traced {
 
 impl<'a> Tracer<'a> {
     pub fn new(recipe: &'a mut Recipe) -> Self {
-        Self { recipe, values: Vec::new(), depths: HashMap::new(), calls: Vec::new() }
+        Self {
+            recipe,
+            values: Vec::new(),
+            depths: HashMap::new(),
+            calls: Vec::new(),
+            stage_starts: Vec::new(),
+            refuses_stale: false,
+        }
+    }
+
+    /// For a class in Python. To the recipe a value is a formula, where PyTorch's users expect the numbers that it had.
+    /// So one is refused wherever those two would differ.
+    pub fn for_class(recipe: &'a mut Recipe) -> Self {
+        Self { refuses_stale: true, ..Self::new(recipe) }
     }
 
     pub fn finish(self, sources: Sources) -> Traced {
@@ -201,6 +232,29 @@ impl<'a> Tracer<'a> {
         Ok(json!(given))
     }
 
+    fn check_fresh(&self, position: usize) -> Result<()> {
+        let later = &self.recipe.stages[self.stage_starts.partition_point(|&start| start <= position)..];
+        let Some(&value) = self.values.get(position).filter(|_| !later.is_empty()) else { return Ok(()) };
+        let changes = |work: &Work, symbol: &Symbol| match (work, symbol) {
+            (Work::Descend(update), Symbol::Output { net, .. } | Symbol::Parameter(net)) => {
+                update.trained.contains(net)
+            }
+            (Work::Follow { target, .. }, Symbol::Output { net, .. } | Symbol::Parameter(net)) => target == net,
+            (Work::Assign(values), Symbol::Variable(variable)) => values.iter().any(|(own, _)| own == variable),
+            _ => false,
+        };
+        // A number or a variable itself changes in place, as a parameter does.
+        let is_in_place = matches!(value.as_symbol(), Some(Symbol::Parameter(_) | Symbol::Variable(_)));
+        let is_changed = |(symbol, _): (Symbol, Var)| later.iter().any(|stage| changes(&stage.work, &symbol));
+        if !is_in_place && Symbol::all_in(&[value]).any(is_changed) {
+            refuse!(
+                "this uses a value from before a step that has changed its network or variable, and even a detached one keeps \
+                 no numbers\n  fix: work it out again after that step, or use it before; with rollouts, `keep` holds numbers"
+            );
+        }
+        Ok(())
+    }
+
     /// Gives what Python gets back.
     pub fn call(&mut self, call: Call) -> Result<Value> {
         if self.calls.len() == MOST_CALLS {
@@ -208,8 +262,13 @@ impl<'a> Tracer<'a> {
                 "an algorithm may be made of {MOST_CALLS} operations\n  fix: work on whole values, and not on each column in a loop"
             );
         }
+        if self.refuses_stale {
+            call.operands().into_iter().try_for_each(|position| self.check_fresh(position))?;
+        }
+        let before = self.values.len();
         let answer = self.answer(call.clone())?;
         self.calls.push(call);
+        self.stage_starts.resize(self.recipe.stages.len(), before);
         Ok(answer)
     }
 

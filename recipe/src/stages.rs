@@ -147,7 +147,7 @@ impl Recipe {
         if is_per_rollout(&stage) && !self.stages.iter().all(is_per_rollout) {
             refuse!(
                 "this runs once a rollout, before any minibatch, and it comes after a minibatch's step or log\n  \
-                 fix: move it above those"
+                 fix: move it above those; in PPO, that is into `advantages`"
             );
         }
         if self.stages.len() == MOST_STAGES {
@@ -262,7 +262,7 @@ impl Recipe {
         let share = share.map_or_else(|| self.setting("train.tau"), Ok)?;
         if !matches!(self.weights_of(target)?.body, Body::Target(_)) || !(0.0..=1.0).contains(&share) {
             refuse!(
-                "`follow` moves a target by a share from 0 to 1\n  fix: pass it what `target_of` gave, and such a share"
+                "`follow` takes a target, and a share from 0 to 1\n  fix: pass it what `target_of` gave, and not the network"
             );
         }
         self.check_stop(false)?;
@@ -328,6 +328,7 @@ impl Recipe {
         if trained.iter().any(is_target) {
             refuse!("a target is not trained\n  fix: move it with `follow`");
         }
+        self.check_formulas(&terms, self.when)?;
         asked.terms.iter().zip(&terms).try_for_each(|((name, _), &term)| self.check_term(name, term, &trained))?;
         if terms.is_empty() {
             refuse!("the loss has no terms\n  fix: give it one");

@@ -27,4 +27,4 @@ pub use self::progress::{Ending, Level, Owed, Progress};
 pub use self::resume::{Earlier, refuse_changed_code};
 pub use self::saver::Saver;
 pub use self::series::Series;
-pub use self::summary::{Contribution, GpuMode, Outcome, Placement, Scores, Status, Summary};
+pub use self::summary::{Arithmetic, Contribution, GpuMode, Outcome, Placement, Scores, Status, Summary};

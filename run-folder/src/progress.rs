@@ -52,6 +52,9 @@ pub struct Progress {
     /// Each time that it had ended, and was then extended.
     #[serde(default)]
     pub extended_from: Vec<Ending>,
+    /// How its learner has last computed, in words.
+    #[serde(default)]
+    pub arithmetic: Option<String>,
 }
 
 /// The evaluation and the callback of the last update, where a stop cut them off. A resume begins with them.

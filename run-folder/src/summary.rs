@@ -62,8 +62,8 @@ pub struct Summary {
     #[serde(flatten)]
     pub scores: Scores,
     pub device: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gpu: Option<GpuMode>,
+    #[serde(flatten)]
+    pub arithmetic: Arithmetic,
     /// Known once the run has ended.
     pub weights_sha256: Option<String>,
     pub actors: Vec<Contribution>,
@@ -121,6 +121,30 @@ impl Scores {
     /// Whether the mean return of training episodes says nothing.
     pub fn replace_return(&self) -> bool {
         self.pool_score.or(self.held_out_loss).is_some()
+    }
+}
+
+/// How the learner computes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Arithmetic {
+    /// Never `auto`.
+    pub precision: Option<Precision>,
+    /// On a CPU, with troupe's own kernels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instructions: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuMode>,
+}
+
+impl std::fmt::Display for Arithmetic {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} on a {}",
+            self.precision.unwrap_or(Precision::F32),
+            if self.gpu.is_some() { "GPU" } else { "CPU" }
+        )?;
+        self.instructions.iter().try_for_each(|name| write!(f, " with {name}"))
     }
 }
 

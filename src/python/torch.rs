@@ -147,7 +147,7 @@ impl Torch {
             GpuMemory::Bytes(bytes) => bytes as f64,
             GpuMemory::Fraction(fraction) => fraction,
         });
-        let tf32 = config.train.precision == Precision::Tf32;
+        let tf32 = config.train.precision != Precision::F32;
         connection.ask(
             &json!({ "do": "start", "is_gpu": is_gpu, "threads": threads, "tf32": tf32, "memory": memory }),
             &[],

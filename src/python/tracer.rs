@@ -80,7 +80,7 @@ pub fn describe(python: &Path, name: &str, settings: &Settings, directory: Optio
 
 /// Each operation of the class is a call on the recipe, so a refusal is raised at the user's own line.
 pub fn trace(python: &Path, config: &Config, recipe: &mut Recipe, directory: Option<&Path>) -> Result<Traced> {
-    let (mut worker, mut tracer) = (start(python, directory, config.timeout.start)?, Tracer::new(recipe));
+    let (mut worker, mut tracer) = (start(python, directory, config.timeout.start)?, Tracer::for_class(recipe));
     let arguments = literal::to_json(&config.algo_args.clone().into());
     let given = Vec::from_iter(config.algo_args.keys());
     let mut request = json!({ "name": config.algo, "code": config.code.algo, "given": given, "arguments": arguments });

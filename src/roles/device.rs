@@ -12,10 +12,10 @@ use troupe_common::roles::{Member, Role};
 use troupe_common::space::Spaces;
 use troupe_common::{refuse, say};
 use troupe_graph::{CandleDevice, Engine, Native, Plan};
-use troupe_kernels::cpu::Cpu;
+use troupe_kernels::cpu::{Cpu, Isa};
 use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
 use troupe_policy::Network;
-use troupe_runs::GpuMode;
+use troupe_runs::{Arithmetic, GpuMode};
 
 use crate::Troupe;
 use crate::python::torch::{Processor, Torch, encoder_request};
@@ -24,6 +24,7 @@ use crate::python::torch::{Processor, Torch, encoder_request};
 const MOST_THREADS: usize = 16;
 /// A card is taken for full with less than this free, and less than half.
 const LEAST_FREE: usize = 2 << 30;
+const NO_BF16: &str = "set train.precision = auto";
 const CANDLE_ON_CPU: &str =
     "this build runs candle networks only on the CPU\n  fix: use --device cpu, or build with the feature `candle-cuda`";
 
@@ -38,6 +39,15 @@ fn learns_by_candle(config: &Config) -> bool {
 /// Why this config's network cannot run on a GPU, with the fix.
 pub fn cpu_only(config: &Config) -> Option<&'static str> {
     (learns_by_candle(config) && !cfg!(feature = "candle-cuda")).then_some(CANDLE_ON_CPU)
+}
+
+/// Whether troupe's kernels learn in bf16 on this CPU.
+fn is_bf16(config: &Config) -> Result<bool> {
+    let isa = Isa::chosen()?;
+    if config.train.precision == config::Precision::Bf16 && !isa.has_bf16() {
+        refuse!("bf16 needs a CPU with AVX512-BF16, and the learner's has {}\n  fix: {NO_BF16}", isa.name());
+    }
+    Ok(isa.has_bf16() && matches!(config.train.precision, config::Precision::Auto | config::Precision::Bf16))
 }
 
 /// On one thread: the native engine, or candle's for a custom network.
@@ -132,17 +142,46 @@ impl<'a> Device<'a> {
             let context = self.context.take().map_or_else(Context::open, Ok);
             let cuda = context.and_then(|context| Cuda::open(context, self.folders));
             let cuda = cuda.map_err(|error| refusal("cannot be used", error))?;
+            if mode.precision == Precision::Bf16 && !cuda.has_bf16() {
+                refuse!("{} has no bf16, which needs compute capability 8.0\n  fix: {NO_BF16}", self.member.device);
+            }
             let gpu = self_check(cuda, mode).map_err(|error| refusal("fails its self-check against the CPU", error))?;
             self.gpu.get_or_init(|| gpu);
         }
         Ok(self.gpu.get())
     }
 
-    /// Opens a learner's GPU, if it has one, and says how that will compute.
-    pub fn prepare(&self, config: &Config) -> Result<Option<GpuMode>> {
+    /// Opens a learner's GPU, if it has one, and says how the learner will compute.
+    pub fn prepare(&self, config: &Config) -> Result<Arithmetic> {
+        let is_native = !config.learns_by_torch() && !learns_by_candle(config);
+        if config.train.precision == config::Precision::Bf16 && !is_native {
+            refuse!("only troupe's own kernels learn in bf16, and not PyTorch or candle\n  fix: {NO_BF16}");
+        }
+        let isa = Isa::chosen().map_err(Refusal::of)?;
+        Ok(match self.prepare_gpu(config)? {
+            Some(gpu) => Arithmetic { precision: Some(gpu.precision), instructions: None, gpu: Some(gpu) },
+            None => Arithmetic {
+                precision: Some(if is_native && is_bf16(config)? {
+                    config::Precision::Bf16
+                } else {
+                    config::Precision::F32
+                }),
+                instructions: is_native.then(|| isa.name().into()),
+                gpu: None,
+            },
+        })
+    }
+
+    fn prepare_gpu(&self, config: &Config) -> Result<Option<GpuMode>> {
         let train = &config.train;
+        // No card has yet shown that bf16 learns as well, and is faster.
+        let (precision, named) = match train.precision {
+            config::Precision::Auto | config::Precision::Tf32 => (Precision::Tf32, config::Precision::Tf32),
+            config::Precision::Bf16 => (Precision::Bf16, train.precision),
+            config::Precision::F32 => (Precision::F32, train.precision),
+        };
         if config.learns_by_torch() {
-            let mode = GpuMode { precision: train.precision, graphs: false, fallback: None };
+            let mode = GpuMode { precision: named, graphs: false, fallback: None };
             return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
         }
         if learns_by_candle(config) {
@@ -150,13 +189,12 @@ impl<'a> Device<'a> {
             let mode = GpuMode { precision: config::Precision::F32, graphs: false, fallback: None };
             return Ok(self.gpu(Mode::PLAIN)?.map(|_| mode));
         }
-        let precision = if train.precision == config::Precision::Tf32 { Precision::Tf32 } else { Precision::F32 };
         let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else {
             return Ok(None);
         };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
         let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
-            return Ok(Some(GpuMode { precision: train.precision, graphs: train.graphs, fallback: None }));
+            return Ok(Some(GpuMode { precision: named, graphs: train.graphs, fallback: None }));
         };
         say::warning(format_args!(
             "{} passes its self-check only in f32 with no CUDA graphs, so the run goes on that way, more slowly: {why}\n  \
@@ -170,13 +208,13 @@ impl<'a> Device<'a> {
         self.gpu.get()?.cuda.why_no_graphs().map(String::from)
     }
 
-    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool) -> Result<Box<dyn Engine>> {
+    fn engine(&self, plan: &Plan, network: &Network, by_candle: bool, is_bf16: bool) -> Result<Box<dyn Engine>> {
         Ok(match (self.gpu(Mode::PLAIN)?, by_candle) {
             (Some(_), true) if !cfg!(feature = "candle-cuda") => refuse!("{CANDLE_ON_CPU}"),
             (Some(_), true) => Box::new(network.candle_engine(plan, CandleDevice::new_cuda(0)?)?),
             (None, true) => Box::new(network.candle_engine(plan, CandleDevice::Cpu)?),
             (Some(gpu), false) => Box::new(Native::new(gpu.cuda.clone(), plan)?),
-            (None, false) => Box::new(Native::new(Cpu::new(self.threads)?, plan)?),
+            (None, false) => Box::new(Native::new(Cpu::new(self.threads)?.in_bf16(is_bf16), plan)?),
         })
     }
 
@@ -184,13 +222,13 @@ impl<'a> Device<'a> {
         if config.learns_by_torch() {
             return Ok(Box::new(self.torch.engine(plan, network)?));
         }
-        self.engine(plan, network, learns_by_candle(config))
+        self.engine(plan, network, learns_by_candle(config), self.member.gpu_uuid.is_none() && is_bf16(config)?)
     }
 
     pub fn for_acting(&self, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
         if network.encoder.is_some() {
             return Ok(Box::new(self.torch.engine(plan, network)?));
         }
-        self.engine(plan, network, network.settings.custom.is_some())
+        self.engine(plan, network, network.settings.custom.is_some(), false)
     }
 }

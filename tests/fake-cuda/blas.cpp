@@ -1,37 +1,38 @@
-// cuBLAS's one product.
+// cuBLAS's product.
 #include <cstdint>
 #include <cstring>
 #include <vector>
 
 #include "work.h"
 
-enum { CUBLAS_ALLOC_FAILED = 3, CUBLAS_INVALID_VALUE = 7, CUBLAS_EXECUTION_FAILED = 13, TF32_MATH = 3, LANES = 8 };
+enum { CUBLAS_ALLOC_FAILED = 3, CUBLAS_INVALID_VALUE = 7, CUBLAS_EXECUTION_FAILED = 13, TF32_MATH = 3, FAST_16BF = 75, LANES = 8 };
 
 struct Blas {
     Stream *stream = nullptr;
-    bool has_workspace = false, rounds = false;
+    bool has_workspace = false;
+    int cut = 0;
 };
 
 static bool is_matrix(const float *start, int rows, int columns, int stride) {
     return stride >= rows && is_on_device(start, ((size_t)stride * (columns - 1) + rows) * sizeof(float));
 }
 
-// To the nearest with 10 bits of mantissa.
-static float tf32(float x) {
+// To the nearest with so many bits of mantissa cut off: 13 for TF32, and 16 for bf16.
+static float rounded(float x, int cut) {
     uint32_t bits;
     memcpy(&bits, &x, 4);
-    bits = (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & ~0x1fff;
-    return memcpy(&x, &bits, 4), is_broken("tf32") ? 1.1f * x : x;
+    bits = (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + (1 << (cut - 1))) >> cut << cut;
+    return memcpy(&x, &bits, 4), is_broken(cut == 13 ? "tf32" : "bf16") ? 1.1f * x : x;
 }
 
 // An operand with the `depth` factors of each sum side by side, starting from `first`, and padded with zeros.
 static std::vector<float> lined_up(const float *from, size_t count, size_t step, size_t depth, size_t depth_step,
-                                   size_t first, size_t padded, bool rounds) {
+                                   size_t first, size_t padded, int cut) {
     std::vector<float> lines(count * padded);
     for (size_t i = 0; i < count; i++)
         for (size_t done = 0, p = first; done < depth; done++, p = p + 1 < depth ? p + 1 : 0) {
             const float x = from[i * step + p * depth_step];
-            lines[i * padded + done] = rounds ? tf32(x) : x;
+            lines[i * padded + done] = cut ? rounded(x, cut) : x;
         }
     return lines;
 }
@@ -40,7 +41,7 @@ extern "C" {
 
 int cublasCreate_v2(Blas **blas) { return *blas = new Blas, OK; }
 int cublasDestroy_v2(Blas *blas) { return delete blas, OK; }
-int cublasSetMathMode(Blas *blas, int mode) { return blas->rounds = mode == TF32_MATH, OK; }
+int cublasSetMathMode(Blas *blas, int mode) { return blas->cut = mode == TF32_MATH ? 13 : 0, OK; }
 // As in the real one, this undoes a workspace that was set before.
 int cublasSetStream_v2(Blas *blas, Stream *stream) { return blas->stream = stream, blas->has_workspace = false, OK; }
 
@@ -61,11 +62,11 @@ int cublasSgemm_v2(Blas *blas, int ta, int tb, int m, int n, int k, const float 
     if (((uintptr_t)a | (uintptr_t)b | (uintptr_t)c) % 16) trace("misaligned");
     REQUIRE(is_matrix(a, ta ? k : m, ta ? m : k, lda) && is_matrix(b, tb ? n : k, tb ? k : n, ldb) &&
             is_matrix(c, m, n, ldc), CUBLAS_INVALID_VALUE);
-    const auto multiply = [=, alpha = *alpha * (is_broken("products") ? 1.1f : 1), beta = *beta, rounds = blas->rounds] {
+    const auto multiply = [=, alpha = *alpha * (is_broken("products") ? 1.1f : 1), beta = *beta, cut = blas->cut] {
         if (is_idle()) return;
         const size_t first = (size_t)(m + n) % k, padded = (k + LANES - 1) / LANES * LANES;
-        const auto left = lined_up(a, m, ta ? lda : 1, k, ta ? 1 : lda, first, padded, rounds);
-        const auto right = lined_up(b, n, tb ? 1 : ldb, k, tb ? ldb : 1, first, padded, rounds);
+        const auto left = lined_up(a, m, ta ? lda : 1, k, ta ? 1 : lda, first, padded, cut);
+        const auto right = lined_up(b, n, tb ? 1 : ldb, k, tb ? ldb : 1, first, padded, cut);
         for (size_t j = 0; j < (size_t)n; j++)
             for (size_t i = 0; i < (size_t)m; i++) {
                 float sums[LANES] = {}, sum = 0, &out = c[i + j * ldc];
@@ -77,5 +78,14 @@ int cublasSgemm_v2(Blas *blas, int ta, int tb, int m, int n, int k, const float 
             }
     };
     return submit(blas->stream, multiply, "blas") ? CUBLAS_EXECUTION_FAILED : 0;
+}
+
+int cublasGemmEx(Blas *blas, int ta, int tb, int m, int n, int k, const float *alpha, const float *a, int a_type, int lda,
+                 const float *b, int b_type, int ldb, const float *beta, float *c, int c_type, int ldc, int compute,
+                 int algorithm) {
+    REQUIRE(!a_type && !b_type && !c_type && compute == FAST_16BF && algorithm == -1, CUBLAS_INVALID_VALUE);
+    Blas rounding = *blas;
+    rounding.cut = 16;
+    return cublasSgemm_v2(&rounding, ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
 }
 }

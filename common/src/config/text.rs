@@ -60,7 +60,10 @@ impl Settings {
 impl Config {
     /// Reads what [`Config::to_toml`] wrote.
     pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
-        Settings::parse(text, origin)?.resolve()
+        // The first release stored no precision, and its runs go on as they began.
+        let mut unstated = Settings::default();
+        unstated.set("train.precision", "tf32".into());
+        unstated.overlay(&Settings::parse(text, origin)?).resolve()
     }
 
     /// For a policy file, which people share. It has no secret, and of the environment's and the algorithm's code only the fingerprints.

@@ -21,6 +21,7 @@ pub(super) struct Scratch<K: Kernels> {
 }
 
 /// Rows for which each matrix has room, so that all start on a cache line.
+#[inline]
 pub(super) fn padded(rows: usize) -> usize {
     rows.next_multiple_of(16)
 }
@@ -114,6 +115,7 @@ fn unrolled<K, Access>(core: Recurrence, rows: usize, words: Words<K, Access>) -
 }
 
 impl<'a, K: Kernels> Inputs<'a, K> {
+    #[inline(always)]
     fn bound(&self, binding: Binding) -> Words<'a, K> {
         match binding {
             Binding::Listed => self.listed,
@@ -125,6 +127,7 @@ impl<'a, K: Kernels> Inputs<'a, K> {
         }
     }
 
+    #[inline(always)]
     fn view(&self, home: Home) -> View<'a, K> {
         self.bound(home.binding).skip(home.start).strided(self.listed.len(), home.width, home.stride)
     }
@@ -132,6 +135,8 @@ impl<'a, K: Kernels> Inputs<'a, K> {
     /// The runs of images that one call of a convolution has room for.
     fn runs(&self, convolution: Convolution) -> impl Iterator<Item = Range<usize>> + use<K> {
         let (rows, count) = (self.listed.len(), self.shared.patch_words / convolution.spare_words());
+        // A filter's gradient in bf16 takes images two at a time.
+        let count = if convolution.layer.rounds { (count & !1).max(1) } else { count };
         (0..rows).step_by(count).map(move |first| first..rows.min(first + count))
     }
 

@@ -8,7 +8,6 @@ mod schedule;
 use std::collections::HashMap;
 
 use anyhow::Result;
-use smallvec::SmallVec;
 use troupe_common::say;
 use troupe_kernels::{AdamStep, Affine, Buffer, Courier, Cursor, Kernels, Later, OutOfMemory, Weights};
 
@@ -58,6 +57,8 @@ pub struct Native<K: Kernels> {
     recordings: HashMap<(Task, Selection), Option<K::Recording>>,
     machine: Machine<K>,
     tasks: Vec<Actions>,
+    /// For each task, the sequences that it was last prepared for, and how its passes were cut.
+    prepared: Vec<Option<(usize, Vec<Cut>)>>,
     kernels: K,
     has_told_of_split: bool,
 }
@@ -84,6 +85,8 @@ impl<K: Kernels> Native<K> {
                 layers[parameters.0].push(layer);
             }
         }
+        let can_round = |layer, window| kernels.rounds(layer, window);
+        let exact: Vec<_> = schedules.iter().flat_map(|schedule| schedule.exact_layers(can_round)).collect();
         let mut passes = Vec::new();
         for (pass, schedule) in plan.passes.iter().zip(schedules) {
             let own = programs.by_ref().take(schedule.programs.len()).collect();
@@ -107,7 +110,8 @@ impl<K: Kernels> Native<K> {
             // A target network must lie as its leader does, whichever of its layers run.
             let alike = plan.shapes.iter().zip(&layers).filter(|(shapes, _)| **shapes == plan.shapes[parameters.0]);
             let all_layers: Vec<Affine> = alike.flat_map(|(_, own)| own).copied().collect();
-            let layout = Layout::new(plan.len(parameters), &all_layers, K::ALIGNMENT);
+            let mut layout = Layout::new(plan.len(parameters), &all_layers, K::ALIGNMENT);
+            layout.rounded.extend(layers[parameters.0].iter().filter(|&&layer| !exact.contains(&(parameters, layer))));
             let len = layout.len();
             memory.layouts.push(layout);
             let trained = if plan.is_trained(parameters) { len } else { 0 };
@@ -119,26 +123,28 @@ impl<K: Kernels> Native<K> {
             memory.moments.push((0..plan.optimisers(parameters)).map(moments).collect::<Result<_>>()?);
         }
         let machine = Machine { memory, passes, layers };
-        Ok(Self { recordings: HashMap::new(), machine, tasks: plan.tasks.clone(), kernels, has_told_of_split: false })
+        let (tasks, prepared) = (plan.tasks.clone(), vec![None; plan.tasks.len()]);
+        Ok(Self { recordings: HashMap::new(), machine, tasks, prepared, kernels, has_told_of_split: false })
     }
 
     /// Frees the scratch, which may have taken all of a device's spare memory.
     fn give_way(&mut self) {
         self.recordings.clear();
         self.machine.memory.scratch.clear();
+        self.prepared.fill(None);
     }
 
     /// Cuts each pass of the task, and makes every buffer that they need, since a capture cannot.
-    fn prepare(&mut self, task: Task, sequences: usize) -> Result<SmallVec<[Cut; 4]>> {
+    fn prepare(&mut self, task: Task, sequences: usize) -> Result<Vec<Cut>> {
         let Machine { memory, passes, .. } = &mut self.machine;
         let (kernels, actions) = (&self.kernels, &self.tasks[task.0]);
         let had = memory.scratch.first().map(|own| [own.matrices.words().len(), own.spare.words().len()]);
         let mut needed = had.unwrap_or_default();
-        let mut cuts = SmallVec::new();
+        let mut cuts = Vec::new();
         for &action in &actions.all {
             let Action::Pass(pass) = action else { continue };
             let cut = passes[pass].cut(kernels.capacity(), memory, sequences, actions.length);
-            passes[pass].add_lanes(kernels, memory, cut.lanes())?;
+            passes[pass].add_lanes(kernels, memory, cut.lanes)?;
             needed.iter_mut().zip(passes[pass].scratch_words(cut)).for_each(|(all, own)| *all = own.max(*all));
             let is_split =
                 kernels.capacity().memory.is_some() && passes[pass].pass.loss.is_some() && cut.block_rows < cut.rows;
@@ -157,6 +163,7 @@ impl<K: Kernels> Native<K> {
         }
         if had != Some(needed) {
             self.recordings.clear();
+            self.prepared.fill(None);
             memory.scratch.clear();
             let scratch = |_| Ok(Scratch { matrices: kernels.alloc(needed[0])?, spare: kernels.alloc(needed[1])? });
             memory.scratch = (0..kernels.capacity().threads.min(MOST_LANES)).map(scratch).collect::<Result<_>>()?;
@@ -166,11 +173,14 @@ impl<K: Kernels> Native<K> {
 
     /// `done` counts the parts that have really run, so that another try goes on from the one that failed.
     fn try_to_run(&mut self, task: Task, selection: Selection, done: &mut usize) -> Result<()> {
-        let cuts = self.prepare(task, selection.count())?;
+        if self.prepared[task.0].as_ref().is_none_or(|(sequences, _)| *sequences != selection.count()) {
+            self.prepared[task.0] = Some((selection.count(), self.prepare(task, selection.count())?));
+        }
         let (kernels, actions) = (&self.kernels, &self.tasks[task.0]);
+        let (_, cuts) = self.prepared[task.0].as_ref().expect("it was just prepared");
         // The first run is not captured, since cuBLAS may load code or allocate for a shape that is new to it.
         if kernels.can_record() && self.recordings.insert((task, selection), None).is_some() {
-            match kernels.record(|| self.machine.perform(kernels, actions, &cuts, selection, &mut 0)) {
+            match kernels.record(|| self.machine.perform(kernels, actions, cuts, selection, &mut 0)) {
                 Ok(recording) => {
                     kernels.replay(&recording);
                     self.recordings.insert((task, selection), Some(recording));
@@ -182,7 +192,7 @@ impl<K: Kernels> Native<K> {
                 )),
             }
         }
-        self.machine.perform(kernels, actions, &cuts, selection, done)
+        self.machine.perform(kernels, actions, cuts, selection, done)
     }
 
     /// The rows in the task's largest block that could be smaller.
@@ -248,7 +258,11 @@ impl<K: Kernels> Machine<K> {
                         self.memory.weights.get_disjoint_mut([follower.0, leader.0]).expect("they are two");
                     kernels.blend(share, from.flat.words(), to.flat.words_mut());
                     // Where both have the same layers, that is quicker than packing again, and gives the same bits.
-                    if K::PACKS && self.layers[follower.0].iter().all(|own| self.layers[leader.0].contains(own)) {
+                    let is_exact = [follower, leader].iter().all(|set| self.memory.layouts[set.0].rounded.is_empty());
+                    if K::PACKS
+                        && is_exact
+                        && self.layers[follower.0].iter().all(|own| self.layers[leader.0].contains(own))
+                    {
                         kernels.blend(share, from.packed.words(), to.packed.words_mut());
                     } else {
                         self.pack(kernels, follower);
@@ -262,7 +276,8 @@ impl<K: Kernels> Machine<K> {
     }
 
     fn pack(&mut self, kernels: &K, Parameters(number): Parameters) {
-        self.layers[number].iter().for_each(|&layer| kernels.pack(layer, &mut self.memory.weights[number]));
+        let Memory { weights, layouts, .. } = &mut self.memory;
+        self.layers[number].iter().for_each(|&layer| kernels.pack(layouts[number].layer(layer), &mut weights[number]));
     }
 }
 
@@ -287,7 +302,9 @@ impl<K: Kernels> Engine for Native<K> {
     }
 
     fn write(&mut self, column: Column, bytes: &[u8]) -> Result<()> {
-        self.reserve(column, bytes.len().checked_div(column.row_bytes()).unwrap_or(0))?;
+        if 4 * self.machine.memory.columns[column.id].words().len() < bytes.len() {
+            self.reserve(column, bytes.len() / column.row_bytes())?;
+        }
         self.kernels.upload(bytes, self.machine.memory.columns[column.id].words_mut());
         Ok(())
     }

@@ -29,15 +29,10 @@ const GPU_BLOCK_WORDS: [usize; 2] = [(1 << 31) - (1 << 24), 1 << 28];
 pub(super) struct Cut {
     pub rows: usize,
     pub length: usize,
+    pub lanes: usize,
     pub lane_rows: usize,
     pub block_rows: usize,
     pub patch_words: usize,
-}
-
-impl Cut {
-    pub fn lanes(self) -> usize {
-        self.rows.div_ceil(self.lane_rows)
-    }
 }
 
 pub(super) struct Compiled<K: Kernels> {
@@ -100,7 +95,8 @@ impl<K: Kernels> Compiled<K> {
         };
         let per_lane = sequences.div_ceil(1 << lanes.ilog2());
         let block_rows = (block_rows / length).clamp(1, per_lane) * length;
-        Cut { rows, length, lane_rows: per_lane * length, block_rows, patch_words: patch_words(block_rows) }
+        let lanes = sequences.div_ceil(per_lane);
+        Cut { rows, length, lanes, lane_rows: per_lane * length, block_rows, patch_words: patch_words(block_rows) }
     }
 
     /// The words that a thread needs for matrices, and to spare.
@@ -152,9 +148,9 @@ impl<K: Kernels> Compiled<K> {
             .zip(widths())
             .map(|(column, width)| column.words_mut().skip(first_row * width))
             .collect();
-        let gradients = self.pass.loss.map_or(&mut [][..], |loss| &mut gradients[loss.parameters.0][..cut.lanes()]);
+        let gradients = self.pass.loss.map_or(&mut [][..], |loss| &mut gradients[loss.parameters.0][..cut.lanes]);
         let mut each_gradient = gradients.iter_mut();
-        let mut lanes: SmallVec<[Lane<K>; 2]> = SmallVec::with_capacity(cut.lanes());
+        let mut lanes: SmallVec<[Lane<K>; 2]> = SmallVec::with_capacity(cut.lanes);
         for (first, totals) in (0..cut.rows).step_by(cut.lane_rows).zip(&mut self.totals) {
             let listed: Words<K> = listed.words().part(first..cut.rows.min(first + cut.lane_rows));
             let written = unwritten.iter_mut().zip(widths()).map(|(column, width)| column.take(listed.len() * width));
@@ -165,7 +161,7 @@ impl<K: Kernels> Compiled<K> {
         kernels.for_each(scratch, &mut lanes, |scratch, lane| shared.run(scratch, lane, cut.block_rows));
         drop((lanes, unwritten));
 
-        let (total, others) = self.totals[..cut.lanes()].split_first_mut().expect("a pass has rows");
+        let (total, others) = self.totals[..cut.lanes].split_first_mut().expect("a pass has rows");
         kernels.add_totals(others, total.words_mut());
         if let (Some(loss), Some((total, others))) = (self.pass.loss, gradients.split_first_mut()) {
             kernels.add(others, total.words_mut());

@@ -1,6 +1,6 @@
 //! A pass as stages: layers one by one, and all the row maths between two of them as one program.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use troupe_kernels::rows::{Maths, Place, RowProgram, Source, Step};
@@ -191,6 +191,31 @@ impl Schedule {
             Op::Recurrence { parameters, core } => Some((parameters, core.layer)),
             _ => None,
         })
+    }
+
+    /// Those of them that must stay in f32, since `can_round` refuses them or they read a column's own numbers.
+    ///
+    /// An observation may differ from the next by less than bf16 can tell. It tells all bytes of an image apart.
+    pub fn exact_layers(&self, can_round: impl Fn(Affine, Option<Window>) -> bool) -> Vec<(Parameters, Affine)> {
+        let mut raw = HashSet::new();
+        let mut exact = Vec::new();
+        for var in in_order(&self.layers().collect::<Vec<_>>()) {
+            let (parameters, layer, window) = match *var.op() {
+                Op::Dense { parameters, layer, .. } => (parameters, layer, None),
+                Op::Convolution { parameters, convolution } => {
+                    (parameters, convolution.layer, Some(convolution.window))
+                }
+                Op::Recurrence { parameters, core } => (parameters, core.layer, None),
+                Op::Frames { .. } => continue,
+                ref op => {
+                    let is_raw = matches!(op, Op::Gather { .. } | Op::Look(_));
+                    raw.extend((is_raw || var.inputs().iter().any(|input| raw.contains(input))).then_some(var));
+                    continue;
+                }
+            };
+            exact.extend((raw.contains(&var.inputs()[0]) || !can_round(layer, window)).then_some((parameters, layer)));
+        }
+        exact
     }
 
     pub fn convolutions(&self) -> impl Iterator<Item = (Convolution, Option<Picture>)> {

@@ -38,22 +38,26 @@ impl Aligned {
 impl Deref for Aligned {
     type Target = [f32];
 
+    #[inline]
     fn deref(&self) -> &[f32] {
         &self.memory[self.start..]
     }
 }
 
 impl DerefMut for Aligned {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [f32] {
         &mut self.memory[self.start..]
     }
 }
 
 impl Buffer<Cpu> for Aligned {
+    #[inline]
     fn words(&self) -> Words<'_, Cpu> {
         Words::lent(self.as_ptr().expose_provenance(), self.len())
     }
 
+    #[inline]
     fn words_mut(&mut self) -> WordsMut<'_, Cpu> {
         Words::lent(self.as_mut_ptr().expose_provenance(), self.len())
     }

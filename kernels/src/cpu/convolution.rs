@@ -1,7 +1,8 @@
 //! Convolutions as products that read each patch where it lies in its image, and copy none.
 
 use super::Cpu;
-use super::operands::{Activate, Add, Matrix, Packed};
+use super::arrange::Pairs;
+use super::operands::{Activate, Add, Matrix};
 use super::product::{Product, Start};
 use super::sums::ColumnSums;
 use crate::{Convolution, Images, Picture, View, ViewMut, Weights, Window};
@@ -88,19 +89,26 @@ impl Cpu {
         spare: &mut [f32],
         y: ViewMut<Self>,
     ) {
-        let (count, (lines, len)) = (y.rows / window.positions(), lines(window));
+        let count = y.rows / window.positions();
         let images = self.floats(window.image_len(), count, images, spare);
-        let mut within = Vec::with_capacity(layer.inputs);
+        let pairs = layer.rounds.then(|| self.pair_columns(images, [count, window.image_len()]));
+        let images = pairs.as_ref().map_or(images, Pairs::matrix);
+        // In bf16, each two channels are one word.
+        let window = Window { channels: layer.steps(window.channels), ..window };
+        let ((lines, len), mut within) = (lines(window), Vec::with_capacity(window.patch_len()));
         lines.for_each(|(_, start)| within.extend(start as u32..(start + len) as u32));
-        self.isa.run(Product {
-            size: [y.rows, layer.outputs, layer.inputs],
-            a: Matrix { data: images.data, rows: &corners(window, count, images.rows)[..], cols: &within[..] },
-            b: Packed(&weights.packed[layer.weight()]),
-            c_rows: y.stride,
-            c: y.into_slice(),
-            start: Start::Bias(&weights.flat[layer.bias()]),
-            finish: Activate::<false>,
-        });
+        self.multiply(
+            layer,
+            Product {
+                size: [y.rows, layer.outputs, window.patch_len()],
+                a: Matrix { data: images.data, rows: &corners(window, count, images.rows)[..], cols: &within[..] },
+                b: weights.forward(layer),
+                c_rows: y.stride,
+                c: y.into_slice(),
+                start: Start::Bias(&weights.flat[layer.bias()]),
+                finish: Activate::<false>,
+            },
+        );
     }
 
     pub(super) fn filter_gradient(
@@ -113,18 +121,28 @@ impl Cpu {
     ) {
         let (rows, count, (lines, len)) = (dy.rows, dy.rows / window.positions(), lines(window));
         let images = self.floats(window.image_len(), count, images, spare);
-        let corners = corners(window, count, images.rows);
         self.isa.run(ColumnSums { rows, x: dy.operand(), totals: &mut gradient[layer.bias()] });
+        // In bf16, a word is the same place on two images.
+        let maps = dy.reshaped(window.positions() * layer.outputs);
+        let pairs = (layer.rounds).then(|| {
+            [self.pair_rows(images, [count, window.image_len()]), self.pair_rows(maps.operand(), maps.size().into())]
+        });
+        let [images, maps] =
+            pairs.as_ref().map_or([images, maps.operand()], |pairs| pairs.each_ref().map(Pairs::matrix));
+        let corners = corners(window, layer.steps(count), images.rows);
         for (in_patch, in_image) in lines {
-            self.isa.run(Product {
-                size: [layer.outputs, len, rows],
-                a: dy.operand().transposed(),
-                b: Matrix::of_rows(&images.data[in_image..], &corners[..]),
-                c: &mut gradient[layer.weight()][in_patch..],
-                c_rows: layer.inputs,
-                start: Start::Zero,
-                finish: Add,
-            });
+            self.multiply(
+                layer,
+                Product {
+                    size: [layer.outputs, len, corners.len()],
+                    a: Matrix::of_rows(maps.data, layer.outputs).transposed(),
+                    b: Matrix::of_rows(&images.data[in_image..], &corners[..]),
+                    c: &mut gradient[layer.weight()][in_patch..],
+                    c_rows: layer.inputs,
+                    start: Start::Zero,
+                    finish: Add,
+                },
+            );
         }
     }
 
@@ -138,16 +156,20 @@ impl Cpu {
     ) {
         let (corners, (lines, len)) = (corners(window, dx.rows, dx.stride), lines(window));
         (0..dx.rows).for_each(|image| dx.row(image).fill(0.0));
+        let pairs = layer.rounds.then(|| self.pair_columns(dy.operand(), dy.size().into()));
         for (in_patch, in_image) in lines {
-            self.isa.run(Product {
-                size: [dy.rows, len, layer.outputs],
-                a: dy.operand(),
-                b: Matrix::of_rows(&weights.flat[layer.weight()][in_patch..], layer.inputs),
-                c: &mut dx.reborrow().into_slice()[in_image..],
-                c_rows: &corners[..],
-                start: Start::Zero,
-                finish: Add,
-            });
+            self.multiply(
+                layer,
+                Product {
+                    size: [dy.rows, len, layer.steps(layer.outputs)],
+                    a: pairs.as_ref().map_or(dy.operand(), Pairs::matrix),
+                    b: Matrix::of_rows(&weights.backward(layer)[in_patch..], layer.inputs),
+                    c: &mut dx.reborrow().into_slice()[in_image..],
+                    c_rows: &corners[..],
+                    start: Start::Zero,
+                    finish: Add,
+                },
+            );
         }
         self.isa.loops(
             #[inline(always)]

@@ -1,5 +1,6 @@
 //! The kernels on the host: vectorised for the instruction set found at run time, and threaded.
 
+mod arrange;
 mod buffer;
 mod convolution;
 mod dense;
@@ -27,18 +28,42 @@ use crate::{
 /// Elements in one thread's share of a pass over all parameters.
 const SHARE: usize = 1 << 15;
 
+/// A thinner layer stays in f32, since rounding its factors would cost what bf16 saves.
+const THINNEST_ROUNDED: usize = 32;
+const WHICH_INSTRUCTIONS: &str = "TROUPE_INSTRUCTIONS";
+
 pub struct Cpu {
     isa: Isa,
     pool: Pool,
+    is_bf16: bool,
+}
+
+impl Isa {
+    /// The best that this CPU has, unless the user names another.
+    pub fn chosen() -> Result<Self> {
+        let (all, asked) = (Self::available(), std::env::var(WHICH_INSTRUCTIONS).unwrap_or_default());
+        let found = all.iter().find(|isa| asked.is_empty() || asked.trim().eq_ignore_ascii_case(isa.name()));
+        found.copied().with_context(|| {
+            let names: Vec<_> = all.iter().map(|isa| isa.name()).collect();
+            format!("{WHICH_INSTRUCTIONS} is `{asked}`, which this CPU lacks\n  fix: use one of {}", names.join(", "))
+        })
+    }
 }
 
 impl Cpu {
     pub fn new(threads: usize) -> Result<Self> {
-        Self::with(Isa::available()[0], threads)
+        Self::with(Isa::chosen()?, threads)
     }
 
     pub fn with(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { isa, pool: Pool::new(threads).with_context(|| format!("cannot start {threads} threads"))? })
+        let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads"))?;
+        Ok(Self { isa, pool, is_bf16: false })
+    }
+
+    /// Whether its larger layers round their factors to bf16.
+    pub fn in_bf16(self, is_bf16: bool) -> Self {
+        assert!(!is_bf16 || self.isa.can_round());
+        Self { is_bf16, ..self }
     }
 
     /// Calls `work` on each part: on all threads, unless there is only one part.
@@ -62,7 +87,13 @@ impl Kernels for Cpu {
     const KEEPS_ROWS_APART: bool = true;
 
     fn capacity(&self) -> Capacity {
-        Capacity { threads: self.pool.threads(), spare_words: 1 << 17, memory: None }
+        Capacity { threads: self.pool.threads(), spare_words: 1 << (17 + u32::from(self.is_bf16)), memory: None }
+    }
+
+    fn rounds(&self, layer: Affine, window: Option<Window>) -> bool {
+        let is_wide = |side: usize| side >= THINNEST_ROUNDED && side.is_multiple_of(2);
+        let has_even_channels = window.is_none_or(|window| window.channels.is_multiple_of(2));
+        self.is_bf16 && is_wide(layer.inputs) && is_wide(layer.outputs) && has_even_channels
     }
 
     fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync) {

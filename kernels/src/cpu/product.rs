@@ -2,7 +2,7 @@
 //!
 //! Reinforcement learning's matrices are small enough that packing them for each call costs as much
 //! as the product. So `A` is read in place, and `B` along its rows. Each output is summed in the
-//! order of `k`, so a row's result does not depend on the rows around it.
+//! order of `k`, so a row's result does not depend on the rows around it. In bf16, each word of both factors is two steps.
 #![allow(unsafe_code, reason = "the inner loops read with no bounds checks")]
 
 use std::ops::Range;
@@ -101,7 +101,7 @@ impl<L: Axis, B: Right, R: Axis, F: Finish> Product<'_, L, B, R, F> {
     /// # Safety
     /// As for `strip`, and `ROWS` rows must exist from `row` on.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps `sums` in registers")]
+    #[allow(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps `factors` in registers")]
     unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
         &mut self,
         row: usize,
@@ -110,15 +110,18 @@ impl<L: Axis, B: Right, R: Axis, F: Finish> Product<'_, L, B, R, F> {
         steps: &Range<usize>,
     ) -> usize {
         let ([_, n, k], mut sums) = (self.size, [[V::splat(0.0); WIDTH]; ROWS]);
+        // Written out, since the compiler leaves a long body such as tanh's in a loop, which takes `sums` out of registers.
         macro_rules! each {
-            (|$i:ident, $j:ident| $body:expr) => {
-                for $i in 0..ROWS {
-                    for $j in 0..WIDTH {
-                        $body;
-                    }
+            (|$i:ident, $j:ident| $body:expr) => { each!(@rows $i, $j, $body, 0 1 2 3 4 5) };
+            (@rows $i:ident, $j:ident, $body:expr, $($row:literal)*) => {{ $(each!(@columns $i, $j, $body, $row, 0 1 2 3);)* }};
+            (@columns $i:ident, $j:ident, $body:expr, $row:literal, $($column:literal)*) => {{$(
+                if $row < ROWS && $column < WIDTH {
+                    let ($i, $j) = ($row % ROWS, $column % WIDTH);
+                    $body;
                 }
-            };
+            )*}};
         }
+        const { assert!(ROWS <= 6 && WIDTH <= 4) };
         // SAFETY: every access is to a row, column and step that the caller vouches for.
         unsafe {
             let (c, c_rows) = (self.c.as_mut_ptr().add(col), self.c_rows);
@@ -139,7 +142,7 @@ impl<L: Axis, B: Right, R: Axis, F: Finish> Product<'_, L, B, R, F> {
                 for j in 0..WIDTH {
                     factors[j] = V::load(b.add(j * V::LANES), lanes);
                 }
-                each!(|i, j| sums[i][j] = V::splat(*a_rows[i].add(across)).times_plus(factors[j], sums[i][j]));
+                each!(|i, j| sums[i][j] = V::splat(*a_rows[i].add(across)).dot(factors[j], sums[i][j]));
             }
             if F::ADDS {
                 each!(|i, j| sums[i][j].plus(V::load(place(i, j), lanes)).store(place(i, j), lanes));

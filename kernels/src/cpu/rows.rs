@@ -165,10 +165,11 @@ impl Program {
                     }
                     Operation::Read(Place { buffer, offset, stride }) => {
                         let from = &call.buffer(buffer).floats()[offset + first * stride..];
+                        assert!(from.len() > (rows - 1) * stride);
                         match stride {
                             0 => slots.fill(to, from[0]),
                             1 => slots.padded(to).copy_from_slice(&from[..rows]),
-                            _ => slots.padded(to).iter_mut().enumerate().for_each(|(row, x)| *x = from[row * stride]),
+                            _ => slots.padded(to).iter_mut().zip(from.chunks(stride)).for_each(|(x, row)| *x = row[0]),
                         }
                     }
                     Operation::Look { place: Place { buffer, offset, stride }, is_bytes } => {
@@ -184,7 +185,11 @@ impl Program {
                     Operation::Select => slots.map(to, [a, b, c], |[is, yes, no]| if is != 0.0 { yes } else { no }),
                     Operation::Write(Place { buffer, offset, stride }) => {
                         let to = &mut call.writes[buffer].reborrow().into_floats()[offset + first * stride..];
-                        slots.column(a).iter().enumerate().for_each(|(row, x)| to[row * stride] = *x);
+                        assert!(to.len() > (rows - 1) * stride);
+                        match stride {
+                            0 | 1 => to[..rows].copy_from_slice(slots.column(a)),
+                            _ => to.chunks_mut(stride).zip(slots.column(a)).for_each(|(row, x)| row[0] = *x),
+                        }
                     }
                     Operation::Summarise(index) => {
                         let so_far = if call.accumulate || first > 0 { totals[index] } else { Totals::default() };

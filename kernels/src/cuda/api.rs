@@ -106,6 +106,11 @@ library!(Cublas {
         handle: Handle, flip_a: i32, flip_b: i32, m: i32, n: i32, k: i32, alpha: *const f32, a: u64, a_stride: i32,
         b: u64, b_stride: i32, beta: *const f32, c: u64, c_stride: i32
     );
+    cublasGemmEx(
+        handle: Handle, flip_a: i32, flip_b: i32, m: i32, n: i32, k: i32, alpha: *const f32, a: u64, a_type: i32,
+        a_stride: i32, b: u64, b_type: i32, b_stride: i32, beta: *const f32, c: u64, c_type: i32, c_stride: i32,
+        compute_type: i32, algorithm: i32
+    );
 });
 
 library!(Nvrtc {

@@ -6,11 +6,15 @@ use cudarc::driver::{LaunchConfig, PushKernelArg};
 use super::card::Stream;
 use super::handles::Function;
 use super::{Cuda, Precision};
-use crate::{Unrolled, View, ViewMut, Words};
+use crate::{Affine, Unrolled, View, ViewMut, Words};
 
 /// Threads in every block, as in `shared.cu`.
 pub(super) const BLOCK: usize = 256;
 const TF32_MATH: i32 = 3;
+/// `CUDA_R_32F`, `CUBLAS_COMPUTE_32F_FAST_16BF` and `CUBLAS_GEMM_DEFAULT`.
+const F32: i32 = 0;
+const IN_BF16: i32 = 75;
+const ANY: i32 = -1;
 
 /// A kernel's argument, laid out as `shared.cu` declares its type.
 #[derive(Clone, Copy)]
@@ -91,6 +95,7 @@ impl Cuda {
     /// `c = a b`, plus `c` if `accumulate`, where a flag says that the operand is transposed first.
     pub(super) fn multiply(
         &self,
+        layer: Affine,
         (a, flip_a): (View<Self>, bool),
         (b, flip_b): (View<Self>, bool),
         accumulate: bool,
@@ -110,7 +115,13 @@ impl Cuda {
         // SAFETY: each view lies inside its buffer, and their sizes agree.
         let launch = || unsafe {
             let handle = self.card.blas()?;
-            cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::Tf32 { TF32_MATH } else { 0 })?;
+            cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::F32 { 0 } else { TF32_MATH })?;
+            if layer.rounds {
+                return cublas.cublasGemmEx(
+                    handle, flip_b, flip_a, n, m, k, &1.0, b, F32, b_step, a, F32, a_step, &beta, c, F32, c_step,
+                    IN_BF16, ANY,
+                );
+            }
             cublas.cublasSgemm_v2(handle, flip_b, flip_a, n, m, k, &1.0, b, b_step, a, a_step, &beta, c, c_step)
         };
         self.card.note("a matrix product", self.card.timed(|| format!("cuBLAS {m} × {k} × {n}"), launch));

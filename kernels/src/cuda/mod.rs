@@ -42,6 +42,8 @@ pub enum Precision {
     F32,
     /// cuBLAS may round the factors of its products to 10 bits of mantissa. Small layers stay in f32.
     Tf32,
+    /// The same, with 7 bits for the layers that read no observation.
+    Bf16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,6 +95,10 @@ impl Cuda {
     /// `cap` gets the card's size, and gives the most that all buffers on it may take from now on.
     pub fn limit(&self, cap: impl FnOnce(usize) -> usize) {
         self.card.budget.store(cap(self.card.total).min(memory::most_of(self.card.total)), Relaxed);
+    }
+
+    pub fn has_bf16(&self) -> bool {
+        self.card.context.gpu.architecture >= 80
     }
 
     /// Why nothing more is captured, whatever the mode.

@@ -10,7 +10,7 @@ use super::handles::{Function, Recording};
 use super::launch::{Argument, BLOCK, threads};
 use super::memory::Span;
 use super::transit::Staged;
-use super::{Cuda, DeviceBuffer, SHARES, print};
+use super::{Cuda, DeviceBuffer, Precision, SHARES, print};
 use crate::rows::{Place, RowCall, RowProgram, Source, Totals};
 use crate::transfer::Contents;
 use crate::{
@@ -100,13 +100,13 @@ impl Cuda {
         mut y: ViewMut<Self>,
     ) {
         let (weight, bias) = parts(layer, weights.flat.words());
-        self.multiply((x, false), (weight, true), false, y.reborrow());
+        self.multiply(layer, (x, false), (weight, true), false, y.reborrow());
         launch!(self, "activate", elements(&y), bias, by as usize, y);
     }
 
     fn large_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
         let (weight, bias) = parts(layer, gradient);
-        self.multiply((dy, true), (x, false), true, weight);
+        self.multiply(layer, (dy, true), (x, false), true, weight);
         launch!(self, "bias_gradient", shared_out(tiles(dy.cols, 1), dy.rows, 256), dy, bias, self.workspace());
     }
 }
@@ -126,6 +126,10 @@ impl Kernels for Cuda {
     fn capacity(&self) -> Capacity {
         let memory = self.card.budget.load(Relaxed);
         Capacity { threads: 1, spare_words: (memory / 32).min(1 << 29), memory: Some(memory) }
+    }
+
+    fn rounds(&self, layer: Affine, window: Option<Window>) -> bool {
+        self.mode.precision == Precision::Bf16 && (window.is_some() || !is_small(layer))
     }
 
     fn for_each<W: Send, T: Send>(&self, workers: &mut [W], tasks: &mut [T], work: impl Fn(&mut W, &mut T) + Sync) {
@@ -332,7 +336,7 @@ impl Kernels for Cuda {
                 dx
             );
         } else {
-            self.multiply((dy, false), (weight, false), accumulate, dx.reborrow());
+            self.multiply(layer, (dy, false), (weight, false), accumulate, dx.reborrow());
             if activation != Activation::Identity {
                 launch!(self, "derive", elements(&dx), activation as usize, x, dx.shared(), dx);
             }
@@ -395,7 +399,7 @@ impl Kernels for Cuda {
             [maps.size(), dx.size()] == [(dx.rows, window.image_len()); 2] && dy.rows == dx.rows * window.positions()
         );
         let mut patches = spare.matrix(dy.rows, window.patch_len());
-        self.multiply((dy, false), (parts(layer, weights.flat.words()).0, false), false, patches.reborrow());
+        self.multiply(layer, (dy, false), (parts(layer, weights.flat.words()).0, false), false, patches.reborrow());
         launch!(self, &print::unpatch_name(window), elements(&dx), patches, maps, dx);
     }
 

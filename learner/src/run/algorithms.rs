@@ -64,9 +64,13 @@ impl Algorithms {
         self.each[0].reads_transitions()
     }
 
-    /// By policy, each named value's width and numbers.
+    /// By policy, each named value's width, and the bits of its numbers, since JSON has no infinity.
     pub fn values(&mut self) -> Result<serde_json::Value> {
-        let each = self.each.iter_mut().map(Trainer::values).collect::<Result<Vec<_>>>()?;
+        let bits = |(name, width, numbers): (_, _, Vec<f32>)| {
+            (name, width, Vec::from_iter(numbers.iter().map(|x| x.to_bits())))
+        };
+        let values = |own: &mut Trainer| Ok(Vec::from_iter(own.values()?.into_iter().map(bits)));
+        let each = self.each.iter_mut().map(values).collect::<Result<Vec<_>>>()?;
         Ok(serde_json::to_value(self.lineup.names().into_iter().zip(each).collect::<Vec<_>>())?)
     }
 

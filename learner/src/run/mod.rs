@@ -128,12 +128,16 @@ fn first_status(job: &Job) -> Status {
 
 impl<'a> Run<'a> {
     fn start_and_train(&mut self, beginning: Beginning) -> Result<Outcome> {
-        let gpu = (self.resources.check_device)().map_err(|error| self.blame(error))?;
-        self.recorder.status.lock().expect("no holder panics").summary.gpu = gpu;
+        let arithmetic = (self.resources.check_device)().map_err(|error| self.blame(error))?;
+        self.recorder.status.lock().expect("no holder panics").summary.arithmetic = arithmetic.clone();
         let Some((lineup, details, spool)) = self.find_spaces(&beginning)? else { return Ok(Outcome::Stopped) };
         let config = &self.job.config;
-        let (algorithms, state, parts) =
+        let (algorithms, mut state, parts) =
             beginning.start(self.job, self.resources, lineup, details).map_err(|error| self.blame(error))?;
+        let now = arithmetic.to_string();
+        if let Some(before) = state.progress.arithmetic.replace(now.clone()).filter(|before| *before != now) {
+            say::note(format_args!("the run learnt in {before}, and goes on in {now}, which rounds differently"));
+        }
         let policies = algorithms.policies();
         let experience: Box<dyn Experience + 'a> = match spool {
             Some(spool) => {

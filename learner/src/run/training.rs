@@ -272,7 +272,7 @@ impl<'r, 'a> Training<'r, 'a> {
         let (config, updates) = (&self.run.job.config, self.state.progress.updates);
         if let Some(why) = (self.run.resources.why_no_graphs)() {
             let mut status = self.run.recorder.status.lock().expect("no holder panics");
-            if let Some(gpu) = status.summary.gpu.as_mut().filter(|gpu| gpu.graphs) {
+            if let Some(gpu) = status.summary.arithmetic.gpu.as_mut().filter(|gpu| gpu.graphs) {
                 (gpu.graphs, gpu.fallback) = (false, Some(why));
             }
         }

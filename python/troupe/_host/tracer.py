@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
@@ -21,9 +22,8 @@ def failure(error: BaseException, name: str) -> Fault:
         return fault(error, name)
     package = os.path.dirname(getattr(sys.modules.get("troupe"), "__file__", None) or "<troupe/")
     report = traceback.TracebackException.from_exception(error)
-    frames = [
-        frame for frame in report.stack if not frame.filename.startswith(("<troupe", "<frozen", package + os.sep))
-    ]
+    others = ("<troupe", "<frozen", "<string>", package + os.sep, importlib.__file__)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(others)]
     is_refusal = type(error).__name__ == "Refused"
     # A refusal from NumPy's or PyTorch's call is about the line that made the call.
     while is_refusal and frames and "-packages" in frames[-1].filename:

@@ -31,7 +31,7 @@ class SAC(Algorithm):
         return self.reward(step) + step.discount * (next_q - self.temperature * log_prob)
 
     def critic_loss(self, estimates: list[Value], target: Value) -> Value:
-        return 0.5 * ops.stack([(q - target) ** 2 for q in estimates]).sum(-1)
+        return 0.5 * ops.stack([(q - target) ** 2 for q in estimates], -1).sum(-1)
 
     def action_value(self, estimates: list[Value]) -> Value:
         """What the actor climbs, from each critic's estimate."""
@@ -40,7 +40,7 @@ class SAC(Algorithm):
     def learn(self, step: Step) -> None:
         target = self.target(step).detach()
         estimates = self.critics(step.observation, step.action)
-        self.log("value_mean", ops.cat(estimates))
+        self.log("value_mean", ops.cat(estimates, -1))
         self.descend(self.critics, {"value_loss": self.critic_loss(estimates, target)})
 
         # The gradient reaches the actor through the action.
@@ -49,13 +49,13 @@ class SAC(Algorithm):
         estimates = self.critics(step.observation, action)
         policy_loss = self.temperature * log_prob - self.action_value(estimates)
         self.log("policy_loss", policy_loss)
-        entropy = self.log("entropy", -log_prob)
+        self.log("entropy", -log_prob)
         self.descend(self.policy, self.restrained(policy_loss, step, policy.mode(), estimates[0]))
 
         if self.log_temperature is not None:
             wanted = self.setting("train.target_entropy")
             self.log("temperature", self.temperature)
-            loss = self.log_temperature * (entropy - (-self.actions.size if wanted is None else wanted))
+            loss = self.log_temperature * (self.logged("entropy") - (-self.actions.size if wanted is None else wanted))
             self.descend(self.log_temperature, loss, weight_decay=0)
 
         with self.every(self.setting("train.target_every")):

@@ -1,6 +1,8 @@
 //! Vectors of `f32`s for each instruction set, and the choice among those at run time.
 #![allow(unsafe_code, reason = "vector instructions")]
 
+mod pairs;
+
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
@@ -10,6 +12,8 @@ pub struct Isa(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
@@ -28,11 +32,28 @@ impl Isa {
         let mut all = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-            all.extend(is_x86_feature_detected!("avx512f").then_some(Self(Kind::Avx512)));
+            if is_x86_feature_detected!("avx512f") {
+                let has_bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw");
+                all.extend(has_bf16.then_some(Self(Kind::Avx512Bf16)));
+                all.push(Self(Kind::Avx512));
+            }
             all.push(Self(Kind::Avx2));
         }
         all.push(Self(Kind::Portable));
         all
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bf16 => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => "avx2",
+            Kind::Portable if cfg!(target_arch = "aarch64") => "neon",
+            Kind::Portable => "portable",
+        }
     }
 
     pub(super) fn run(self, work: impl Vectorised) {
@@ -49,7 +70,7 @@ impl Isa {
         match self.0 {
             // SAFETY: `available` made this value only after it detected these features.
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => unsafe { avx512(work) },
+            Kind::Avx512 | Kind::Avx512Bf16 => unsafe { avx512(work) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => unsafe { avx2(work) },
@@ -61,7 +82,7 @@ impl Isa {
     pub(super) fn panel(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => Avx512::PANEL,
+            Kind::Avx512 | Kind::Avx512Bf16 => Avx512::PANEL,
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => Avx2::PANEL,
             Kind::Portable => Portable::PANEL,
@@ -147,6 +168,14 @@ pub(super) trait Vector: Lanes {
     /// Zero wherever `gate` is not positive.
     fn where_positive(self, gate: Self) -> Self;
     fn sum(self) -> f32;
+    /// The lanes of both in turn.
+    fn zip(self, other: Self) -> [Self; 2];
+
+    /// One step of a matrix product.
+    #[inline(always)]
+    fn dot(self, factor: Self, sum: Self) -> Self {
+        self.times_plus(factor, sum)
+    }
 }
 
 /// Implements [`Lanes`] from one expression for each method.
@@ -228,6 +257,12 @@ impl Vector for Portable {
     fn sum(self) -> f32 {
         (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
     }
+
+    #[inline(always)]
+    fn zip(self, Self(b): Self) -> [Self; 2] {
+        let a = self.0;
+        [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -289,6 +324,15 @@ impl Vector for Avx2 {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
     }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        // SAFETY: see `Vector`.
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -334,6 +378,16 @@ impl Vector for Avx512 {
     fn sum(self) -> f32 {
         // SAFETY: see `Vector`.
         unsafe { _mm512_reduce_add_ps(self.0) }
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        // SAFETY: see `Vector`.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [Self(_mm512_permutex2var_ps(self.0, low, other.0)), Self(_mm512_permutex2var_ps(self.0, high, other.0))]
+        }
     }
 }
 
