@@ -118,10 +118,11 @@ fn estimates(trial: &Trial, model: &Model, steps: &[Step]) -> Result<(Vec<f32>, 
     let next = |t: usize| if steps[t].terminated { 0.0 } else { next[t] };
     let last = |t: usize| (t..).find(|&k| steps[k].ends || (k + 1) % length == 0).unwrap();
     let ratio = |t: usize| if trial.config.algo == "ppo" { 1.0 } else { (log_probs[t] - steps[t].log_prob).exp() };
+    let c_clip = if trial.config.algo == "ppo" { 1.0 } else { trial.config.train.c_clip as f32 };
     let rho = |t: usize| ratio(t).min(trial.config.train.rho_clip as f32);
     let target = |s: usize| {
         let term = |t: usize| {
-            (s..t).map(|i| gamma * lambda * ratio(i).min(trial.config.train.c_clip as f32)).product::<f32>()
+            (s..t).map(|i| gamma * lambda * ratio(i).min(c_clip)).product::<f32>()
                 * rho(t)
                 * (reward(t) + gamma * next(t) - values[t])
         };
