@@ -31,7 +31,7 @@ def weights(run):
     ],
 )
 def test_an_update_in_pytorch_matches_the_native_one(options):
-    options += f" {TINY} --steps 1 --actors 1 --set train.lr=1e-4"
+    options += f" {TINY} --steps 1 --actors 1 --set train.lr=1e-4 --set train.precision=f32"
     ours, theirs = train(options, out="native"), train(f"{options} --set train.backend=torch", out="torch")
     for key in ("policy_loss", "value_loss", "entropy", "grad_norm", "value_mean"):
         assert theirs.metrics[-1][key] == pytest.approx(ours.metrics[-1][key], rel=1e-4, abs=1e-6)

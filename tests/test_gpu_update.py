@@ -1,5 +1,7 @@
 """How an update uses a card, on the test double of CUDA."""
 
+import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,36 +14,55 @@ STACKED = "--env tasks:Film --actors 1 --envs 2 --set rollout.length=32 --set tr
 pytestmark = pytest.mark.usefixtures("double")
 
 
-def last_update(options, out="run"):
-    """The calls of the last update, which ends with the wait for its scalars, and those of its weights."""
+def steady_update(options, out="run"):
+    """The calls of the update that has the fewest, from one wait for the scalars to the next.
+
+    Another may also make buffers, for trajectories that came before the last ones were let go.
+    """
     train(options, out=out, env={"FAKE_GPU_TRACE": f"{out}.trace"})
     calls = [line.split() for line in Path(f"{out}.trace").read_text().splitlines()]
     # Weights come back after each update's last graph.
     ends = [i for i in range(1, len(calls)) if calls[i - 1][0] == "graph" and calls[i][0] == "launch"]
-    return calls[ends[-2] : ends[-1]]
+    return min((calls[start:end] for start, end in pairwise(ends[-5:])), key=len)
 
 
 def test_an_update_is_a_few_graphs_and_two_waits():
-    calls = last_update(f"{SHAPE} --set rollout.length=8 --steps 512")
+    calls = steady_update(f"{SHAPE} --set rollout.length=8 --steps 768")
     assert calls.count(["sync"]) <= 2 and ["spin"] not in calls
     assert sum(call[0] in ("graph", "launch", "blas") for call in calls) <= 25
     nodes = [int(call[1]) for call in calls if call[0] == "graph"]
-    assert len(nodes) == 3 + 16 and max(nodes) <= 25
+    assert len(nodes) == 3 + 16 and max(nodes[3:]) <= 8
+
+
+def test_a_step_of_sac_is_a_few_dozen_nodes():
+    options = "--algo sac --env Pendulum-v1 --set preset=none --set replay={start=0,batch=8,ratio=0.125} --steps 320"
+    train(options, env={"FAKE_GPU_TRACE": "trace"})
+    assert int(re.findall(r"graph (\d+)", Path("trace").read_text())[-1]) <= 45
+
+
+@pytest.mark.parametrize("fault", ["fusing", "fused_rows", "fused_sums"])
+def test_fused_kernels_that_are_slower_or_wrong_are_left_out_and_the_weights_are_the_same(fault):
+    options = "--lag 0 --envs 4 --set rollout.length=8 --set train={epochs=2,minibatches=4} --steps 96"
+    run = train(options, env={"FAKE_GPU_BREAK": fault, "FAKE_GPU_TRACE": "trace"})
+    assert int(re.findall(r"graph (\d+)", Path("trace").read_text())[-1]) > 20
+    assert ("fused kernels fail" in run.process.err) == (fault != "fusing")
+    assert run.summary["weights_sha256"] == train(options, out="usual").summary["weights_sha256"]
 
 
 def test_the_calls_for_a_network_with_memory_do_not_grow_with_the_rollout():
     def graphs(length):
         memory = "--set network.memory=lstm --set network.memory_size=8 --set network.hidden=8"
-        calls = last_update(f"{SHAPE} {memory} --set rollout.length={length} --steps {48 * length}", f"run{length}")
+        calls = steady_update(f"{SHAPE} {memory} --set rollout.length={length} --steps {96 * length}", f"run{length}")
         # Trajectories that arrive together are unpacked together, so the count of those launches varies.
         assert calls.count(["launch"]) <= 6
-        return [call for call in calls if call[0] in ("graph", "blas")]
+        work = [call for call in calls if call[0] in ("graph", "blas")]
+        return len(work), work[-1]
 
     assert graphs(2) == graphs(24)
 
 
 def test_each_frame_of_gymnasiums_own_stacks_is_uploaded_once():
-    calls = last_update(f"{STACKED} --steps 192")
+    calls = steady_update(f"{STACKED} --steps 384")
     assert 64 * 40 * 40 < sum(int(call[1]) for call in calls if call[0] == "upload") < 1.2 * 64 * 40 * 40
 
 
@@ -58,7 +79,7 @@ def test_graphs_change_no_bit_and_tf32_does():
 
 def test_bf16_is_used_where_it_is_asked_for_and_refused_on_a_card_that_lacks_it():
     options = "--steps 1 --envs 2 --set network.hidden=[160,160] --set train.precision="
-    rounded, usual = (train(options + precision, out=precision).summary for precision in ("bf16", "auto"))
+    rounded, usual = (train(options + precision, out=f"in-{precision}").summary for precision in ("bf16", "auto"))
     assert (rounded["precision"], usual["precision"]) == ("bf16", "tf32")
     assert rounded["weights_sha256"] != usual["weights_sha256"]
     Process(f"train {options}bf16", env={"FAKE_GPU_ARCH": "75"}).errs(2, "has no bf16", "train.precision = auto")

@@ -76,7 +76,7 @@ def test_each_part_of_a_nested_mask_must_fit_its_own_part_of_the_action(space, m
     ],
 )
 def test_settings_for_images_make_an_image_of_any_dtype(options):
-    run = learn(f"Drawn {options}")
+    run = train(f"--env quirks:Drawn {options} {QUICK} --set train.lr=0.002 --steps 100k --stop-at-return 5.7")
     assert run.summary["status"] == "solved" and "10 × 10 image with 2 channels" in run.process.err
     assert evaluate("run")["return_mean"] > 5
 

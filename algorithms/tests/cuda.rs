@@ -15,7 +15,7 @@ use troupe_kernels::{Buffer, Delivery, Kernels};
 use self::cases::{config, expect_agreement, on_cpu, random, recipes, replaying};
 
 const LOADED: &str = "TROUPE_TEST_LOADED_CUDA";
-const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true };
+const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true, fuses: true };
 
 /// The loader reads its path only at a process's start, so a test is run again for the double. Gives all that it said.
 fn on_double(test: &str, fault: &str) -> String {

@@ -41,7 +41,7 @@ fn printed_kernels_compile_with_no_spill() {
     });
     let sources = RefCell::new(Vec::new());
     let note = |plan: &_, network: &_| {
-        sources.borrow_mut().push(troupe_graph::cuda_source(plan));
+        sources.borrow_mut().push(troupe_graph::cuda_sources(plan));
         on_cpu(plan, network)
     };
     for trial in usual
@@ -53,7 +53,10 @@ fn printed_kernels_compile_with_no_spill() {
         trial.policy.acting(&note).unwrap();
         trial.trainer(&note).unwrap();
     }
-    for source in sources.take() {
-        [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&source, architecture));
+    let sources = sources.take();
+    for [plain, _] in &sources {
+        [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(plain, architecture));
     }
+    // With many actions a fused kernel may spill, and then loses to the plain ones. This is the default learner's.
+    [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&sources[1][1], architecture));
 }

@@ -156,11 +156,15 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     fn can_record(&self) -> bool;
 
-    /// Gives the operations that `work` asks for, with none of them run. After an error, it can record no more.
-    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Self::Recording>;
+    /// Gives the operations that `work` asks for, with none of them run. It may call that twice.
+    /// After an error, it can record no more.
+    fn record(&self, work: impl FnMut() -> Result<()>) -> Result<Self::Recording>;
 
     /// Every buffer that was used in the recording must still exist.
     fn replay(&self, recording: &Self::Recording);
+
+    /// Ends the operations on one block of rows. A device may hold them back until then, to run them together.
+    fn end_block(&self) {}
 
     /// The first error that is known so far. It waits for nothing.
     fn check(&self) -> Result<()>;

@@ -68,15 +68,25 @@ struct Gpu {
 /// Runs updates that take every path of every kernel, first plainly and then in `mode`, and holds each to the CPU's.
 fn self_check(cuda: Cuda, mode: Mode) -> Result<Gpu> {
     let run = |trial: &Trial, mode| trial.run(&|plan, _| Ok(Box::new(Native::new(cuda.with(mode), plan)?)));
-    let mut fallback = None;
+    let (mut fallback, mut fuses) = (None, mode.fuses);
     for trial in Trial::of_every_kernel(&on_cpu)? {
-        let expected = trial.run(&on_cpu)?;
-        run(&trial, Mode::PLAIN)?.agree_with(&expected, 1e-3)?;
+        let (expected, plain) = (trial.run(&on_cpu)?, run(&trial, Mode::PLAIN)?);
+        plain.agree_with(&expected, 1e-3)?;
         if mode != Mode::PLAIN && fallback.is_none() {
-            fallback =
-                run(&trial, mode).and_then(|found| found.resemble(&expected)).err().map(|why| format!("{why:#}"));
+            let found = run(&trial, Mode { fuses: false, ..mode });
+            fallback = found.and_then(|found| found.resemble(&expected)).err().map(|why| format!("{why:#}"));
+        }
+        // Their times choose between fused and plain graphs, so they must not differ in a bit.
+        if fuses && fallback.is_none() && trial.policy.network.state_width() == 0 {
+            fuses = run(&trial, Mode { precision: Precision::F32, ..mode }).is_ok_and(|fused| fused == plain);
         }
     }
+    if fuses != mode.fuses {
+        say::warning(
+            "the GPU's fused kernels fail their self-check, so the run takes the plain ones, which may be slower",
+        );
+    }
+    let mode = Mode { fuses, ..mode };
     // An error that was left behind must not be taken for the next call's.
     drop(troupe_kernels::Kernels::check(&cuda));
     cuda.restart_timing();
@@ -189,7 +199,7 @@ impl<'a> Device<'a> {
             let mode = GpuMode { precision: config::Precision::F32, graphs: false, fallback: None };
             return Ok(self.gpu(Mode::PLAIN)?.map(|_| mode));
         }
-        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs })? else {
+        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs, fuses: train.graphs })? else {
             return Ok(None);
         };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));

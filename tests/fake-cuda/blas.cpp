@@ -63,6 +63,7 @@ int cublasSgemm_v2(Blas *blas, int ta, int tb, int m, int n, int k, const float 
     REQUIRE(is_matrix(a, ta ? k : m, ta ? m : k, lda) && is_matrix(b, tb ? n : k, tb ? k : n, ldb) &&
             is_matrix(c, m, n, ldc), CUBLAS_INVALID_VALUE);
     const auto multiply = [=, alpha = *alpha * (is_broken("products") ? 1.1f : 1), beta = *beta, cut = blas->cut] {
+        busy_milliseconds += LAUNCH_MILLISECONDS;
         if (is_idle()) return;
         const size_t first = (size_t)(m + n) % k, padded = (k + LANES - 1) / LANES * LANES;
         const auto left = lined_up(a, m, ta ? lda : 1, k, ta ? 1 : lda, first, padded, cut);

@@ -77,6 +77,7 @@ int cuLaunchKernel(const Kernel *kernel, u32 gx, u32 gy, u32 gz, u32 bx, u32 by,
     std::vector<u8> parameters(kernel->parameter_bytes);
     for (const auto &[offset, bytes] : kernel->parameters) memcpy(&parameters[offset], *given++, bytes);
     const auto launch = [=] {
+        busy_milliseconds += LAUNCH_MILLISECONDS * (is_broken("fusing") && kernel->name == "fused_rows" ? 100 : 1);
         try {
             if (!is_idle()) run_grid(*kernel, grid, threads, parameters);
         } catch (const Fault &fault) {

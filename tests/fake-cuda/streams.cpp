@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -14,7 +13,6 @@
 #include "work.h"
 
 using Graph = std::vector<Work>;
-using Clock = std::chrono::steady_clock;
 
 enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
 
@@ -39,7 +37,7 @@ struct Event {
     size_t position = 0;
     unsigned flags = 0;
     // When the stream got there, for one that keeps time.
-    std::shared_ptr<Clock::time_point> time;
+    std::shared_ptr<double> time;
 
     void reach() const {
         if (stream) stream->run_to(position);
@@ -48,6 +46,7 @@ struct Event {
 
 std::mutex everything;
 int sticky_error;
+double busy_milliseconds;
 static std::vector<Stream *> streams;
 
 bool is_broken(const char *fault) {
@@ -129,7 +128,7 @@ int cuEventRecord(Event *event, Stream *stream) {
     ENTER;
     TRY(refuse_in_capture(stream));
     if (!(event->flags & NO_TIMING))
-        stream->queue.push_back([time = event->time = std::make_shared<Clock::time_point>()] { *time = Clock::now(); });
+        stream->queue.push_back([time = event->time = std::make_shared<double>()] { *time = busy_milliseconds; });
     return event->stream = stream, event->position = stream->end(), OK;
 }
 
@@ -137,7 +136,7 @@ int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     ENTER;
     REQUIRE(start->time && end->time, INVALID_VALUE);
     REQUIRE(end->stream->done >= end->position, NOT_READY);
-    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), OK;
+    return *milliseconds = *end->time - *start->time, OK;
 }
 
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {

@@ -10,6 +10,9 @@ using Work = std::function<void()>;
 extern std::mutex everything;
 // Set by a kernel that traps. It spoils every later call, as on a card.
 extern int sticky_error;
+// The card's clock, on which each launch or product takes the same time.
+extern double busy_milliseconds;
+constexpr double LAUNCH_MILLISECONDS = 0.003;
 
 #define ENTER                                \
     REQUIRE(has_context(), INVALID_CONTEXT); \

@@ -100,6 +100,7 @@ impl<K: Kernels> Shared<'_, K> {
                     }
                 }
             }
+            self.kernels.end_block();
         }
     }
 }

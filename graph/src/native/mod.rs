@@ -67,11 +67,11 @@ fn schedules(plan: &Plan) -> Vec<Schedule> {
     plan.passes.iter().map(|pass| Schedule::new(plan, pass)).collect()
 }
 
-/// The source that a GPU would compile for this plan.
-pub fn cuda_source(plan: &Plan) -> String {
+/// The sources that a GPU would compile for this plan: the plain kernels', and the fused ones'.
+pub fn cuda_sources(plan: &Plan) -> [String; 2] {
     let schedules = schedules(plan);
     let (programs, convolutions) = schedule::sources(&schedules);
-    troupe_kernels::cuda::source(&programs, &convolutions)
+    [troupe_kernels::cuda::source(&programs, &convolutions), troupe_kernels::cuda::fused_source(&programs)]
 }
 
 impl<K: Kernels> Native<K> {

@@ -137,7 +137,7 @@ impl Kernels for Cpu {
         false
     }
 
-    fn record(&self, _: impl FnOnce() -> Result<()>) -> Result<Self::Recording> {
+    fn record(&self, _: impl FnMut() -> Result<()>) -> Result<Self::Recording> {
         anyhow::bail!("a CPU records nothing")
     }
 

@@ -11,6 +11,7 @@ use super::api::{Failure, Handle, Nvrtc};
 /// The kernels that every graph uses.
 pub const KERNELS: &str = concat!(
     include_str!("source/shared.cu"),
+    include_str!("source/layers.cu"),
     include_str!("source/moves.cu"),
     include_str!("source/dense.cu"),
     include_str!("source/sequences.cu"),

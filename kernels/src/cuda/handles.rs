@@ -90,4 +90,11 @@ impl Recording {
     pub(super) fn launch(&self) {
         self.card.note("a graph", self.graph.launch());
     }
+
+    /// Gives the events before and after it, unless the driver has none to give.
+    pub(super) fn launch_timed(&self) -> Option<[CudaEvent; 2]> {
+        let mark = || self.card.stream(Stream::Work).record_event(Some(CUevent_flags::CU_EVENT_BLOCKING_SYNC)).ok();
+        let (before, (), after) = (mark(), self.launch(), mark());
+        Some([before?, after?])
+    }
 }

@@ -1,9 +1,12 @@
 //! Putting kernels and cuBLAS's products on the work's stream.
 #![allow(unsafe_code, reason = "FFI")]
 
+use std::ops::Range;
+
 use cudarc::driver::{LaunchConfig, PushKernelArg};
 
 use super::card::Stream;
+use super::fusing::{Launch, Work};
 use super::handles::Function;
 use super::{Cuda, Precision};
 use crate::{Affine, Unrolled, View, ViewMut, Words};
@@ -24,6 +27,11 @@ pub(super) struct Argument([u64; 12]);
 impl Argument {
     pub fn of(fields: &[u64]) -> Self {
         Self(std::array::from_fn(|i| fields.get(i).copied().unwrap_or(0)))
+    }
+
+    /// All of any argument but an `Unrolled`.
+    pub fn first_words(&self) -> [u64; 3] {
+        [self.0[0], self.0[1], self.0[2]]
     }
 
     /// A matrix with no rows, or no words.
@@ -76,15 +84,52 @@ pub(super) fn threads(count: usize) -> [usize; 3] {
     [count.div_ceil(BLOCK), 1, 1]
 }
 
+/// The addresses from its first element to its last.
+pub(super) fn span<Access>(view: &View<Cuda, Access>) -> Range<u64> {
+    view.span.address() as u64..(view.span.address() + 4 * view.span.len()) as u64
+}
+
+/// A call of cuBLAS, for row-major matrices.
+pub(super) struct Product {
+    size: [i32; 3],
+    /// Each one's address and stride.
+    matrices: [(u64, i32); 3],
+    flips: [i32; 2],
+    beta: f32,
+    rounds: bool,
+}
+
 impl Cuda {
     /// # Safety
-    /// `arguments` must be the kernel's parameters in order, with the shapes that it expects of each other.
-    pub(super) unsafe fn launch(&self, function: &Function, blocks: [usize; 3], arguments: &[Argument]) {
+    /// Its arguments must be the kernel's parameters in order, with the shapes that it expects of each other.
+    pub(super) unsafe fn launch(&self, launch: Launch) {
+        self.flush_stages();
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.start_kernel(&launch) }
+    }
+
+    /// # Safety
+    /// As for [`Cuda::launch`].
+    pub(super) unsafe fn start_kernel(&self, launch: &Launch) {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.start_with::<0>(&launch.function, launch.blocks, None, &launch.arguments) }
+    }
+
+    /// # Safety
+    /// The same, with `first` before the other arguments.
+    pub(super) unsafe fn start_with<const N: usize>(
+        &self,
+        function: &Function,
+        blocks: [usize; 3],
+        first: Option<&[u64; N]>,
+        arguments: &[Argument],
+    ) {
         let grid_dim = blocks.map(|count| count as u32).into();
         if blocks.contains(&0) {
             return;
         }
         let mut builder = self.card.stream(Stream::Work).launch_builder(&function.loaded);
+        first.into_iter().for_each(|words| _ = builder.arg(words));
         arguments.iter().for_each(|Argument(words)| _ = builder.arg(words));
         let config = LaunchConfig { grid_dim, block_dim: (BLOCK as u32, 1, 1), shared_mem_bytes: 0 };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
@@ -106,17 +151,23 @@ impl Cuda {
         let (depth, n) = size(b, flip_b);
         assert!((m, n, k) == (c.rows, c.cols, depth) && m * n * k > 0);
         let int = |n: usize| i32::try_from(n).expect("a side of a matrix is below 2^31");
-        let [m, n, k, a_step, b_step, c_step] = [m, n, k, a.stride, b.stride, c.stride].map(int);
-        let [a, b, c] = [a.span.address(), b.span.address(), c.span.address()].map(|address| address as u64);
-        let [flip_a, flip_b] = [flip_a, flip_b].map(i32::from);
-        let beta = f32::from(accumulate);
+        let touches = [span(&a), span(&b), span(&c)];
+        let matrices = [0, 1, 2].map(|at| (touches[at].start, int([a.stride, b.stride, c.stride][at])));
+        let (flips, beta) = ([flip_a, flip_b].map(i32::from), f32::from(accumulate));
+        let product = Product { size: [m, n, k].map(int), matrices, flips, beta, rounds: layer.rounds };
+        // SAFETY: each view lies inside its buffer, and their sizes agree.
+        unsafe { self.stage(Work::Product(product), a.rows, &touches) }
+    }
+
+    pub(super) fn start_product(&self, Product { size: [m, n, k], matrices, flips, beta, rounds }: Product) {
+        let ([(a, a_step), (b, b_step), (c, c_step)], [flip_a, flip_b]) = (matrices, flips);
         let cublas = &self.card.cublas;
         // cuBLAS is column-major, so it is asked for the transpose: cᵀ = bᵀ aᵀ.
-        // SAFETY: each view lies inside its buffer, and their sizes agree.
+        // SAFETY: only `multiply` makes a product, and has checked it.
         let launch = || unsafe {
             let handle = self.card.blas()?;
             cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::F32 { 0 } else { TF32_MATH })?;
-            if layer.rounds {
+            if rounds {
                 return cublas.cublasGemmEx(
                     handle, flip_b, flip_a, n, m, k, &1.0, b, F32, b_step, a, F32, a_step, &beta, c, F32, c_step,
                     IN_BF16, ANY,

@@ -6,12 +6,14 @@ mod card;
 mod compile;
 pub mod discovery;
 mod driver;
+mod fusing;
 mod handles;
 mod launch;
 pub mod libraries;
 mod memory;
 mod operations;
 mod print;
+mod race;
 mod timing;
 pub(crate) mod transit;
 
@@ -28,7 +30,7 @@ pub use self::compile::{Compiled, KERNELS, compile};
 use self::handles::Function;
 use self::launch::Argument;
 pub use self::memory::DeviceBuffer;
-pub use self::print::source;
+pub use self::print::{fused_source, source};
 use self::transit::Transit;
 
 /// cuBLAS may not allocate during a capture, so it gets what NVIDIA advises for its largest cards.
@@ -51,18 +53,22 @@ pub struct Mode {
     pub precision: Precision,
     /// Whether steps are captured as CUDA graphs.
     pub captures: bool,
+    /// Whether a graph's small launches are fused, where that proves faster.
+    pub fuses: bool,
 }
 
 impl Mode {
-    pub const PLAIN: Self = Self { precision: Precision::F32, captures: false };
+    pub const PLAIN: Self = Self { precision: Precision::F32, captures: false, fuses: false };
 }
 
 /// Clones share one card, one set of streams and one budget, so only one thread at a time may compute.
 #[derive(Clone)]
 pub struct Cuda {
     card: Arc<Card>,
-    /// cuBLAS's, the partial sums, and the counters.
-    workspaces: Arc<[DeviceBuffer; 3]>,
+    /// cuBLAS's, the partial sums, the counters, and a fused program's values to summarise.
+    workspaces: Arc<[DeviceBuffer; 4]>,
+    /// Set during a fused capture.
+    queue: Arc<Mutex<Option<fusing::Queue>>>,
     transit: Arc<Transit>,
     /// Each source's kernels, so that the same graph in another mode is not compiled again.
     modules: Arc<Mutex<HashMap<String, HashMap<String, Function>>>>,
@@ -75,12 +81,14 @@ impl Cuda {
     pub fn open(context: Context, folders: &[PathBuf]) -> Result<Self> {
         let card = Arc::new(Card::open(context, folders)?);
         let workspace = |bytes| DeviceBuffer::workspace(&card, bytes);
-        let workspaces = [workspace(BLAS_WORKSPACE)?, workspace(PARTIAL_BYTES)?, workspace(4 * SHARES)?];
+        let values = workspace(4 * crate::rows::MOST_SUMMARIES * fusing::MOST_ROWS)?;
+        let workspaces = [workspace(BLAS_WORKSPACE)?, workspace(PARTIAL_BYTES)?, workspace(4 * SHARES)?, values];
         // SAFETY: it has that size, and is kept for as long as anything can call cuBLAS.
         unsafe { card.cublas.cublasSetWorkspace_v2(card.blas()?, workspaces[0].start, workspaces[0].bytes) }?;
         Ok(Self {
             workspaces: Arc::new(workspaces),
             transit: Arc::new(Transit::new(&card)?),
+            queue: Arc::default(),
             modules: Arc::default(),
             functions: Function::load_all(&card, KERNELS)?,
             mode: Mode::PLAIN,

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 
 use super::card::Stream;
-use super::handles::{Function, Recording};
-use super::launch::{Argument, BLOCK, threads};
+use super::fusing::{Launch, Work};
+use super::handles::Function;
+use super::launch::{Argument, BLOCK, span, threads};
 use super::memory::Span;
+use super::race::Race;
 use super::transit::Staged;
 use super::{Cuda, DeviceBuffer, Precision, SHARES, print};
 use crate::rows::{Place, RowCall, RowProgram, Source, Totals};
@@ -26,18 +28,28 @@ const TILE: usize = 32;
 /// The most blocks along a grid's second axis.
 const GRID_HEIGHT: usize = 65_535;
 
-/// Launches a kernel by name.
+/// Launches a kernel by name. A `stage` names the matrices that it reads and last the one that it writes, and a `sum` its bias.
 macro_rules! launch {
-    ($cuda:expr, $name:expr, $blocks:expr, $($argument:expr),+) => {{
-        let (function, blocks) = (&$cuda.functions[$name], $blocks);
-        let arguments = [$(Argument::from($argument)),+];
+    (@$how:ident($($more:expr),*), $work:expr, $cuda:expr, $name:expr, $blocks:expr, $($argument:expr),+) => {{
+        let (function, blocks) = ($cuda.functions[$name].clone(), $blocks);
+        let launch = Launch { function, blocks, arguments: vec![$(Argument::from($argument)),+] };
         // SAFETY: each use lists its kernel's parameters in order, after asserting that their shapes agree.
         // Tests run every kernel against its twin on the CPU.
-        unsafe { $cuda.launch(function, blocks, &arguments) }
+        unsafe { $cuda.$how($work(launch), $($more),*) }
     }};
+    (stage [$($read:ident),*] -> $written:ident, $($rest:tt)+) => {{
+        let (rows, touches) = ($written.rows, [$(span(&$read),)* span(&$written)]);
+        launch!(@stage(rows, &touches), Work::Layer, $($rest)+)
+    }};
+    (sum $bias:ident, $($rest:tt)+) => {{
+        let address = $bias.address() as u64;
+        launch!(@sum(address), std::convert::identity, $($rest)+)
+    }};
+    ($($rest:tt)+) => { launch!(@launch(), std::convert::identity, $($rest)+) };
 }
 
 pub struct Program {
+    number: usize,
     function: Function,
     source: RowProgram,
     wide_columns: usize,
@@ -101,20 +113,20 @@ impl Cuda {
     ) {
         let (weight, bias) = parts(layer, weights.flat.words());
         self.multiply(layer, (x, false), (weight, true), false, y.reborrow());
-        launch!(self, "activate", elements(&y), bias, by as usize, y);
+        launch!(stage [] -> y, self, "activate", elements(&y), bias, by as usize, y);
     }
 
     fn large_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
         let (weight, bias) = parts(layer, gradient);
         self.multiply(layer, (dy, true), (x, false), true, weight);
-        launch!(self, "bias_gradient", shared_out(tiles(dy.cols, 1), dy.rows, 256), dy, bias, self.workspace());
+        launch!(sum bias, self, "bias_gradient", shared_out(tiles(dy.cols, 1), dy.rows, 256), dy, bias, self.workspace());
     }
 }
 
 impl Kernels for Cuda {
     type Buffer = DeviceBuffer;
     type Program = Program;
-    type Recording = Recording;
+    type Recording = Race;
 
     /// cuBLAS takes its fastest kernels only for matrices that start on such a boundary.
     const ALIGNMENT: usize = 32;
@@ -192,13 +204,16 @@ impl Kernels for Cuda {
         programs: &[&RowProgram],
         convolutions: &[(Window, Option<Picture>)],
     ) -> Result<Vec<Program>> {
-        let source = print::source(programs, convolutions);
-        let mut modules = self.modules.lock().expect("no holder panics");
-        if !modules.contains_key(&source) {
-            modules.insert(source.clone(), Function::load_all(&self.card, &source)?);
+        let fused = (self.mode.fuses && self.can_record()).then(|| print::fused_source(programs));
+        for source in [print::source(programs, convolutions)].into_iter().chain(fused) {
+            let mut modules = self.modules.lock().expect("no holder panics");
+            if !modules.contains_key(&source) {
+                modules.insert(source.clone(), Function::load_all(&self.card, &source)?);
+            }
+            self.functions.extend(modules[&source].clone());
         }
-        self.functions.extend(modules[&source].clone());
         let program = |(number, &source): (usize, &&RowProgram)| Program {
+            number,
             function: self.functions[&print::rows_name(number)].clone(),
             source: source.clone(),
             wide_columns: print::wide_columns(source),
@@ -210,8 +225,8 @@ impl Kernels for Cuda {
         self.mode.captures && self.why_no_graphs().is_none()
     }
 
-    fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Recording> {
-        Recording::capture(&self.card, work).map_err(|error| {
+    fn record(&self, work: impl FnMut() -> Result<()>) -> Result<Race> {
+        self.race(work).map_err(|error| {
             let cause = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
             anyhow::anyhow!(
                 self.card.why_no_graphs.get_or_init(|| format!("a CUDA graph cannot be made: {cause}")).clone()
@@ -219,8 +234,12 @@ impl Kernels for Cuda {
         })
     }
 
-    fn replay(&self, recording: &Recording) {
-        recording.launch();
+    fn replay(&self, race: &Race) {
+        race.launch();
+    }
+
+    fn end_block(&self) {
+        self.flush();
     }
 
     fn check(&self) -> Result<()> {
@@ -235,7 +254,7 @@ impl Kernels for Cuda {
 
     fn copy(&self, from: View<Self>, to: ViewMut<Self>) {
         assert_eq!(from.size(), to.size());
-        launch!(self, "copy_rows", elements(&to), from, to);
+        launch!(stage [from] -> to, self, "copy_rows", elements(&to), from, to);
     }
 
     fn count(&self, first: usize, rows: WordsMut<Self>) {
@@ -253,7 +272,7 @@ impl Kernels for Cuda {
             assert!(own.means.size() == own.scales.size() && own.means.cols == from.cols && own.means.rows > 0);
             [own.means.into(), own.scales.into(), own.choice.map_or(Argument::none(), Argument::from), own.clip.into()]
         });
-        launch!(self, "gather", elements(&to), from, rows, means, scales, choice, clip, to);
+        launch!(stage [rows] -> to, self, "gather", elements(&to), from, rows, means, scales, choice, clip, to);
     }
 
     fn spare_words(program: &Program, rows: usize) -> usize {
@@ -284,8 +303,13 @@ impl Kernels for Cuda {
             call.spare.shared().into(),
         ];
         arguments.extend((0..print::buffers(&program.source)).map(|number| Argument::from(call.buffer(number))));
+        let launch = Launch {
+            function: program.function.clone(),
+            blocks: [call.rows.div_ceil(BLOCK).min(SHARES), 1, 1],
+            arguments,
+        };
         // SAFETY: these are the parameters that `print` gives it. It checks its own look-ups, and the rest is checked above.
-        unsafe { self.launch(&program.function, [call.rows.div_ceil(BLOCK).min(SHARES), 1, 1], &arguments) }
+        unsafe { self.stage(Work::Program(launch, program.number, summaries.len()), call.rows, &[]) }
     }
 
     fn scan(&self, length: usize, terms: View<Self>, factors: View<Self>, sums: ViewMut<Self>) {
@@ -301,12 +325,12 @@ impl Kernels for Cuda {
             return self.large_affine(layer, weights, x, activation, y);
         }
         let (weight, bias) = parts(layer, weights.flat.words());
-        launch!(self, "dense", tiles(y.rows, y.cols), x, weight, bias, activation as usize, y);
+        launch!(stage [x] -> y, self, "dense", tiles(y.rows, y.cols), x, weight, bias, activation as usize, y);
     }
 
     fn derive(&self, activation: Activation, y: View<Self>, dy: View<Self>, dx: ViewMut<Self>) {
         assert_eq!([y.size(), dy.size()], [dx.size(); 2]);
-        launch!(self, "derive", elements(&dx), activation as usize, y, dy, dx);
+        launch!(stage [y, dy] -> dx, self, "derive", elements(&dx), activation as usize, y, dy, dx);
     }
 
     fn input_gradient(
@@ -321,10 +345,12 @@ impl Kernels for Cuda {
         assert_eq!((dy.cols, dx.size()), (layer.outputs, (dy.rows, layer.inputs)));
         assert!(through.is_none_or(|(_, x)| x.size() == dx.size()));
         let (weight, _) = parts(layer, weights.flat.words());
+        let gate = through.map_or(dy, |(_, x)| x);
         let (activation, x) = through.map_or((Activation::Identity, Argument::none()), |(by, x)| (by, x.into()));
         if is_small(layer) {
             let accumulate = usize::from(accumulate);
             launch!(
+                stage [dy, gate] -> dx,
                 self,
                 "dense_input_gradient",
                 tiles(dx.rows, dx.cols),
@@ -338,7 +364,7 @@ impl Kernels for Cuda {
         } else {
             self.multiply(layer, (dy, false), (weight, false), accumulate, dx.reborrow());
             if activation != Activation::Identity {
-                launch!(self, "derive", elements(&dx), activation as usize, x, dx.shared(), dx);
+                launch!(stage [gate] -> dx, self, "derive", elements(&dx), activation as usize, x, dx.shared(), dx);
             }
         }
     }
@@ -358,7 +384,7 @@ impl Kernels for Cuda {
         }
         let (weight, bias) = parts(layer, gradient);
         let blocks = shared_out(tiles(layer.outputs, layer.inputs + 1), dy.rows, 128);
-        launch!(self, "dense_weight_gradient", blocks, x, dy, weight, bias, self.workspace());
+        launch!(sum bias, self, "dense_weight_gradient", blocks, x, dy, weight, bias, self.workspace());
     }
 
     fn convolve(
@@ -371,6 +397,8 @@ impl Kernels for Cuda {
     ) {
         let patches = self.patches(convolution.window, y.rows, images, &mut spare);
         self.large_affine(convolution.layer, weights, patches, Activation::Relu, y);
+        // Its rows are positions, where the next stage's are images.
+        self.flush_stages();
     }
 
     /// Patches are cut again: keeping them would take several times the memory of the maps.

@@ -38,6 +38,31 @@ pub fn source(programs: &[&RowProgram], convolutions: &[(Window, Option<Picture>
     [START.into()].into_iter().chain(kernels.into_iter().map(kernel)).collect()
 }
 
+/// The two kernels that `fusing.rs` launches, for these programs.
+pub fn fused_source(programs: &[&RowProgram]) -> String {
+    const START: &str = concat!(
+        include_str!("source/shared.cu"),
+        include_str!("source/rows.cu"),
+        include_str!("source/layers.cu"),
+        include_str!("source/fused.cu")
+    );
+    let case = |(number, program): (usize, &&RowProgram)| {
+        let buffer = |buffer| format!("const Words b{buffer} = stage.words({});", buffer + 6);
+        let row = one_row(program, |index, x| format!("values[{index} * rows + row] = {x};"));
+        format!(
+            "if (stage.kind() == PROGRAMS + {number}) {{ {}\n{row}}}\n",
+            String::from_iter((0..buffers(program)).map(buffer))
+        )
+    };
+    format!(
+        "{START}extern \"C\" __global__ void fused_sums(const Stages stages) {{ run_sums(stages); }}\n\
+         extern \"C\" __launch_bounds__(BLOCK, 1) __global__ void fused_rows(const Stages stages, unsigned rows, float *values) {{\n\
+         run_stages(stages, rows, [&](const Stage &stage, unsigned row) {{\n\
+         const float share = stage.real(1); float *spare = stage.start(5);\n{}}});\n}}\n",
+        String::from_iter(programs.iter().enumerate().map(case))
+    )
+}
+
 fn shape_name(Window { height, width, channels, size, stride }: Window) -> String {
     format!("{height}_{width}_{channels}_{size}_{stride}")
 }
@@ -172,8 +197,8 @@ fn statements(program: &RowProgram, number: usize, widest: usize) -> String {
     each("i", step.width, step.width, &format!("v{number}[i] = {value};"))
 }
 
-/// The parameters and the body of a kernel in which a thread takes whole rows.
-fn rows(program: &RowProgram) -> (String, String) {
+/// The statements for one row. `summarise` gives that for a summary, from its position and its expression.
+fn one_row(program: &RowProgram, summarise: impl Fn(usize, String) -> String) -> String {
     assert!(program.summaries.len() <= MOST_SUMMARIES, "a pass has at most {MOST_SUMMARIES} summaries");
     let mut row = String::new();
     let mut spare_columns = 0;
@@ -188,8 +213,7 @@ fn rows(program: &RowProgram) -> (String, String) {
         row += &statements(program, number, widest);
     }
     for (index, &step) in program.summaries.iter().enumerate() {
-        let x = element(program, step, "0");
-        row += &format!("{{ const double x = {x}; own[2 * {index}] += x; own[2 * {index} + 1] += x * x; }}\n");
+        row += &summarise(index, element(program, step, "0"));
     }
     // A value that is only read may be in a place that is written, so all such are taken first.
     let is_single = |step: usize| program.steps[step].width == 1;
@@ -201,9 +225,18 @@ fn rows(program: &RowProgram) -> (String, String) {
         let width = program.steps[step].width;
         row += &repeated("i", width, width <= widest, &format!("{} = {value};", placed(place, "i")));
     }
+    row
+}
+
+/// The parameters and the body of a kernel in which a thread takes whole rows.
+fn rows(program: &RowProgram) -> (String, String) {
+    let add = |index, x| format!("{{ const double x = {x}; own[2 * {index}] += x; own[2 * {index} + 1] += x * x; }}\n");
+    let row = one_row(program, add);
     let mut body = format!("for (unsigned row = thread_number(); row < rows; row += gridDim.x * BLOCK) {{\n{row}}}");
     if let count @ 1.. = program.summaries.len() {
-        body = format!("double own[2 * {count}] = {{}};\n{body}\nsummarise(own, workspace, totals, accumulate, rows);");
+        body = format!(
+            "double own[2 * {count}] = {{}};\n{body}\nsummarise(own_grid(), own, workspace, totals, accumulate, rows);"
+        );
     }
     let buffers: String = (0..buffers(program)).map(|buffer| format!(", Words b{buffer}")).collect();
     (

@@ -26,18 +26,10 @@ extern "C" __global__ void copy_rows(Matrix from, Matrix to) {
     to.at(row, col) = from.at(row, col);
 }
 
-// With no `means`, nothing is normalised. With no `choice`, every row takes the first statistics.
 extern "C" __global__ void gather(Matrix from, Matrix rows, Matrix means, Matrix scales, Words choice, float clip,
                                   Matrix to) {
     ELEMENT(to.rows, to.cols);
-    const Count source = below(rows.listed(row), from.rows);
-    float x = from.at(source, col);
-    if (means.rows) {
-        const unsigned chosen = choice.len ? __float_as_uint(choice.start[below(source, choice.len)]) : 0;
-        x = (x - means.at(below(chosen, means.rows), col)) * scales.at(chosen, col);
-        x = x < -clip ? -clip : x > clip ? clip : x;
-    }
-    to.at(row, col) = x;
+    to.at(row, col) = gathered(from, rows, means, scales, choice, clip, row, col);
 }
 
 extern "C" __global__ void count_rows(unsigned first, Words rows) {

@@ -8,7 +8,7 @@ extern "C" __global__ void sum_squares(Words values, Totals *totals, Workspace w
     double own[2] = {};
     for (unsigned i = thread_number(); i < values.len; i += gridDim.x * BLOCK)
         own[1] += (double)values.start[i] * values.start[i];
-    summarise(own, workspace, totals, false, values.len);
+    summarise(own_grid(), own, workspace, totals, false, values.len);
 }
 
 extern "C" __global__ void adam(const AdamStep *settings, const float *gradient, float *first, float *second,

@@ -14,7 +14,8 @@ __device__ inline float Sqrt(float x) { return sqrtf(x); }
 __device__ inline float Tanh(float x) { return tanhf(x); }
 __device__ inline float Add(float a, float b) { return a + b; }
 __device__ inline float Subtract(float a, float b) { return a - b; }
-__device__ inline float Multiply(float a, float b) { return a * b; }
+// The compiler may not merge this with a sum, as it might in one kernel and not in another.
+__device__ inline float Multiply(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline float Divide(float a, float b) { return a / b; }
 __device__ inline float Min(float a, float b) { return a > b ? b : a; }
 __device__ inline float Max(float a, float b) { return a < b ? b : a; }

@@ -30,6 +30,13 @@ struct Totals {
     double sum, squares, count;
 };
 
+// A block's place among those that work on one result, and how many those are along each axis.
+struct Grid {
+    unsigned x, y, z, width, height, depth;
+};
+
+__device__ inline Grid own_grid() { return {blockIdx.x, blockIdx.y, blockIdx.z, gridDim.x, gridDim.y, gridDim.z}; }
+
 __device__ inline unsigned thread_number() { return blockIdx.x * BLOCK + threadIdx.x; }
 
 // Gives this thread one element of a matrix of that size, or ends it.
@@ -69,15 +76,15 @@ template <unsigned N> __device__ double block_sums(const double (&own)[N]) {
 
 // Adds up pairs of a sum and a sum of squares over the whole grid, into one of `totals` for each pair.
 template <unsigned N>
-__device__ void summarise(double (&own)[N], Workspace workspace, Totals *totals, bool accumulate, unsigned count) {
+__device__ void summarise(Grid grid, double (&own)[N], Workspace workspace, Totals *totals, bool accumulate, unsigned count) {
     volatile double *partials = (double *)workspace.partials;
     double sum = block_sums(own);
-    if (gridDim.x > 1) {
-        if (threadIdx.x < N) partials[blockIdx.x * N + threadIdx.x] = sum;
-        if (!is_last(workspace.counters, gridDim.x)) return;
+    if (grid.width > 1) {
+        if (threadIdx.x < N) partials[grid.x * N + threadIdx.x] = sum;
+        if (!is_last(workspace.counters, grid.width)) return;
         for (unsigned i = 0; i < N; i++) {
             own[i] = 0.0;
-            for (unsigned block = threadIdx.x; block < gridDim.x; block += BLOCK) own[i] += partials[block * N + i];
+            for (unsigned block = threadIdx.x; block < grid.width; block += BLOCK) own[i] += partials[block * N + i];
         }
         sum = block_sums(own);
     }
