@@ -19,6 +19,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 TROUPE = os.environ.get("TROUPE", str(ROOT / "target/release/troupe"))
 OUT = ROOT / "bench/out"
+PRECISIONS = ["bf16", "f32"] if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
 MPI = ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-np", "4"]
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from measure import ROOT, in_turn, measure, print_figures, settings, troupe
+from measure import PRECISIONS, ROOT, in_turn, measure, print_figures, settings, troupe
 
 RUNS = 15
 BOTH = ["--env", "Pendulum-v1", "--envs", "4", "--actors", "1", "--device", "cpu"]
@@ -27,9 +27,6 @@ def theirs(name: str) -> float:
 if __name__ == "__main__":
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     for name in WORKLOADS:
-        trainers: dict[str, Callable[[], float]] = {
-            "troupe": partial(ours, name, "auto"),
-            "troupe in f32": partial(ours, name, "f32"),
-            "RLtools": partial(theirs, name),
-        }
+        trainers: dict[str, Callable[[], float]] = {f"troupe in {own}": partial(ours, name, own) for own in PRECISIONS}
+        trainers["RLtools"] = partial(theirs, name)
         print_figures(f"small-{name}, seconds", in_turn(trainers, RUNS), ".3f")

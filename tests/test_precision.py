@@ -8,11 +8,12 @@ from harness import TINY, Process, train
 
 BEST = "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "f32"
 OLDER_CPU = {"TROUPE_INSTRUCTIONS": "avx2"}
+SAC = "--algo sac --env Pendulum-v1 --set replay={start=64,ratio=0.1}"
 OPTIONS = "--envs 8 --set rollout.length=32 --set train.lr_schedule=constant"
 
 
-@pytest.mark.parametrize("more", ["", "--algo sac --env Pendulum-v1 --set replay={start=64,ratio=0.1}"])
-def test_the_default_is_the_best_that_the_cpu_has_and_repeats_for_any_launch_and_after_a_resume(more):
+@pytest.mark.parametrize("more", ["", f"{SAC} --set train.precision={BEST}"])
+def test_the_best_that_the_cpu_has_is_ppos_default_and_repeats_for_any_launch_and_after_a_resume(more):
     whole = train(f"{OPTIONS} {more} --steps 1024 --set train.threads=3", out="whole", np=3).summary
     train(f"{OPTIONS} {more} --steps 512 --actors 1 --set train.threads=1")
     resumed = train("--steps 1024")
@@ -20,6 +21,11 @@ def test_the_default_is_the_best_that_the_cpu_has_and_repeats_for_any_launch_and
     exact = train(f"{OPTIONS} {more} --steps 1024 --set train.precision=f32", out="exact").summary
     assert (whole["precision"], exact["precision"]) == (BEST, "f32")
     assert (whole["weights_sha256"] == exact["weights_sha256"]) == (BEST == "f32")
+
+
+@pytest.mark.parametrize("algo", ["dqn", "methods:SoftQ"])
+def test_a_method_that_acts_on_values_stays_in_f32_by_default(algo):
+    assert train(f"{TINY} --algo {algo}").summary["precision"] == "f32"
 
 
 def test_a_run_goes_on_on_another_kind_of_cpu_and_says_what_changed():

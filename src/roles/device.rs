@@ -47,7 +47,8 @@ fn is_bf16(config: &Config) -> Result<bool> {
     if config.train.precision == config::Precision::Bf16 && !isa.has_bf16() {
         refuse!("bf16 needs a CPU with AVX512-BF16, and the learner's has {}\n  fix: {NO_BF16}", isa.name());
     }
-    Ok(isa.has_bf16() && matches!(config.train.precision, config::Precision::Auto | config::Precision::Bf16))
+    let is_suited = config.train.precision == config::Precision::Auto && config.family().bears_bf16;
+    Ok(isa.has_bf16() && (is_suited || config.train.precision == config::Precision::Bf16))
 }
 
 /// On one thread: the native engine, or candle's for a custom network.

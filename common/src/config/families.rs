@@ -25,14 +25,23 @@ pub struct Family {
     pub policy_of: Option<&'static str>,
     /// Whether its policy may be the actions' values. It then has no critics, and needs the mask of an episode's end.
     pub values_actions: bool,
+    /// Whether it has been seen to learn as well in bf16, which `auto` then picks. DQN does not: see docs/performance.md.
+    pub bears_bf16: bool,
 }
 
 const fn family(name: &'static str, source: Source, tables: &'static [&'static str], policy: &'static str) -> Family {
-    Family { name, source, tables, policy_of: Some(policy), values_actions: false }
+    Family {
+        name,
+        source,
+        tables,
+        policy_of: Some(policy),
+        values_actions: false,
+        bears_bf16: matches!(source, Source::Rollouts),
+    }
 }
 
 const fn base(name: &'static str, source: Source, tables: &'static [&'static str]) -> Family {
-    Family { name, source, tables, policy_of: None, values_actions: true }
+    Family { name, source, tables, policy_of: None, values_actions: true, bears_bf16: false }
 }
 
 pub const FAMILIES: &[Family] = &[
