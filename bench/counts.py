@@ -161,7 +161,7 @@ def measure(name: str, double: str) -> list[str]:
     options += settings(rollout__length=length, rollout__group=group, network__memory=memory, timeout__actor="10m")
     options += settings(train__epochs=EPOCHS, train__minibatches=MINIBATCHES, normalize__advantages=True)
     recording = record([*options, "--envs", str(group)])
-    options += ["--envs", str(envs)]
+    options += ["--envs", str(envs), *settings(train__implicit_convolutions=True) * ("CNN" in name)]
 
     trace = Path(double, f"{name}.trace")
     trace.unlink(missing_ok=True)
@@ -194,6 +194,18 @@ def measure(name: str, double: str) -> list[str]:
     return [*row, f"{steps / spent / 1e6:.2f}M ({thread})"]
 
 
+def moved(double: str, is_implicit: bool) -> int:
+    """The bytes that one minibatch of 256 images moves in the card's memory, with its arithmetic really run."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["train", "--env", "troupe/Frames", "--envs", "8", "--steps", "1", "--device", "cuda", "--out", "run"]
+        options += settings(network__hidden=512, network__shared=True, network__activation="relu", rollout__length=32)
+        options += settings(train__epochs=1, train__minibatches=1, train__implicit_convolutions=is_implicit)
+        env = os.environ | {"LD_LIBRARY_PATH": double, "FAKE_GPU_TRAFFIC": "traffic"}
+        subprocess.run([TROUPE, *options], cwd=folder, env=env, check=True, capture_output=True)
+        names, sizes = zip(*(line.split() for line in Path(folder, "traffic").read_text().splitlines()[::-1]))
+    return sum(map(int, sizes[names.index("adam") : names.index("draw") + 1]))
+
+
 if __name__ == "__main__":
     folder = str(ROOT / "target/double")
     subprocess.run([ROOT / "tests/fake-cuda/build.sh", folder], check=True)
@@ -202,3 +214,5 @@ if __name__ == "__main__":
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for workload in sys.argv[1:] or WORKLOADS:
         print(f"| {' | '.join(measure(workload, folder))} |", flush=True)
+    implicit, by_patches = (moved(folder, is_implicit) / 1e6 for is_implicit in (True, False))
+    print(f"\nA minibatch of the Nature CNN moves {implicit:.0f} MB, and {by_patches:.0f} MB by patches.")

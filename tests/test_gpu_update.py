@@ -66,6 +66,34 @@ def test_each_frame_of_gymnasiums_own_stacks_is_uploaded_once():
     assert 64 * 40 * 40 < sum(int(call[1]) for call in calls if call[0] == "upload") < 1.2 * 64 * 40 * 40
 
 
+def convolving(out, more="", **env):
+    brief = "--set rollout.length=4 --set train.minibatches=1 --set train.lr_schedule=constant --steps 16"
+    return train(f"{STACKED} {brief} {more}", out=out, env=env)
+
+
+def test_implicit_convolutions_that_are_slower_or_wrong_are_left_out():
+    faster, by_patches = convolving("faster"), convolving("asked", "--set train.implicit_convolutions=false")
+    slower, wrong = convolving("slower", FAKE_GPU_BREAK="implicit"), convolving("wrong", FAKE_GPU_BREAK="map_gradient_")
+    runs = [faster, by_patches, slower, wrong]
+    assert [run.summary["gpu"]["implicit_convolutions"] for run in runs] == [True, False, False, False]
+    assert ["implicit convolutions fail" in run.process.err for run in runs] == [False, False, False, True]
+    first, *others = (run.summary["weights_sha256"] for run in runs)
+    assert first not in others and len(set(others)) == 1
+
+
+def test_a_resume_keeps_the_convolutions_that_its_run_began_with():
+    convolving("run", "--steps 8")
+    resumed = convolving("run", FAKE_GPU_BREAK="implicit")
+    assert resumed.summary["weights_sha256"] == convolving("whole").summary["weights_sha256"]
+    older = convolving("run", "--steps 24", FAKE_GPU_ARCH="75")
+    assert "learnt in tf32 on a GPU with implicit convolutions, and goes on in tf32 on a GPU," in older.process.err
+
+
+def test_implicit_convolutions_are_refused_in_f32():
+    asked = "--set train.implicit_convolutions=true --set train.precision=f32"
+    Process(f"train {STACKED} {asked}").errs(2, "need TF32", "train.implicit_convolutions = auto")
+
+
 def test_graphs_change_no_bit_and_tf32_does():
     def run(out, settings):
         return train(f"--steps 1 --envs 2 --set network.hidden=[160,160] {settings}", out=out).summary

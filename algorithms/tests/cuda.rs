@@ -7,15 +7,15 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use troupe_algorithms::trial::{Findings, Trial};
-use troupe_common::space::{Space, Spaces};
+use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_graph::{CandleDevice, Native};
 use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
 use troupe_kernels::{Buffer, Delivery, Kernels};
 
-use self::cases::{config, expect_agreement, on_cpu, random, recipes, replaying};
+use self::cases::{config, expect_agreement, image, on_cpu, random, recipes, replaying};
 
 const LOADED: &str = "TROUPE_TEST_LOADED_CUDA";
-const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true, fuses: true };
+const CAPTURED: Mode = Mode { precision: Precision::F32, captures: true, fuses: true, is_implicit: false };
 
 /// The loader reads its path only at a process's start, so a test is run again for the double. Gives all that it said.
 fn on_double(test: &str, fault: &str) -> String {
@@ -88,6 +88,37 @@ fn tf32_and_bf16_change_the_bits_and_little_else() {
     let [exact, tf32, bf16] = precisions.map(|precision| run(&trial, &cuda, Mode { precision, ..CAPTURED }).unwrap());
     assert!(tf32 != exact && bf16 != exact);
     tf32.resemble(&exact).and_then(|()| bf16.resemble(&exact)).unwrap();
+}
+
+/// Stacks, colours and floats, with windows that overlap, leave gaps or leave the edges out, and with few filters and many.
+#[test]
+fn implicit_convolutions_match_those_by_patches_and_the_cpu() {
+    let Some(cuda) = gpu(&["convolve_", "share_gradient_", "join_gradient_", "map_gradient_"]) else { return };
+    let (patches, implicit) = (Mode { precision: Precision::Tf32, ..CAPTURED }, Mode { is_implicit: true, ..CAPTURED });
+    if !cuda.with(patches).has_tf32() {
+        return println!("skipped: this GPU has no tensor cores for TF32");
+    }
+    let floats = Space::Box { dtype: Dtype::Float32, shape: vec![13, 14, 4], low: vec![None], high: vec![None] };
+    let cases = [
+        (image(&[4, 36, 40]), "[[32, 8, 4], [68, 4, 2], [8, 3, 1]]"),
+        (image(&[17, 15, 3]), "[[12, 3, 1], [36, 2, 3], [4, 3, 2]]"),
+        (image(&[2, 16, 18, 2]), "[[8, 2, 2], [6, 3, 1], [4, 3, 1]]"),
+        (floats, "[[20, 5, 2]]"),
+    ];
+    for (observation, layers) in cases {
+        let network = format!("network = {{ hidden = [8], shared = true, convolutions = {layers} }}");
+        let config =
+            config(&format!("envs = 3\nrollout.length = 2\ntrain.epochs = 2\ntrain.minibatches = 1\n{network}"));
+        let trial = Trial::new(&Spaces::new(observation, Space::discrete(3)), config, &on_cpu).unwrap();
+        let proved = trial.run(&|plan, _| {
+            cuda.with(patches).check_implicit(&troupe_graph::convolutions(plan))?;
+            Ok(Box::new(Native::new(cuda.with(implicit), plan)?))
+        });
+        let found = proved.unwrap();
+        found.resemble(&trial.run(&on_cpu).unwrap()).unwrap();
+        assert!(found != run(&trial, &cuda, CAPTURED).unwrap(), "{layers} were not implicit");
+        assert!(found == run(&trial, &cuda, Mode { is_implicit: true, ..Mode::PLAIN }).unwrap());
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use troupe_algorithms::trial::Trial;
 use troupe_common::space::{Space, Spaces};
-use troupe_kernels::cuda::{KERNELS, compile};
+use troupe_kernels::cuda::{KERNELS, compile, implicit_source};
 
 use self::cases::{config, image, on_cpu, random, vector};
 
@@ -59,4 +59,17 @@ fn printed_kernels_compile_with_no_spill() {
     }
     // With many actions a fused kernel may spill, and then loses to the plain ones. This is the default learner's.
     [75, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&sources[1][1], architecture));
+}
+
+#[test]
+fn the_nature_cnns_implicit_kernels_compile_with_no_spill_from_ampere_on() {
+    let spaces = Spaces::new(image(&[4, 84, 84]), Space::discrete(6));
+    let trial = Trial::new(&spaces, config("envs = 1\nrollout.length = 8"), &on_cpu).unwrap();
+    let check = |plan: &_, network: &_| {
+        let source = implicit_source(&troupe_graph::convolutions(plan));
+        assert_eq!(source.matches("__global__").count(), 11);
+        [80, 90, 120].into_iter().for_each(|architecture| expect_no_spill(&source, architecture));
+        on_cpu(plan, network)
+    };
+    trial.trainer(&check).unwrap();
 }

@@ -29,7 +29,7 @@ pub use self::candle::{BuildCustom, Candle, Custom};
 pub use self::engine::{Delivery, Engine, Selection, Vector};
 pub use self::formulas::{Formulas, Limits};
 pub use self::listing::Listing;
-pub use self::native::{Native, cuda_sources};
+pub use self::native::{Native, convolutions, cuda_sources};
 pub use self::node::{Normaliser, Var, in_order};
 pub use self::plan::{Column, Parameters, Plan, Scalar, Scalars, Summary, Task, TaskBuilder};
 pub use self::remote::{Ask, Remote};

@@ -151,7 +151,7 @@ pub trait Kernels: Send + Sync + Sized + 'static {
     fn compile(
         &mut self,
         programs: &[&RowProgram],
-        convolutions: &[(Window, Option<Picture>)],
+        convolutions: &[(Convolution, Option<Picture>)],
     ) -> Result<Vec<Self::Program>>;
 
     fn can_record(&self) -> bool;

@@ -14,7 +14,7 @@ use troupe_common::space::Spaces;
 use troupe_policy::{Blueprint, MakeEngine, MakeNetwork};
 use troupe_proto::Identity;
 use troupe_recipe::{Recipe, Traced};
-use troupe_runs::{Arithmetic, Folder, Placement};
+use troupe_runs::{Arithmetic, Folder, GpuMode, Placement};
 
 use crate::Spool;
 use crate::dispatch::Amendment;
@@ -98,10 +98,11 @@ pub struct Resources<'a> {
     pub acting_engine: MakeEngine<'a>,
     pub demonstrations: ReadDemonstrations<'a>,
     pub callback: Option<&'a dyn Callback>,
-    /// Tries the device out, while the actors make their environments.
-    pub check_device: &'a dyn Fn() -> Result<Arithmetic>,
-    /// Why a GPU has given up CUDA graphs, which it may do at any update.
-    pub why_no_graphs: &'a dyn Fn() -> Option<String>,
+    /// Tries the device out, while the actors make their environments. It gets [`GpuMode::implicit_convolutions`]
+    /// of a run that resumes.
+    pub check_device: &'a dyn Fn(Option<bool>) -> Result<Arithmetic>,
+    /// Brings that up to date. A GPU chooses its convolutions with the engine, and may give up graphs at any update.
+    pub amend_gpu_mode: &'a dyn Fn(&mut GpuMode),
     pub stop: StopSignal,
     /// Called after each checkpoint.
     pub progress: &'a dyn Fn(),

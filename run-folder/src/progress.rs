@@ -55,6 +55,9 @@ pub struct Progress {
     /// How its learner has last computed, in words.
     #[serde(default)]
     pub arithmetic: Option<String>,
+    /// What its GPU chose by timing, which a resume must not choose again.
+    #[serde(default)]
+    pub implicit_convolutions: Option<bool>,
 }
 
 /// The evaluation and the callback of the last update, where a stop cut them off. A resume begins with them.

@@ -144,6 +144,9 @@ impl std::fmt::Display for Arithmetic {
             self.precision.unwrap_or(Precision::F32),
             if self.gpu.is_some() { "GPU" } else { "CPU" }
         )?;
+        if self.gpu.as_ref().is_some_and(|gpu| gpu.implicit_convolutions == Some(true)) {
+            f.write_str(" with implicit convolutions")?;
+        }
         self.instructions.iter().try_for_each(|name| write!(f, " with {name}"))
     }
 }
@@ -153,6 +156,9 @@ impl std::fmt::Display for Arithmetic {
 pub struct GpuMode {
     pub precision: Precision,
     pub graphs: bool,
+    /// For a network that has convolutions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub implicit_convolutions: Option<bool>,
     /// Why these are not what the config asks for.
     pub fallback: Option<String>,
 }

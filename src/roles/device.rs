@@ -102,6 +102,8 @@ pub struct Device<'a> {
     context: Cell<Option<Context>>,
     /// Opened and checked at its first use.
     gpu: OnceCell<Gpu>,
+    /// Whether its convolutions are implicit: as in the run that it resumes, and then as in its engines.
+    is_implicit: Cell<Option<bool>>,
     threads: usize,
     /// Where it is used, it alone opens the GPU.
     torch: Torch,
@@ -110,7 +112,15 @@ pub struct Device<'a> {
 impl<'a> Device<'a> {
     pub fn of(member: &'a Member, threads: usize, folders: &'a [PathBuf], python: &Path) -> Self {
         let torch = Torch::new(python.into(), Processor { is_gpu: member.gpu_uuid.is_some(), threads }, true);
-        Self { member, folders, context: Cell::new(None), gpu: OnceCell::new(), threads, torch }
+        Self {
+            member,
+            folders,
+            context: Cell::new(None),
+            gpu: OnceCell::new(),
+            is_implicit: Cell::new(None),
+            threads,
+            torch,
+        }
     }
 
     pub fn network(
@@ -163,7 +173,8 @@ impl<'a> Device<'a> {
     }
 
     /// Opens a learner's GPU, if it has one, and says how the learner will compute.
-    pub fn prepare(&self, config: &Config) -> Result<Arithmetic> {
+    pub fn prepare(&self, config: &Config, was_implicit: Option<bool>) -> Result<Arithmetic> {
+        self.is_implicit.set(was_implicit.filter(|_| !config.learns_by_torch() && !learns_by_candle(config)));
         let is_native = !config.learns_by_torch() && !learns_by_candle(config);
         if config.train.precision == config::Precision::Bf16 && !is_native {
             refuse!("only troupe's own kernels learn in bf16, and not PyTorch or candle\n  fix: {NO_BF16}");
@@ -191,32 +202,71 @@ impl<'a> Device<'a> {
             config::Precision::Bf16 => (Precision::Bf16, train.precision),
             config::Precision::F32 => (Precision::F32, train.precision),
         };
+        let plainly = |precision| GpuMode { precision, graphs: false, implicit_convolutions: None, fallback: None };
         if config.learns_by_torch() {
-            let mode = GpuMode { precision: named, graphs: false, fallback: None };
-            return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(mode));
+            return self.torch.start(config).map(|()| self.member.gpu_uuid.is_some().then_some(plainly(named)));
         }
         if learns_by_candle(config) {
             // candle's products are in f32, and it captures nothing.
-            let mode = GpuMode { precision: config::Precision::F32, graphs: false, fallback: None };
-            return Ok(self.gpu(Mode::PLAIN)?.map(|_| mode));
+            return Ok(self.gpu(Mode::PLAIN)?.map(|_| plainly(config::Precision::F32)));
         }
-        let Some(gpu) = self.gpu(Mode { precision, captures: train.graphs, fuses: train.graphs })? else {
+        let Some(gpu) =
+            self.gpu(Mode { precision, captures: train.graphs, fuses: train.graphs, is_implicit: false })?
+        else {
             return Ok(None);
         };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
         let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
-            return Ok(Some(GpuMode { precision: named, graphs: train.graphs, fallback: None }));
+            return Ok(Some(GpuMode { graphs: train.graphs, ..plainly(named) }));
         };
         say::warning(format_args!(
             "{} passes its self-check only in f32 with no CUDA graphs, so the run goes on that way, more slowly: {why}\n  \
              fix: see whether train.graphs = false or train.precision = f32 alone is enough, or update the driver",
             self.member.device
         ));
-        Ok(Some(GpuMode { precision: config::Precision::F32, graphs: false, fallback: Some(why.into()) }))
+        Ok(Some(GpuMode { fallback: Some(why.into()), ..plainly(config::Precision::F32) }))
     }
 
-    pub fn why_no_graphs(&self) -> Option<String> {
-        self.gpu.get()?.cuda.why_no_graphs().map(String::from)
+    pub fn amend(&self, mode: &mut GpuMode) {
+        mode.implicit_convolutions = self.is_implicit.get();
+        if let Some(why) = self.gpu.get().and_then(|gpu| gpu.cuda.why_no_graphs()).filter(|_| mode.graphs) {
+            (mode.graphs, mode.fallback) = (false, Some(why.into()));
+        }
+    }
+
+    /// The card, with implicit convolutions if they are right and, unless that is settled, faster.
+    fn for_convolutions(&self, cuda: &Cuda, config: &Config, plan: &Plan) -> Result<Cuda> {
+        let (layers, asked) = (troupe_graph::convolutions(plan), config.train.implicit_convolutions);
+        if layers.is_empty() {
+            return Ok(cuda.clone());
+        }
+        if asked == Some(true) && !cuda.has_tf32() {
+            refuse!(
+                "implicit convolutions need TF32, and so compute capability 8.0 and another train.precision than f32\n  \
+                 fix: set train.implicit_convolutions = auto"
+            );
+        }
+        let settled = asked.or(self.is_implicit.get());
+        let images =
+            if config.replays() { config.replay.batch } else { config.batch_steps() / config.train.minibatches };
+        let prove = || {
+            cuda.check_implicit(&layers)?;
+            settled.map_or_else(|| cuda.is_implicit_faster(&layers, images), Ok)
+        };
+        let is_implicit = match (cuda.has_tf32() && settled != Some(false)).then(prove) {
+            Some(Err(why)) => {
+                let why = format!("{why:#}");
+                let why = why.lines().next().unwrap_or_default();
+                say::warning(format_args!(
+                    "the GPU's implicit convolutions fail their self-check, so the run takes the plain ones, which may be slower: {why}"
+                ));
+                false
+            }
+            proved => matches!(proved, Some(Ok(true))),
+        };
+        self.is_implicit.set(Some(is_implicit));
+        cuda.restart_timing();
+        Ok(cuda.with(Mode { is_implicit, ..cuda.mode() }))
     }
 
     fn engine(&self, plan: &Plan, network: &Network, by_candle: bool, is_bf16: bool) -> Result<Box<dyn Engine>> {
@@ -232,6 +282,9 @@ impl<'a> Device<'a> {
     pub fn for_learning(&self, config: &Config, plan: &Plan, network: &Network) -> Result<Box<dyn Engine>> {
         if config.learns_by_torch() {
             return Ok(Box::new(self.torch.engine(plan, network)?));
+        }
+        if let Some(gpu) = self.gpu(Mode::PLAIN)?.filter(|_| !learns_by_candle(config)) {
+            return Ok(Box::new(Native::new(self.for_convolutions(&gpu.cuda, config, plan)?, plan)?));
         }
         self.engine(plan, network, learns_by_candle(config), self.member.gpu_uuid.is_none() && is_bf16(config)?)
     }

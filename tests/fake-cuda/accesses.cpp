@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "work.h"
+
 constexpr u32 READ_ONLY = 1;
 
 static std::vector<u8> shared_bytes, local_bytes;
@@ -24,6 +26,7 @@ struct Finder {
     Warp &warp;
     const Instruction &own;
     u32 bytes;
+    bool is_write;
     Region region;
     Space space;
     u64 offset;
@@ -44,6 +47,7 @@ struct Finder {
         } else region = space == Space::SHARED ? shared : parameters, offset = (u32)offset;
         if (offset >= region.bytes || offset + bytes > region.bytes) throw Fault{"an access is out of bounds"};
         if (offset & (bytes - 1)) throw Fault{"an access is misaligned"};
+        if (space == Space::GLOBAL) note_traffic(region.start + offset, bytes, is_write);
         return region.start + offset;
     }
 
@@ -89,6 +93,7 @@ static u8 *row_of(Finder &finder, Operand address, Mask mask) {
     else EACH_LANE(lane) differences |= warp.lanes<u32>(address)[lane] ^ ((u32)first + 4 * lane);
     if (differences || !is_same_in_all(ordering.clock + warp.first_thread)) return nullptr;
     u8 *place = finder.find(first, 0);
+    if (space == Space::GLOBAL) note_traffic(place, 4 * WARP, finder.is_write);
     return finder.offset + 4 * WARP <= finder.region.bytes ? place : nullptr;
 }
 
@@ -126,7 +131,7 @@ template <class T> u64 spoilt(u64 value) {
 }
 
 template <class T, u32 COUNT> void store(Warp &warp, const Instruction &own, Mask mask) {
-    Finder finder{warp, own, COUNT * sizeof(T)};
+    Finder finder{warp, own, COUNT * sizeof(T), true};
     if (sizeof(T) == 4 && COUNT == 1 && !own.operands[1].is_wide && !warp.kernel->is_broken)
         if (u8 *row = row_of(finder, own.operands[0], mask); row && ordering.write_row(finder.shadow(), warp.first_thread))
             return void(memcpy(row, warp.lanes<u32>(own.operands[1]), 4 * WARP));

@@ -152,7 +152,7 @@ template <class To, class From> void convert(Warp &warp, const Instruction &own,
 static Effect conversion(const Opcode &opcode, Instruction &own) {
     const std::string form = opcode.words.size() == 3 ? "rn" : opcode.words[1];
     const std::string to = opcode.words.end()[-2], from = opcode.words.back();
-    if (to == "tf32" && form == "rna") return of<u32, u32>([](u32 a) { return (a + 0x1000) & ~0x1fff; });
+    if (to == "tf32" && form == "rna") return of<u32, u32>([](u32 a) { return (a << 1 >> 24 == 255 ? a : a + 0x1000) & ~0x1fff; });
     if (to == "u64" && from == "u32" && !own.operands[1].is_wide) return of<u64, u32>([](u32 a) { return a; });
     const std::string forms[] = {"rn", "rzi", "rmi", "rpi", "rni", to[0] == 'f' ? "sat" : ""};
     while (own.variant <= SATURATED && forms[own.variant] != form) own.variant++;

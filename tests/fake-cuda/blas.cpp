@@ -65,6 +65,11 @@ int cublasSgemm_v2(Blas *blas, int ta, int tb, int m, int n, int k, const float 
     const auto multiply = [=, alpha = *alpha * (is_broken("products") ? 1.1f : 1), beta = *beta, cut = blas->cut] {
         busy_milliseconds += LAUNCH_MILLISECONDS;
         if (is_idle()) return;
+        for (int column = 0; column < (ta ? m : k); column++) note_traffic(a + (size_t)column * lda, 4 * (ta ? k : m), false);
+        for (int column = 0; column < (tb ? k : n); column++) note_traffic(b + (size_t)column * ldb, 4 * (tb ? n : k), false);
+        for (int column = 0; column < n; column++)
+            for (int is_write = beta == 0; is_write < 2; is_write++) note_traffic(c + (size_t)column * ldc, 4 * m, is_write);
+        end_traffic("cuBLAS");
         const size_t first = (size_t)(m + n) % k, padded = (k + LANES - 1) / LANES * LANES;
         const auto left = lined_up(a, m, ta ? lda : 1, k, ta ? 1 : lda, first, padded, cut);
         const auto right = lined_up(b, n, tb ? 1 : ldb, k, tb ? ldb : 1, first, padded, cut);

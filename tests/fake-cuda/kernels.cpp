@@ -77,9 +77,11 @@ int cuLaunchKernel(const Kernel *kernel, u32 gx, u32 gy, u32 gz, u32 bx, u32 by,
     std::vector<u8> parameters(kernel->parameter_bytes);
     for (const auto &[offset, bytes] : kernel->parameters) memcpy(&parameters[offset], *given++, bytes);
     const auto launch = [=] {
-        busy_milliseconds += LAUNCH_MILLISECONDS * (is_broken("fusing") && kernel->name == "fused_rows" ? 100 : 1);
+        const bool is_slow = kernel->name.starts_with(is_broken("fusing") ? "fused_rows" : is_broken("implicit") ? "convolve_" : " ");
+        busy_milliseconds += LAUNCH_MILLISECONDS * (is_slow ? 100 : 1);
         try {
             if (!is_idle()) run_grid(*kernel, grid, threads, parameters);
+            end_traffic(kernel->name.c_str());
         } catch (const Fault &fault) {
             fprintf(stderr, "in %s, %s\n", kernel->name.c_str(), fault.what.c_str());
             sticky_error = LAUNCH_FAILED;

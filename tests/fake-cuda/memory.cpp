@@ -129,6 +129,7 @@ int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, Stream *stream)
     REQUIRE(is_on_device(to, bytes), INVALID_VALUE);
     const auto fill = [=] {
         if (bytes <= SMALL || !is_idle()) memset(to, value, bytes);
+        note_traffic(to, bytes, true), end_traffic("fill");
     };
     return submit(stream, fill, "launch");
 }

@@ -22,6 +22,9 @@ constexpr double LAUNCH_MILLISECONDS = 0.003;
 
 bool is_broken(const char *fault);
 bool is_idle();
+// For FAKE_GPU_TRAFFIC: an access of the work in hand, and that work's end.
+void note_traffic(const void *start, size_t bytes, bool is_write);
+void end_traffic(const char *name);
 void trace(const char *call, long number = -1);
 
 bool is_capturing(Stream *stream);

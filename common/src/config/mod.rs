@@ -300,6 +300,8 @@ pub struct Train {
     pub gpu_memory: Option<GpuMemory>,
     pub precision: Precision,
     pub graphs: bool,
+    #[serde(with = "automatic")]
+    pub implicit_convolutions: Option<bool>,
 }
 
 /// Of the learner's large matrix products.

@@ -9,7 +9,9 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use troupe_common::say;
-use troupe_kernels::{AdamStep, Affine, Buffer, Courier, Cursor, Kernels, Later, OutOfMemory, Weights};
+use troupe_kernels::{
+    AdamStep, Affine, Buffer, Convolution, Courier, Cursor, Kernels, Later, OutOfMemory, Picture, Weights,
+};
 
 use self::block::Scratch;
 use self::layout::Layout;
@@ -72,6 +74,11 @@ pub fn cuda_sources(plan: &Plan) -> [String; 2] {
     let schedules = schedules(plan);
     let (programs, convolutions) = schedule::sources(&schedules);
     [troupe_kernels::cuda::source(&programs, &convolutions), troupe_kernels::cuda::fused_source(&programs)]
+}
+
+/// Each convolution that this plan runs, with the picture that it reads if it is a first layer.
+pub fn convolutions(plan: &Plan) -> Vec<(Convolution, Option<Picture>)> {
+    schedule::sources(&schedules(plan)).1
 }
 
 impl<K: Kernels> Native<K> {

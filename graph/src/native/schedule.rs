@@ -230,10 +230,9 @@ impl Schedule {
 }
 
 /// All that a device must compile for these.
-pub(super) fn sources(schedules: &[Schedule]) -> (Vec<&RowProgram>, Vec<(Window, Option<Picture>)>) {
-    let convolutions = schedules.iter().flat_map(Schedule::convolutions);
-    let windows = convolutions.map(|(convolution, picture)| (convolution.window, picture)).collect();
-    (schedules.iter().flat_map(|schedule| &schedule.programs).collect(), windows)
+pub(super) fn sources(schedules: &[Schedule]) -> (Vec<&RowProgram>, Vec<(Convolution, Option<Picture>)>) {
+    let programs = schedules.iter().flat_map(|schedule| &schedule.programs);
+    (programs.collect(), schedules.iter().flat_map(Schedule::convolutions).collect())
 }
 
 /// From values to the steps of one program.

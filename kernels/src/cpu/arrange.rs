@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 
 use super::operands::{Matrix, Right};
-use super::simd::{Vector, Vectorised};
+use super::simd::{Vector, Vectorised, transpose};
 use super::{Aligned, Cpu};
 
 /// What to make of a matrix of this size. The result has no gaps.
@@ -34,13 +34,7 @@ impl Vectorised for Arrange<'_, TRANSPOSE> {
                     *line =
                         unsafe { V::load(from.data.as_ptr().add((row + i.min(height - 1)) * from.rows + col), width) };
                 }
-                for _ in 0..V::LANES.ilog2() {
-                    let before = square;
-                    for i in 0..V::LANES / 2 {
-                        [square[2 * i], square[2 * i + 1]] = before[i].zip(before[i + V::LANES / 2]);
-                    }
-                }
-                for (i, line) in square[..V::LANES].iter().enumerate() {
+                for (i, line) in transpose(square)[..V::LANES].iter().enumerate() {
                     if i < width {
                         // SAFETY: `to` has a row for each column, as long as the rows are many.
                         unsafe { line.store(to.as_mut_ptr().add((col + i) * rows + row), height) }

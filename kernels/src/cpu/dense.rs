@@ -174,12 +174,12 @@ mod tests {
     }
 
     #[test]
-    fn each_product_in_bf16_is_the_sum_over_its_rounded_factors() {
-        let shapes = [(1, 32, 32), (7, 34, 130), (13, 600, 66)];
-        for isa in Isa::available().into_iter().filter(|isa| isa.can_round()) {
-            for (rows, inputs, outputs) in shapes {
-                let (cpu, layer) =
-                    (Cpu::with(isa, 1).unwrap(), Affine { rounds: true, ..Affine::new(3, inputs, outputs) });
+    fn each_product_is_the_sum_over_its_factors_which_bf16_rounds() {
+        let shapes = [(1, 32, 32), (7, 34, 130), (13, 600, 66), (9, 3, 70), (11, 67, 2)];
+        for (isa, rounds) in Isa::available().into_iter().flat_map(|isa| [(isa, false), (isa, isa.can_round())]) {
+            let rounded = |x: f32| if rounds { rounded(x) } else { x.into() };
+            for (rows, inputs, outputs) in shapes.into_iter().take(if rounds { 3 } else { 5 }) {
+                let (cpu, layer) = (Cpu::with(isa, 1).unwrap(), Affine { rounds, ..Affine::new(3, inputs, outputs) });
                 let [flat, packed, mut gradient] = [1, 2, 3].map(|seed| numbers(&cpu, layer.whole().end, seed));
                 let [[x, mut dx], [dy, mut y]] =
                     [inputs, outputs].map(|cols| [4, 5].map(|seed| numbers(&cpu, rows * cols, seed)));

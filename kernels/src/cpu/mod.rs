@@ -12,6 +12,7 @@ mod product;
 mod recurrent;
 mod rows;
 mod simd;
+mod slots;
 mod sums;
 
 use anyhow::{Context, Result};
@@ -129,7 +130,11 @@ impl Kernels for Cpu {
         Ok(())
     }
 
-    fn compile(&mut self, programs: &[&RowProgram], _: &[(Window, Option<Picture>)]) -> Result<Vec<rows::Program>> {
+    fn compile(
+        &mut self,
+        programs: &[&RowProgram],
+        _: &[(Convolution, Option<Picture>)],
+    ) -> Result<Vec<rows::Program>> {
         Ok(programs.iter().map(|program| rows::Program::new(program)).collect())
     }
 
@@ -180,10 +185,7 @@ impl Kernels for Cpu {
     }
 
     fn run(&self, program: &rows::Program, call: RowCall<Self>) {
-        self.isa.loops(
-            #[inline(always)]
-            || program.run(call),
-        );
+        self.isa.run(rows::Run(program, call));
     }
 
     fn scan(&self, length: usize, terms: View<Self>, factors: View<Self>, mut sums: ViewMut<Self>) {

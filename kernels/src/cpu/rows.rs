@@ -6,16 +6,14 @@
 use std::array::from_fn;
 
 use super::Cpu;
-use super::functions::{exp, ln};
-use super::simd::Lanes;
+use super::simd::{Vector, Vectorised};
+use super::slots::{LANES, RUN, Slots};
 use crate::rows::{Binary, Maths, Place, Reduction, RowCall, RowProgram, Source, Statistic, Totals, Unary, transposed};
 
-const LANES: usize = 16;
-/// Rows in a slot.
-const RUN: usize = 128;
-type Vector = [f32; LANES];
+/// So many neighbouring columns are read or written faster through a transpose than one by one.
+const LEAST_TRANSPOSED: usize = 4;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Operation {
     Constant(f32),
     Share,
@@ -36,6 +34,24 @@ struct Instruction {
     inputs: [usize; 3],
     input_count: usize,
     output: usize,
+    /// How many instructions from this one on move neighbouring columns, and run as one.
+    together: usize,
+}
+
+impl Instruction {
+    /// Whether `later` does the same as this, so many columns further on.
+    fn is_followed(&self, later: &Self, columns: usize) -> bool {
+        let moved = |place: Place| Place { offset: place.offset + columns, ..place };
+        match self.operation {
+            Operation::Read(place) => place.stride > 0 && later.operation == Operation::Read(moved(place)),
+            Operation::Write(place) => place.stride > 0 && later.operation == Operation::Write(moved(place)),
+            Operation::Look { place, is_bytes: false } => {
+                later.operation == Operation::Look { place: moved(place), is_bytes: false }
+                    && later.inputs == self.inputs
+            }
+            _ => false,
+        }
+    }
 }
 
 pub struct Program {
@@ -60,13 +76,24 @@ impl Program {
             program.add(Operation::Summarise(index), &values[step]);
         }
         program.give_out_slots();
+        for first in 0..program.instructions.len() {
+            let own = &program.instructions[first..];
+            let count = (0..LANES.min(own.len())).take_while(|&i| own[0].is_followed(&own[i], i)).count();
+            program.instructions[first].together = if count < LEAST_TRANSPOSED { 1 } else { count };
+        }
         program
     }
 
     fn add(&mut self, operation: Operation, inputs: &[usize]) -> usize {
         let output = self.instructions.len();
         let padded = from_fn(|i| inputs.get(i).copied().unwrap_or(0));
-        self.instructions.push(Instruction { operation, inputs: padded, input_count: inputs.len(), output });
+        self.instructions.push(Instruction {
+            operation,
+            inputs: padded,
+            input_count: inputs.len(),
+            output,
+            together: 1,
+        });
         output
     }
 
@@ -147,13 +174,42 @@ impl Program {
     }
 
     #[inline(always)]
-    pub(super) fn run(&self, mut call: RowCall<Cpu>) {
+    fn move_columns<V: Vector>(together: &[Instruction], slots: &mut Slots, call: &mut RowCall<Cpu>, first: usize) {
+        let is_write = matches!(together[0].operation, Operation::Write(_));
+        let slot = |own: &Instruction| if is_write { own.inputs[0] } else { own.output };
+        let columns = &from_fn::<_, LANES, _>(|i| together.get(i).map_or(0, slot))[..together.len()];
+        match together[0].operation {
+            Operation::Read(Place { buffer, offset, stride }) => {
+                slots.read_columns::<V>(columns, call.buffer(buffer).floats(), |row| offset + (first + row) * stride);
+            }
+            Operation::Look { place: Place { buffer, offset, stride }, .. } => {
+                let listed = slots.listed(together[0].inputs[0]);
+                let start = |row: usize| offset + listed[row] as usize * stride;
+                slots.read_columns::<V>(columns, call.buffer(buffer).floats(), start);
+            }
+            Operation::Write(Place { buffer, offset, stride }) => {
+                let to = &mut call.writes[buffer].reborrow().into_floats()[offset + first * stride..];
+                slots.write_columns::<V>(columns, to, stride);
+            }
+            _ => unreachable!("only moves run together"),
+        }
+    }
+
+    #[inline(always)]
+    fn run<V: Vector>(&self, mut call: RowCall<Cpu>) {
         let spare = call.spare.take(self.spare_words(call.rows)).into_floats();
         let totals: &mut [Totals] = bytemuck::cast_slice_mut(call.totals.take(call.totals.len()).into_floats());
         for first in (0..call.rows).step_by(RUN) {
             let rows = RUN.min(call.rows - first);
             let mut slots = Slots { vectors: spare.as_chunks_mut().0, len: rows.div_ceil(LANES), rows };
-            for instruction in &self.instructions {
+            let mut left = &self.instructions[..];
+            while let Some(instruction) = left.first() {
+                let together;
+                (together, left) = left.split_at(instruction.together);
+                if together.len() > 1 {
+                    Self::move_columns::<V>(together, &mut slots, &mut call, first);
+                    continue;
+                }
                 let [a, b, c] = instruction.inputs;
                 let to = instruction.output;
                 match instruction.operation {
@@ -202,104 +258,49 @@ impl Program {
     }
 }
 
-struct Slots<'a> {
-    vectors: &'a mut [Vector],
-    /// Vectors in a slot.
-    len: usize,
-    rows: usize,
+pub(super) struct Run<'p, 'c, 'a>(pub &'p Program, pub RowCall<'c, 'a, Cpu>);
+
+impl Vectorised for Run<'_, '_, '_> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        self.0.run::<V>(self.1);
+    }
 }
 
-impl Slots<'_> {
-    #[inline(always)]
-    fn column(&mut self, slot: usize) -> &mut [f32] {
-        &mut self.vectors[slot * self.len..].as_flattened_mut()[..self.rows]
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::Isa;
+    use crate::rows::Step;
+    use crate::{Buffer, Kernels};
 
-    /// Clears the lanes after the last row, which could otherwise hold numbers that are slow to compute with.
-    #[inline(always)]
-    fn padded(&mut self, slot: usize) -> &mut [f32] {
-        self.vectors[(slot + 1) * self.len - 1] = [0.0; LANES];
-        self.column(slot)
-    }
-
-    #[inline(always)]
-    fn fill(&mut self, slot: usize, value: f32) {
-        self.vectors[slot * self.len..][..self.len].fill([value; LANES]);
-    }
-
-    #[inline(always)]
-    fn look(&mut self, to: usize, rows: usize, read: impl Fn(usize) -> f32) {
-        // `to` may be the same slot.
-        let mut listed = [0u32; RUN];
-        listed[..self.rows].copy_from_slice(bytemuck::cast_slice(self.column(rows)));
-        self.padded(to).iter_mut().zip(&listed).for_each(|(x, &row)| *x = read(row as usize));
-    }
-
-    #[inline(always)]
-    fn map<const N: usize>(&mut self, to: usize, from: [usize; N], function: impl Fn([f32; N]) -> f32) {
-        for i in 0..self.len {
-            let mut inputs = [[0.0; LANES]; N];
-            inputs.iter_mut().zip(from).for_each(|(input, slot)| *input = self.vectors[slot * self.len + i]);
-            let output = &mut self.vectors[to * self.len + i];
-            for lane in 0..LANES {
-                output[lane] = function(from_fn(|input| inputs[input][lane]));
+    #[test]
+    fn values_of_any_width_are_read_looked_up_and_written_in_their_places() {
+        let sizes = [(1, 1), (3, 4), (17, 5), (130, 16), (33, 37)];
+        for (isa, (rows, width)) in Isa::available().into_iter().flat_map(|isa| sizes.map(|size| (isa, size))) {
+            let step = |source, inputs: &[usize], width| Step { source, inputs: inputs.into(), width };
+            let steps = vec![
+                step(Source::Read(Place { buffer: 1, offset: 0, stride: 1 }), &[], 1),
+                step(Source::Look { buffer: 2, is_bytes: false }, &[0], width),
+                step(Source::Read(Place { buffer: 2, offset: 1, stride: width + 1 }), &[], width),
+                step(Source::Maths(Maths::Binary(Binary::Multiply)), &[1, 2], width),
+            ];
+            let (cpu, stride) = (Cpu::with(isa, 1).unwrap(), width + 2);
+            let writes = vec![(3, Place { buffer: 0, offset: 1, stride })];
+            let program = Program::new(&RowProgram { steps, writes, summaries: Vec::new() });
+            let [mut written, mut listed, mut table, mut totals, mut spare] =
+                [rows * stride, rows, rows * stride, Totals::WORDS, program.spare_words(rows)]
+                    .map(|len| cpu.alloc(len).unwrap());
+            listed.iter_mut().zip((0..rows as u32).rev()).for_each(|(own, row)| *own = f32::from_bits(row));
+            table.iter_mut().enumerate().for_each(|(i, x)| *x = 1.0 + i as f32);
+            let (writes, reads) = (&mut [written.words_mut()], &[listed.words(), table.words()]);
+            let (totals, spare) = (totals.words_mut(), spare.words_mut());
+            cpu.run(&program, RowCall { rows, share: 1.0, writes, reads, totals, accumulate: false, spare });
+            for (row, found) in written.chunks(stride).enumerate() {
+                let product = |i| table[(rows - 1 - row) * width + i] * table[1 + row * (width + 1) + i];
+                let expected: Vec<f32> = [0.0].into_iter().chain((0..width).map(product)).chain([0.0]).collect();
+                assert_eq!(found, expected, "{isa:?}, row {row} of {rows}");
             }
-        }
-    }
-
-    #[inline(always)]
-    fn unary(&mut self, unary: Unary, to: usize, from: usize) {
-        match unary {
-            Unary::Negate => self.map(to, [from], |[x]| -x),
-            Unary::Exp => self.map(
-                to,
-                [from],
-                #[inline(always)]
-                |[x]| exp(x),
-            ),
-            Unary::Ln => self.map(
-                to,
-                [from],
-                #[inline(always)]
-                |[x]| ln(x),
-            ),
-            Unary::Sqrt => self.map(to, [from], |[x]| x.sqrt()),
-            Unary::Tanh => self.map(
-                to,
-                [from],
-                #[inline(always)]
-                |[x]| Lanes::tanh(x),
-            ),
-        }
-    }
-
-    #[inline(always)]
-    fn binary(&mut self, binary: Binary, to: usize, from: [usize; 2]) {
-        match binary {
-            Binary::Add => self.map(to, from, |[a, b]| a + b),
-            Binary::Subtract => self.map(to, from, |[a, b]| a - b),
-            Binary::Multiply => self.map(to, from, |[a, b]| a * b),
-            Binary::Divide => self.map(to, from, |[a, b]| a / b),
-            Binary::Min => self.map(to, from, |[a, b]| a.at_most(b)),
-            Binary::Max => self.map(to, from, |[a, b]| a.at_least(b)),
-            Binary::Less => self.map(to, from, |[a, b]| if a < b { 1.0 } else { 0.0 }),
-            Binary::Equal => self.map(to, from, |[a, b]| if a == b { 1.0 } else { 0.0 }),
-        }
-    }
-
-    #[inline(always)]
-    fn totals(&mut self, slot: usize) -> Totals {
-        let (whole, rest) = self.column(slot).as_chunks::<8>();
-        let (mut sums, mut squares) = ([0.0; 8], [0.0; 8]);
-        for chunk in whole {
-            sums = from_fn(|i| sums[i] + f64::from(chunk[i]));
-            squares = from_fn(|i| squares[i] + f64::from(chunk[i]).powi(2));
-        }
-        let rest = rest.iter().map(|&x| f64::from(x));
-        Totals {
-            sum: sums.into_iter().chain(rest.clone()).sum(),
-            squares: squares.into_iter().chain(rest.map(|x| x * x)).sum(),
-            count: self.rows as f64,
         }
     }
 }

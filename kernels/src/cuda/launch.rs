@@ -19,6 +19,27 @@ const F32: i32 = 0;
 const IN_BF16: i32 = 75;
 const ANY: i32 = -1;
 
+/// Launches a kernel by name. A `stage` names the matrices that it reads and last the one that it writes, and a `sum` its bias.
+macro_rules! launch {
+    (@$how:ident($($more:expr),*), $work:expr, $cuda:expr, $name:expr, $blocks:expr, $($argument:expr),+) => {{
+        let (function, blocks) = ($cuda.functions[$name].clone(), $blocks);
+        let launch = $crate::cuda::fusing::Launch { function, blocks, arguments: vec![$(Argument::from($argument)),+] };
+        // SAFETY: each use lists its kernel's parameters in order, after asserting that their shapes agree.
+        // Tests run every kernel against its twin on the CPU.
+        unsafe { $cuda.$how($work(launch), $($more),*) }
+    }};
+    (stage [$($read:ident),*] -> $written:ident, $($rest:tt)+) => {{
+        let (rows, touches) = ($written.rows, [$(span(&$read),)* span(&$written)]);
+        launch!(@stage(rows, &touches), $crate::cuda::fusing::Work::Layer, $($rest)+)
+    }};
+    (sum $bias:ident, $($rest:tt)+) => {{
+        let address = $bias.address() as u64;
+        launch!(@sum(address), std::convert::identity, $($rest)+)
+    }};
+    ($($rest:tt)+) => { launch!(@launch(), std::convert::identity, $($rest)+) };
+}
+pub(super) use launch;
+
 /// A kernel's argument, laid out as `shared.cu` declares its type.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -29,8 +50,8 @@ impl Argument {
         Self(std::array::from_fn(|i| fields.get(i).copied().unwrap_or(0)))
     }
 
-    /// All of any argument but an `Unrolled`.
-    pub fn first_words(&self) -> [u64; 3] {
+    /// All of any argument but an `Unrolled` or a convolution's `Frames`.
+    pub fn first_words(self) -> [u64; 3] {
         [self.0[0], self.0[1], self.0[2]]
     }
 
@@ -82,6 +103,16 @@ impl<Access> From<&Unrolled<View<'_, Cuda, Access>>> for Argument {
 pub(super) fn threads(count: usize) -> [usize; 3] {
     assert!(count < 1 << 31, "a kernel has fewer than 2^31 threads");
     [count.div_ceil(BLOCK), 1, 1]
+}
+
+pub(super) fn elements<Access>(view: &View<Cuda, Access>) -> [usize; 3] {
+    threads(view.rows * view.cols)
+}
+
+/// A layer's weight and bias, or their gradients.
+pub(super) fn parts<Access>(layer: Affine, flat: Words<Cuda, Access>) -> (View<Cuda, Access>, Words<Cuda, Access>) {
+    let (weight, bias) = flat.part(layer.offset..layer.bias().end).split_at(layer.weight().len());
+    (weight.matrix(layer.outputs, layer.inputs), bias)
 }
 
 /// The addresses from its first element to its last.

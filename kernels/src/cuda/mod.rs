@@ -4,6 +4,7 @@
 mod api;
 mod card;
 mod compile;
+mod convolution;
 pub mod discovery;
 mod driver;
 mod fusing;
@@ -13,6 +14,7 @@ pub mod libraries;
 mod memory;
 mod operations;
 mod print;
+mod proof;
 mod race;
 mod timing;
 pub(crate) mod transit;
@@ -30,7 +32,7 @@ pub use self::compile::{Compiled, KERNELS, compile};
 use self::handles::Function;
 use self::launch::Argument;
 pub use self::memory::DeviceBuffer;
-pub use self::print::{fused_source, source};
+pub use self::print::{fused_source, implicit_source, source};
 use self::transit::Transit;
 
 /// cuBLAS may not allocate during a capture, so it gets what NVIDIA advises for its largest cards.
@@ -55,10 +57,12 @@ pub struct Mode {
     pub captures: bool,
     /// Whether a graph's small launches are fused, where that proves faster.
     pub fuses: bool,
+    /// Whether convolutions read their patches in place. It needs [`Cuda::has_tf32`].
+    pub is_implicit: bool,
 }
 
 impl Mode {
-    pub const PLAIN: Self = Self { precision: Precision::F32, captures: false, fuses: false };
+    pub const PLAIN: Self = Self { precision: Precision::F32, captures: false, fuses: false, is_implicit: false };
 }
 
 /// Clones share one card, one set of streams and one budget, so only one thread at a time may compute.
@@ -98,6 +102,10 @@ impl Cuda {
 
     pub fn with(&self, mode: Mode) -> Self {
         Self { mode, ..self.clone() }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
     /// `cap` gets the card's size, and gives the most that all buffers on it may take from now on.

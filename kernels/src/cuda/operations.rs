@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::card::Stream;
 use super::fusing::{Launch, Work};
 use super::handles::Function;
-use super::launch::{Argument, BLOCK, span, threads};
+use super::launch::{Argument, BLOCK, elements, launch, parts, span, threads};
 use super::memory::Span;
 use super::race::Race;
 use super::transit::Staged;
@@ -28,26 +28,6 @@ const TILE: usize = 32;
 /// The most blocks along a grid's second axis.
 const GRID_HEIGHT: usize = 65_535;
 
-/// Launches a kernel by name. A `stage` names the matrices that it reads and last the one that it writes, and a `sum` its bias.
-macro_rules! launch {
-    (@$how:ident($($more:expr),*), $work:expr, $cuda:expr, $name:expr, $blocks:expr, $($argument:expr),+) => {{
-        let (function, blocks) = ($cuda.functions[$name].clone(), $blocks);
-        let launch = Launch { function, blocks, arguments: vec![$(Argument::from($argument)),+] };
-        // SAFETY: each use lists its kernel's parameters in order, after asserting that their shapes agree.
-        // Tests run every kernel against its twin on the CPU.
-        unsafe { $cuda.$how($work(launch), $($more),*) }
-    }};
-    (stage [$($read:ident),*] -> $written:ident, $($rest:tt)+) => {{
-        let (rows, touches) = ($written.rows, [$(span(&$read),)* span(&$written)]);
-        launch!(@stage(rows, &touches), Work::Layer, $($rest)+)
-    }};
-    (sum $bias:ident, $($rest:tt)+) => {{
-        let address = $bias.address() as u64;
-        launch!(@sum(address), std::convert::identity, $($rest)+)
-    }};
-    ($($rest:tt)+) => { launch!(@launch(), std::convert::identity, $($rest)+) };
-}
-
 pub struct Program {
     number: usize,
     function: Function,
@@ -59,12 +39,6 @@ fn is_small(layer: Affine) -> bool {
     layer.inputs * layer.outputs <= SMALL_LAYER
 }
 
-/// A layer's weight and bias, or their gradients.
-fn parts<Access>(layer: Affine, flat: Words<Cuda, Access>) -> (View<Cuda, Access>, Words<Cuda, Access>) {
-    let (weight, bias) = flat.part(layer.offset..layer.bias().end).split_at(layer.weight().len());
-    (weight.matrix(layer.outputs, layer.inputs), bias)
-}
-
 fn tiles(rows: usize, cols: usize) -> [usize; 3] {
     [rows.div_ceil(TILE), cols.div_ceil(TILE), 1]
 }
@@ -74,36 +48,8 @@ fn shared_out([x, y, _]: [usize; 3], rows: usize, least_rows: usize) -> [usize; 
     [x, y, (rows / least_rows).min(SHARES / (x * y)).clamp(1, 256)]
 }
 
-fn elements<Access>(view: &View<Cuda, Access>) -> [usize; 3] {
-    threads(view.rows * view.cols)
-}
-
 impl Cuda {
-    /// Writes one row for each position of the window on each image, and gives them.
-    fn patches<'a>(
-        &self,
-        window: Window,
-        rows: usize,
-        images: Images<Self>,
-        spare: &'a mut WordsMut<Self>,
-    ) -> View<'a, Self> {
-        let count = rows.div_ceil(window.positions());
-        let patches = spare.reborrow().matrix(rows, window.patch_len());
-        match images {
-            Images::Maps(maps) => {
-                assert_eq!(maps.size(), (count, window.image_len()));
-                launch!(self, &print::cut_name(window, None), elements(&patches), maps, patches);
-            }
-            Images::Frames { picture, frames, stacks, rows } => {
-                assert_eq!((rows.size(), picture.image_len()), ((count, 1), window.image_len()));
-                let name = print::cut_name(window, Some(picture));
-                launch!(self, &name, elements(&patches), frames, stacks, rows, picture.scale, patches);
-            }
-        }
-        spare.shared().matrix(rows, window.patch_len())
-    }
-
-    fn large_affine(
+    pub(super) fn large_affine(
         &self,
         layer: Affine,
         weights: &Weights<Self>,
@@ -116,9 +62,13 @@ impl Cuda {
         launch!(stage [] -> y, self, "activate", elements(&y), bias, by as usize, y);
     }
 
-    fn large_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
+    pub(super) fn large_weight_gradient(&self, layer: Affine, x: View<Self>, dy: View<Self>, gradient: WordsMut<Self>) {
         let (weight, bias) = parts(layer, gradient);
         self.multiply(layer, (dy, true), (x, false), true, weight);
+        self.bias_gradient(dy, bias);
+    }
+
+    pub(super) fn bias_gradient(&self, dy: View<Self>, bias: WordsMut<Self>) {
         launch!(sum bias, self, "bias_gradient", shared_out(tiles(dy.cols, 1), dy.rows, 256), dy, bias, self.workspace());
     }
 }
@@ -202,10 +152,11 @@ impl Kernels for Cuda {
     fn compile(
         &mut self,
         programs: &[&RowProgram],
-        convolutions: &[(Window, Option<Picture>)],
+        convolutions: &[(Convolution, Option<Picture>)],
     ) -> Result<Vec<Program>> {
         let fused = (self.mode.fuses && self.can_record()).then(|| print::fused_source(programs));
-        for source in [print::source(programs, convolutions)].into_iter().chain(fused) {
+        let implicit = self.mode.is_implicit.then(|| print::implicit_source(convolutions));
+        for source in [print::source(programs, convolutions)].into_iter().chain(fused).chain(implicit) {
             let mut modules = self.modules.lock().expect("no holder panics");
             if !modules.contains_key(&source) {
                 modules.insert(source.clone(), Function::load_all(&self.card, &source)?);
@@ -392,43 +343,33 @@ impl Kernels for Cuda {
         convolution: Convolution,
         weights: &Weights<Self>,
         images: Images<Self>,
-        mut spare: WordsMut<Self>,
+        spare: WordsMut<Self>,
         y: ViewMut<Self>,
     ) {
-        let patches = self.patches(convolution.window, y.rows, images, &mut spare);
-        self.large_affine(convolution.layer, weights, patches, Activation::Relu, y);
-        // Its rows are positions, where the next stage's are images.
-        self.flush_stages();
+        self.apply_filters(convolution, weights, images, spare, y);
     }
 
-    /// Patches are cut again: keeping them would take several times the memory of the maps.
     fn convolution_weight_gradient(
         &self,
         convolution: Convolution,
         images: Images<Self>,
-        mut spare: WordsMut<Self>,
+        spare: WordsMut<Self>,
         dy: View<Self>,
         gradient: WordsMut<Self>,
     ) {
-        let patches = self.patches(convolution.window, dy.rows, images, &mut spare);
-        self.large_weight_gradient(convolution.layer, patches, dy, gradient);
+        self.filter_gradient(convolution, images, spare, dy, gradient);
     }
 
     fn convolution_input_gradient(
         &self,
-        Convolution { window, layer }: Convolution,
+        convolution: Convolution,
         weights: &Weights<Self>,
         dy: View<Self>,
         spare: WordsMut<Self>,
         maps: View<Self>,
         dx: ViewMut<Self>,
     ) {
-        assert!(
-            [maps.size(), dx.size()] == [(dx.rows, window.image_len()); 2] && dy.rows == dx.rows * window.positions()
-        );
-        let mut patches = spare.matrix(dy.rows, window.patch_len());
-        self.multiply(layer, (dy, false), (parts(layer, weights.flat.words()).0, false), false, patches.reborrow());
-        launch!(self, &print::unpatch_name(window), elements(&dx), patches, maps, dx);
+        self.map_gradient(convolution, weights, dy, spare, maps, dx);
     }
 
     fn recur(

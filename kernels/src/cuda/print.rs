@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::convolution::can_be_implicit;
 use crate::rows::{MOST_SUMMARIES, Maths, Place, Reduction, RowProgram, Source};
-use crate::{Picture, Window};
+use crate::{Convolution, Picture, Window};
 
 const START: &str =
     concat!(include_str!("source/shared.cu"), include_str!("source/rows.cu"), include_str!("source/convolution.cu"));
@@ -12,30 +13,63 @@ const WIDEST_IN_REGISTERS: usize = 24;
 /// Columns that may be in registers at once. A thread has 255, and needs many for addresses and sums.
 const MOST_IN_REGISTERS: usize = 128;
 
-pub fn source(programs: &[&RowProgram], convolutions: &[(Window, Option<Picture>)]) -> String {
-    let mut kernels = BTreeMap::new();
-    for &(window, picture) in convolutions {
-        let Window { height, width, channels, size, stride } = window;
-        let shape = format!("Window<{height}, {width}, {channels}, {size}, {stride}>");
-        match picture {
-            Some(Picture { depth, .. }) => {
-                let parameters = "Words frames, Words stacks, Matrix rows, float scale, Matrix patches";
-                let body = format!("{shape}::cut_frames<{depth}>(frames, stacks, rows, scale, patches);");
-                kernels.insert(cut_name(window, picture), (parameters.into(), body));
-            }
-            None => {
-                let body = format!("{shape}::cut_maps(maps, patches);");
-                kernels.insert(cut_name(window, None), ("Matrix maps, Matrix patches".into(), body));
-                let body = format!("{shape}::unpatch(patches, maps, gradient);");
-                kernels.insert(unpatch_name(window), ("Matrix patches, Matrix maps, Matrix gradient".into(), body));
-            }
-        }
-    }
-    kernels.extend(programs.iter().enumerate().map(|(number, program)| (rows_name(number), rows(program))));
+/// Each kernel's parameters and body, by its name.
+type Printed = BTreeMap<String, (String, String)>;
+
+fn module(start: &str, kernels: Printed) -> String {
     let kernel = |(name, (parameters, body)): (String, (String, String))| {
         format!("extern \"C\" __global__ void {name}({parameters}) {{\n{body}\n}}\n")
     };
-    [START.into()].into_iter().chain(kernels.into_iter().map(kernel)).collect()
+    [start.into()].into_iter().chain(kernels.into_iter().map(kernel)).collect()
+}
+
+/// The types of a window, and of the images that it slides over.
+fn types(Window { height, width, channels, size, stride }: Window, picture: Option<Picture>) -> [String; 2] {
+    let shape = format!("Window<{height}, {width}, {channels}, {size}, {stride}>");
+    let images = picture.map_or(format!("Maps<{shape}>"), |own| format!("Frames<{shape}, {}>", own.depth));
+    [shape, images]
+}
+
+pub fn source(programs: &[&RowProgram], convolutions: &[(Convolution, Option<Picture>)]) -> String {
+    let mut kernels = Printed::new();
+    for &(Convolution { window, .. }, picture) in convolutions {
+        let [shape, images] = types(window, picture);
+        let parameters = format!("{images} images, Matrix patches");
+        kernels.insert(cut_name(window, picture), (parameters, "images.cut(patches);".into()));
+        if picture.is_none() {
+            let body = format!("{shape}::unpatch(patches, maps, gradient);");
+            kernels.insert(unpatch_name(window), ("Matrix patches, Matrix maps, Matrix gradient".into(), body));
+        }
+    }
+    kernels.extend(programs.iter().enumerate().map(|(number, program)| (rows_name(number), rows(program))));
+    module(START, kernels)
+}
+
+/// It compiles only for compute capability 8.0 and later.
+pub fn implicit_source(convolutions: &[(Convolution, Option<Picture>)]) -> String {
+    const START: &str = concat!(
+        include_str!("source/shared.cu"),
+        include_str!("source/convolution.cu"),
+        include_str!("source/tensor_cores.cu"),
+        include_str!("source/implicit.cu")
+    );
+    let mut kernels = Printed::new();
+    for &(convolution, picture) in convolutions.iter().filter(|own| can_be_implicit(own)) {
+        let [shape, images] = types(convolution.window, picture);
+        let mut add = |product: &str, parameters: &[&str]| {
+            let names: Vec<_> = parameters.iter().filter_map(|own| own.rsplit([' ', '*']).next()).collect();
+            let body = format!("Implicit<{shape}, {}>::{product}({});", convolution.layer.outputs, names.join(", "));
+            kernels.insert(implicit_name(product, convolution, picture), (parameters.join(", "), body));
+        };
+        let images = &format!("{images} images");
+        add("convolve", &[images, "const float *weight", "Matrix y"]);
+        add("share_gradient", &[images, "Matrix dy", "float *shares"]);
+        add("join_gradient", &[images, "const float *shares", "unsigned count", "float *weight"]);
+        if picture.is_none() {
+            add("map_gradient", &["const float *weight", "Matrix dy", "Matrix maps", "Matrix dx"]);
+        }
+    }
+    module(START, kernels)
 }
 
 /// The two kernels that `fusing.rs` launches, for these programs.
@@ -69,6 +103,14 @@ fn shape_name(Window { height, width, channels, size, stride }: Window) -> Strin
 
 pub(super) fn cut_name(window: Window, picture: Option<Picture>) -> String {
     format!("cut_{}_{}", shape_name(window), picture.map_or(0, |picture| picture.depth))
+}
+
+pub(super) fn implicit_name(
+    product: &str,
+    Convolution { window, layer }: Convolution,
+    picture: Option<Picture>,
+) -> String {
+    format!("{product}_{}_{}_{}", shape_name(window), picture.map_or(0, |picture| picture.depth), layer.outputs)
 }
 
 pub(super) fn unpatch_name(window: Window) -> String {

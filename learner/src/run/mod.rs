@@ -128,13 +128,19 @@ fn first_status(job: &Job) -> Status {
 
 impl<'a> Run<'a> {
     fn start_and_train(&mut self, beginning: Beginning) -> Result<Outcome> {
-        let arithmetic = (self.resources.check_device)().map_err(|error| self.blame(error))?;
+        let kept = beginning.checkpoint().and_then(|checkpoint| checkpoint.progress.implicit_convolutions);
+        let mut arithmetic = (self.resources.check_device)(kept).map_err(|error| self.blame(error))?;
         self.recorder.status.lock().expect("no holder panics").summary.arithmetic = arithmetic.clone();
         let Some((lineup, details, spool)) = self.find_spaces(&beginning)? else { return Ok(Outcome::Stopped) };
         let config = &self.job.config;
         let (algorithms, mut state, parts) =
             beginning.start(self.job, self.resources, lineup, details).map_err(|error| self.blame(error))?;
+        if let Some(gpu) = &mut arithmetic.gpu {
+            (self.resources.amend_gpu_mode)(gpu);
+            state.progress.implicit_convolutions = gpu.implicit_convolutions;
+        }
         let now = arithmetic.to_string();
+        self.recorder.status.lock().expect("no holder panics").summary.arithmetic = arithmetic;
         if let Some(before) = state.progress.arithmetic.replace(now.clone()).filter(|before| *before != now) {
             say::note(format_args!("the run learnt in {before}, and goes on in {now}, which rounds differently"));
         }

@@ -270,11 +270,8 @@ impl<'r, 'a> Training<'r, 'a> {
     /// Counts a batch that has been learnt from.
     fn advance(&mut self, Batch { delivered, dropped, .. }: &Batch, each: Vec<Metrics>) -> Findings {
         let (config, updates) = (&self.run.job.config, self.state.progress.updates);
-        if let Some(why) = (self.run.resources.why_no_graphs)() {
-            let mut status = self.run.recorder.status.lock().expect("no holder panics");
-            if let Some(gpu) = status.summary.arithmetic.gpu.as_mut().filter(|gpu| gpu.graphs) {
-                (gpu.graphs, gpu.fallback) = (false, Some(why));
-            }
+        if let Some(gpu) = &mut self.run.recorder.status.lock().expect("no holder panics").summary.arithmetic.gpu {
+            (self.run.resources.amend_gpu_mode)(gpu);
         }
         let mut metrics = Metrics::mean(&each);
         let lags = delivered.iter().map(|part| updates - part.version.0);

@@ -178,6 +178,18 @@ pub(super) trait Vector: Lanes {
     }
 }
 
+/// Of the square that the first [`Vector::LANES`] vectors make.
+#[inline(always)]
+pub(super) fn transpose<V: Vector>(mut square: [V; 16]) -> [V; 16] {
+    for _ in 0..V::LANES.ilog2() {
+        let before = square;
+        for i in 0..V::LANES / 2 {
+            [square[2 * i], square[2 * i + 1]] = before[i].zip(before[i + V::LANES / 2]);
+        }
+    }
+    square
+}
+
 /// Implements [`Lanes`] from one expression for each method.
 macro_rules! lanes {
     ($type:ty; $($name:ident($($argument:ident),*) => $body:expr;)* @splat $splat:expr) => {

@@ -1,6 +1,7 @@
 // From images to their patches and back. Each shape gets kernels of its own, so that every division is by a constant.
 
-template <unsigned HEIGHT, unsigned WIDTH, unsigned CHANNELS, unsigned SIZE, unsigned STRIDE> struct Window {
+template <unsigned H, unsigned W, unsigned C, unsigned K, unsigned S> struct Window {
+    static constexpr unsigned HEIGHT = H, WIDTH = W, CHANNELS = C, SIZE = K, STRIDE = S;
     static constexpr unsigned OUT_HEIGHT = (HEIGHT - SIZE) / STRIDE + 1, OUT_WIDTH = (WIDTH - SIZE) / STRIDE + 1;
     static constexpr unsigned POSITIONS = OUT_HEIGHT * OUT_WIDTH, PATCH = SIZE * SIZE * CHANNELS;
 
@@ -8,20 +9,6 @@ template <unsigned HEIGHT, unsigned WIDTH, unsigned CHANNELS, unsigned SIZE, uns
     __device__ static unsigned pixel(unsigned row, unsigned col) {
         const unsigned position = row % POSITIONS, within = col / CHANNELS;
         return (position / OUT_WIDTH * STRIDE + within / SIZE) * WIDTH + position % OUT_WIDTH * STRIDE + within % SIZE;
-    }
-
-    __device__ static void cut_maps(Matrix maps, Matrix patches) {
-        ELEMENT(patches.rows, PATCH);
-        patches.start[thread_number()] = maps.at(row / POSITIONS, pixel(row, col) * CHANNELS + col % CHANNELS);
-    }
-
-    template <unsigned DEPTH>
-    __device__ static void cut_frames(Words frames, Words stacks, Matrix rows, float scale, Matrix patches) {
-        ELEMENT(patches.rows, PATCH);
-        const Count entry = (Count)rows.listed(row / POSITIONS) * (CHANNELS / DEPTH) + col % CHANNELS / DEPTH;
-        const Count frame = __float_as_uint(stacks.start[below(entry, stacks.len)]);
-        const Count byte = frame * (HEIGHT * WIDTH * DEPTH) + pixel(row, col) * DEPTH + col % DEPTH;
-        patches.start[thread_number()] = ((const unsigned char *)frames.start)[below(byte, 4 * frames.len)] * scale;
     }
 
     // Sums the patches' gradients into their images', and zeroes those where `maps` is not positive.
@@ -37,5 +24,39 @@ template <unsigned HEIGHT, unsigned WIDTH, unsigned CHANNELS, unsigned SIZE, uns
                 sum += patches.start[patch * PATCH + (down * SIZE + across) * CHANNELS + col % CHANNELS];
             }
         gradient.at(row, col) = maps.at(row, col) > 0.0f ? sum : 0.0f;
+    }
+};
+
+// One image in each row.
+template <class Shape> struct Maps {
+    Matrix maps;
+
+    __device__ float &at(unsigned row, unsigned col) const {
+        return maps.at(row / Shape::POSITIONS, Shape::pixel(row, col) * Shape::CHANNELS + col % Shape::CHANNELS);
+    }
+
+    __device__ void cut(Matrix patches) const {
+        ELEMENT(patches.rows, Shape::PATCH);
+        patches.start[thread_number()] = at(row, col);
+    }
+};
+
+// Images of bytes, each made of the frames that a row of `stacks` lists.
+template <class Shape, unsigned DEPTH> struct Frames {
+    static constexpr unsigned FRAME = Shape::HEIGHT * Shape::WIDTH * DEPTH;
+    Words frames, stacks;
+    Matrix rows;
+    float scale;
+
+    // `checked(index, end)` gives an index that is below `end`.
+    template <class Checked> __device__ const unsigned char &at(unsigned row, unsigned col, Checked checked) const {
+        const Count entry = (Count)rows.listed(row / Shape::POSITIONS) * (Shape::CHANNELS / DEPTH) + col % Shape::CHANNELS / DEPTH;
+        const Count frame = checked(__float_as_uint(stacks.start[checked(entry, stacks.len)]), 4 * frames.len / FRAME);
+        return ((const unsigned char *)frames.start)[frame * FRAME + Shape::pixel(row, col) * DEPTH + col % DEPTH];
+    }
+
+    __device__ void cut(Matrix patches) const {
+        ELEMENT(patches.rows, Shape::PATCH);
+        patches.start[thread_number()] = at(row, col, [](Count index, Count end) { return below(index, end); }) * scale;
     }
 };
