@@ -7,7 +7,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: demo build dist wheel test lint venv chaos gpu-check gpu-kit \
 	bench bench-small bench-precision bench-pong bench-micro bench-learning bench-scale bench-counts bench-python \
-	test-oldest test-candle-cuda test-wheel test-mpich test-slurm test-hosts test-deploy
+	test-oldest test-candle-cuda test-wheel test-arm test-mpich test-slurm test-hosts test-deploy
 
 demo: build
 	$(MPI_ALLOW) mpiexec -np 4 $(TROUPE) train --env CartPole-v1 --stop-at-return 475
@@ -20,9 +20,10 @@ dist: build
 	scripts/setup.sh dpkg-dev
 	scripts/dist.sh
 
-# Zig links against an old glibc, whichever this machine has.
+# Zig links against an old glibc, whichever this machine has. TARGET=aarch64-unknown-linux-gnu makes the wheel for Arm.
 wheel: target/maturin/installed
-	PATH="$(CURDIR)/$(<D)/bin:$$PATH" maturin build --release --zig --compatibility manylinux_2_28 --out target/wheels
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" maturin build --release --zig --compatibility manylinux_2_28 --out target/wheels \
+		$(if $(TARGET),--target $(TARGET))
 
 target/maturin/installed:
 	scripts/setup.sh python3-venv
@@ -75,6 +76,9 @@ test-candle-cuda:
 
 test-wheel: wheel
 	tests/cluster/wheel.sh
+
+test-arm:
+	tests/cluster/arm.sh
 
 # These need root, for network namespaces, Slurm's daemons or containers.
 chaos: build venv
