@@ -30,6 +30,9 @@ ROWS: list[tuple[str, str, int, float, float | None, float | None]] = [
     ("Pendulum-v1", "td3", 20_000, -180, None, None),
     ("LunarLanderContinuous-v3", "sac", 200_000, 200, None, None),
     ("HalfCheetah-v5", "sac", 100_000, 4000, None, None),
+    ("HalfCheetah-v5", "csac", 100_000, 4000, None, None),
+    ("Hopper-v5", "csac", 100_000, 2000, None, None),
+    ("Walker2d-v5", "csac", 100_000, 2000, None, None),
     ("HalfCheetah-v5", "td3", 100_000, 4000, None, None),
     ("CartPole-v1", "dqn", 100_000, 475, None, None),
     ("Acrobot-v1", "dqn", 100_000, -90, None, None),
@@ -47,7 +50,7 @@ def result(env: str, algo: str, steps: int, seed: int) -> Result:
         python, greedy = ["--python", sys.executable], list[float]()
 
         def evaluate(folder: str) -> None:
-            if algo in ("sac", "td3", "dqn"):
+            if algo in ("sac", "csac", "td3", "dqn"):
                 played = measure([TROUPE, "eval", folder, "--episodes", "100", "--json", *python])
                 greedy.append(json.loads(played.stdout)["return_mean"])
 
@@ -64,7 +67,7 @@ def main() -> None:
     OUT.mkdir(exist_ok=True)
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     pending = [[pool.submit(result, env, algo, steps, seed) for seed in SEEDS] for env, algo, steps, *_ in ROWS]
-    figure, axes = plt.subplots(5, 4, figsize=(13, 13), layout="constrained")
+    figure, axes = plt.subplots(6, 4, figsize=(13, 15), layout="constrained")
     print("| environment | steps | mean | seeds 0, 1, 2 | at least | |\n|---|---|---|---|---|---|")
     misses, is_whole = 0, True
     for (env, algo, steps, least, *published), futures, axis in zip(ROWS, pending, axes.flat):
@@ -80,6 +83,8 @@ def main() -> None:
                 axis.axhline(value, color=colour, ls="--", lw=1, label=name)
         axis.set(title=f"{env}, {algo.upper()}", xlabel="million steps")
     if is_whole:
+        for axis in axes.flat[len(ROWS) :]:
+            axis.axis("off")
         axes.flat[0].legend(title="mean of 100 training episodes")
         figure.savefig(ROOT / "docs/learning.png", dpi=80)
     sys.exit(bool(misses))

@@ -1,4 +1,4 @@
-"""SAC, TD3 and DQN: their maths, their replay buffer, and how they work with all else."""
+"""SAC, CSAC, TD3 and DQN: their maths, their replay buffer, and how they work with all else."""
 
 import os
 import signal
@@ -16,8 +16,9 @@ import troupe
 from harness import Folder, Process, evaluate, train, until
 from test_load import agree
 
-ENVS = {"sac": "Pendulum-v1", "td3": "Pendulum-v1", "dqn": "CartPole-v1"}
+ENVS = {"sac": "Pendulum-v1", "csac": "Pendulum-v1", "td3": "Pendulum-v1", "dqn": "CartPole-v1"}
 TINY = "--set network.hidden=[16,16] --set replay.start=64 --set replay.batch=16 --set train.lr_schedule=constant"
+PLAIN = "--set network.layer_norm=false --set train.adam_epsilon=1e-5 --set train.initial_temperature=0.01"
 SMALL = {"actors": 1, "envs": 16, "network": {"hidden": [32]}, "replay": {"start": 200, "batch": 32, "ratio": 1}}
 each_algorithm = pytest.mark.parametrize("algo", ENVS)
 
@@ -26,12 +27,17 @@ def tiny(algo):
     return f"--algo {algo} --env {ENVS[algo]} --envs 4 --set rollout.length=8 {TINY}"
 
 
-@each_algorithm
-def test_an_update_matches_the_paper_in_pytorch(algo):
+@pytest.mark.parametrize(
+    ("algo", "optimizer", "backend"),
+    [*((algo, "adam", "native") for algo in ENVS), ("csac", "muon", "native"), ("td3", "muon", "torch")],
+)
+def test_an_update_matches_the_paper_in_pytorch(algo, optimizer, backend):
     options = f"{tiny(algo)} --lag 0 --set replay.ratio=0.25 --set replay.n_step=3 --set train.tau=0.3"
     options += " --set train.lr=0.003 --set train.gamma=0.9 --set train.max_grad_norm=inf --set replay.start=128"
-    shape = (4 if algo == "dqn" else 3, [16, 16], 1 if algo == "td3" else 2)
-    reference = papers.Learner(papers.Stored(train(f"{options} --steps 128"), *shape), lr=0.003, tau=0.3)
+    options += f" --set train.optimizer={optimizer} --set train.backend={backend} {PLAIN}"
+    shape = (4 if algo == "dqn" else 3, [16, 16], 1 if algo == "td3" else 2, 64 if algo == "csac" else 1)
+    start = papers.Stored(train(f"{options} --steps 128"), *shape)
+    reference = papers.Learner(start, 0.003, 0.3, papers.Muon if optimizer == "muon" else torch.optim.Adam)
     before, run = papers.flat(reference.policy), train("--steps 160")
     ours = papers.Stored(run, *shape)
     for step in range(run.summary["gradient_steps"]):
@@ -57,11 +63,45 @@ class Worlds(tasks.TwoWorlds):
 def test_values_are_right_through_truncations_and_windows(algo, n_step):
     settings = {**SMALL, "replay": {**SMALL["replay"], "n_step": n_step}, "steps": 8000}
     rates = {"gamma": 0.8, "lr": 0.01, "tau": 0.05, "lr_schedule": "linear"}
+    settings["network"] = {"hidden": [32], "layer_norm": False}
     troupe.train(Worlds, env_args={"algo": algo}, algo=algo, out="run", train=rates, **settings)
-    stored = papers.Stored(Folder(), 1, [32], 1 if algo == "td3" else 2)
-    seen = stored.normalised(np.float32([[0], [1]]))
-    values = stored.policy(seen) if algo == "dqn" else papers.q(stored.critics, seen, torch.zeros(2, 1))
-    np.testing.assert_allclose(values.detach(), [[0, 0], [5, 5]], atol=0.1)
+    stored = papers.Stored(Folder(), 1, [32], 1 if algo == "td3" else 2, 64 if algo == "csac" else 1)
+    seen, value_of = stored.normalised(np.float32([[0], [1]])), papers.expected if algo == "csac" else papers.q
+    values = stored.policy(seen) if algo == "dqn" else value_of(stored.critics, seen, torch.zeros(2, 1))
+    np.testing.assert_allclose(values.detach() / stored.reward_scale(), [[0, 0], [5, 5]], atol=0.1)
+
+
+class Reach(gymnasium.Env):
+    """A point that is paid once, when it comes near the origin, which ends the episode."""
+
+    observation_space = action_space = tasks.Box(-1, 1, (2,))
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = self.np_random.uniform(-1, 1, 2).astype("f4"), 0
+        return self.place, {}
+
+    def step(self, action):
+        self.place, self.steps = (self.place + 0.2 * action).clip(-1, 1), self.steps + 1
+        is_near = bool(np.hypot(*self.place) < 0.2)
+        return self.place, self.reward * is_near, is_near, self.steps == 100, {}
+
+
+@pytest.mark.parametrize(("algo", "reward"), [("sac", 0.001), ("sac", 1000), ("csac", 0.001)])
+def test_a_task_that_ends_on_success_is_finished_at_any_scale_of_reward(algo, reward):
+    settings = {"network": {"hidden": [64, 64]}, "replay": {"start": 1000, "batch": 64}, "actors": 1}
+    run = troupe.train(Reach, env_args={"reward": reward}, algo=algo, steps=6000, **settings)
+    scores = evaluate(f"{run.path} --episodes 50")
+    assert scores["return_mean"] == pytest.approx(reward) and max(scores["lengths"]) < 20
+
+
+def test_a_fixed_temperature_keeps_sacs_rewards_raw_and_csac_refuses_raw_ones():
+    train(f"{tiny('sac')} --steps 1 --set train.temperature=0.2")
+    assert "\nrewards = false" in Path("run/config.toml").read_text()
+    Process(f"train {tiny('csac')} --set normalize.rewards=false").errs(2, "needs scaled rewards", "--algo sac")
 
 
 class OneChance(tasks.Constant):
@@ -98,7 +138,7 @@ def test_an_illegal_action_is_never_taken_or_bootstrapped_from(length, ending):
 @each_algorithm
 def test_weights_are_the_same_for_any_ranks_and_across_a_resume_with_a_buffer_that_wraps(algo):
     options = f"{tiny(algo)} --set replay.size=20k --set replay.ratio=0.01 --set replay.n_step=3"
-    options += " --set explore.fraction=0" * (algo == "dqn")
+    options += {"dqn": " --set explore.fraction=0", "csac": " --set train.optimizer=muon"}.get(algo, "")
     whole = train(f"{options} --steps 52k --actors 1 --set train.threads=1", out="whole")
     train(f"{options} --steps 40k", np=4)
     first = {file: file.stat().st_mtime_ns for file in Path("run/checkpoints/replay").glob("?" * 64)}
@@ -172,7 +212,7 @@ def test_pytorch_trains_an_encoder_and_its_update_matches_the_native_one():
     ("options", "words"),
     [
         ("--algo sac", ["SAC takes only continuous actions", "--algo dqn"]),
-        ("--algo dqn --env Pendulum-v1", ["one discrete choice", "--algo sac"]),
+        ("--algo dqn --env Pendulum-v1", ["one discrete choice", "--algo csac, sac"]),
         ("--algo td3 --env tasks:Sides --env-arg action=unbounded", ["finite bounds", "--algo ppo"]),
         ("--algo dqn --env tasks:Sides --env-arg action=multidiscrete", ["one discrete choice", "--algo ppo"]),
         ("--algo dqn --set network.memory=lstm", ["network.memory", "--algo ppo"]),

@@ -4,6 +4,7 @@
 
 pub mod appo;
 pub mod bc;
+pub mod csac;
 pub mod dqn;
 pub mod impala;
 pub mod ppo;
@@ -30,11 +31,12 @@ pub use self::trainer::Trainer;
 type Declare = fn(&mut Recipe) -> Result<()>;
 
 /// Each also has a line in `common/src/config/families.rs`.
-const BUILT_IN: [(&str, Declare); 7] = [
+const BUILT_IN: [(&str, Declare); 8] = [
     ("ppo", ppo::ppo),
     ("appo", appo::appo),
     ("impala", impala::impala),
     ("sac", sac::sac),
+    ("csac", csac::csac),
     ("td3", td3::td3),
     ("dqn", dqn::dqn),
     ("bc", bc::bc),

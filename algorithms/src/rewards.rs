@@ -1,39 +1,78 @@
-//! The discounted returns whose standard deviation rewards are divided by. Rewards are never centred.
+//! The discounted returns that rewards are scaled by. Rewards are never centred.
 
-use troupe_common::config::Train;
+use anyhow::Result;
+use troupe_common::config::Config;
+use troupe_common::parts::Parts;
 use troupe_policy::Moments;
 
 use crate::Rollout;
 
 /// Scaled rewards are clipped to this many standard deviations of the return.
 pub(crate) const REWARD_CLIP: f64 = 10.0;
-/// Its name in a checkpoint.
-pub(crate) const RUNNING_RETURNS: &str = "running_returns";
+/// Their names in a checkpoint.
+const RETURNS: &str = "running_returns";
+const DISCOUNTS: &str = "running_discounts";
 
 /// Each slot's, over its episode so far.
-pub(crate) struct RunningReturns(pub Vec<f32>);
+pub(crate) struct RunningReturns {
+    returns: Vec<f32>,
+    /// γ to the power of the episode's steps. Only `normalize.largest_return` needs them.
+    discounts: Option<Vec<f32>>,
+}
 
 impl RunningReturns {
-    /// Goes through a batch, and gives the moments of the returns after each of its steps.
-    pub fn follow(&mut self, batch: &[Rollout], train: &Train) -> Moments {
+    pub fn new(config: &Config, slots: usize) -> Self {
+        Self { returns: vec![0.0; slots], discounts: config.normalize.largest_return.map(|_| vec![1.0; slots]) }
+    }
+
+    pub fn save(&self, parts: &mut Parts) {
+        parts.put_floats(RETURNS, &self.returns);
+        self.discounts.iter().for_each(|discounts| parts.put_floats(DISCOUNTS, discounts));
+    }
+
+    pub fn restore(&mut self, parts: &Parts) -> Result<()> {
+        self.returns = parts.floats(RETURNS, self.returns.len())?;
+        self.discounts = self.discounts.as_ref().map(|own| parts.floats(DISCOUNTS, own.len())).transpose()?;
+        Ok(())
+    }
+
+    /// Goes through a batch, and adds the return after each of its steps to `moments`.
+    ///
+    /// Rewards are divided by the root of that variance. With `normalize.largest_return`, the variance is replaced by
+    /// the square of the divisor which gives the largest return this size.
+    pub fn follow(&mut self, batch: &[Rollout], Config { train, normalize, .. }: &Config, moments: &mut Moments) {
         let clip = train.reward_clip.map_or(f32::MAX, |clip| clip as f32);
-        let gamma = train.gamma as f32;
+        let (gamma, mut largest) = (train.gamma as f32, 0f64);
         let mut all = Vec::with_capacity(batch.iter().map(|rollout| rollout.trajectory.rewards.len()).sum());
         for Rollout { slots, is_restarted, trajectory: t, .. } in batch {
-            let running = &mut self.0[slots.clone()];
+            let running = &mut self.returns[slots.clone()];
+            let discounts = self.discounts.as_mut().map_or(&mut [][..], |all| &mut all[slots.clone()]);
             if *is_restarted {
                 running.fill(0.0);
+                discounts.fill(1.0);
             }
             for (step, rewards) in t.rewards.chunks_exact(slots.len()).enumerate() {
                 for (slot, (sum, reward)) in running.iter_mut().zip(rewards).enumerate() {
-                    if t.counts.get(slot).is_none_or(|&count| step < count as usize) {
-                        let after = (*sum * gamma + reward.clamp(-clip, clip)).clamp(f32::MIN, f32::MAX);
-                        all.push(after);
-                        *sum = if t.ends(step * slots.len() + slot) { 0.0 } else { after };
+                    if t.counts.get(slot).is_some_and(|&count| step >= count as usize) {
+                        continue;
+                    }
+                    let row = step * slots.len() + slot;
+                    let after = (*sum * gamma + reward.clamp(-clip, clip)).clamp(f32::MIN, f32::MAX);
+                    all.push(after);
+                    *sum = if t.ends(row) { 0.0 } else { after };
+                    if let Some(discount) = discounts.get_mut(slot) {
+                        // A value bootstraps past a time limit, so such an episode counts as if it went on alike.
+                        let share = if t.is_cut(row) && gamma < 1.0 { 1.0 - *discount * gamma } else { 1.0 };
+                        largest = largest.max(f64::from(after.abs()) / f64::from(share));
+                        *discount = if t.ends(row) { 1.0 } else { *discount * gamma };
                     }
                 }
             }
         }
-        Moments::of(&all, 1)
+        let so_far = if moments.count > 0.0 { moments.variance[0] } else { 0.0 };
+        moments.add(&Moments::of(&all, 1));
+        if let Some(size) = normalize.largest_return {
+            moments.variance[0] = so_far.max((largest / size).powi(2));
+        }
     }
 }

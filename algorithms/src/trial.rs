@@ -187,7 +187,7 @@ impl Trial {
         let large = "envs = 65\nrollout.length = 8\ntrain = { epochs = 2, minibatches = 1, lr = 1e-4 }\n\
             network = { hidden = [33, 500, 5], shared = true }";
         let replaying = "algo = 'sac'\nrollout.length = 3\nnetwork = { hidden = [17], layer_norm = true }\n\
-            replay = { start = 0, batch = 9, ratio = 0.25 }\ntrain = { lr = 0.01, tau = 0.5 }";
+            replay = { start = 0, batch = 9, ratio = 0.25 }\ntrain = { lr = 0.01, tau = 0.5, optimizer = 'muon' }";
         let cases = [
             (mixed.clone(), with_memory("ppo", "lstm", "tanh")),
             (mixed, with_memory("impala", "gru", "relu")),

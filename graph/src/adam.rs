@@ -1,4 +1,6 @@
-//! Adam (Kingma and Ba, 2015) on a clipped gradient. Its scalars are a graph, so a step needs nothing of the host.
+//! Adam (Kingma and Ba, 2015) on a clipped gradient, with Muon for matrices if that is asked for.
+//!
+//! Its scalars are a graph, so a step needs nothing of the host.
 
 use std::ops::Range;
 
@@ -8,6 +10,7 @@ use crate::plan::{Action, Step};
 use crate::{Parameters, Plan, Scalar, TaskBuilder, Var, Vector};
 
 const FIELDS: usize = size_of::<AdamStep>() / 4;
+const MUON_MOMENTUM: f64 = 0.95;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamSettings {
@@ -16,6 +19,8 @@ pub struct AdamSettings {
     pub weight_decay: f64,
     /// What the gradient's norm is clipped to.
     pub max_norm: f64,
+    /// Whether Muon takes the matrices. It keeps its momentum in the place of their first moment.
+    pub uses_muon: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -56,24 +61,37 @@ impl Adam {
             let power = |beta: f64| if beta > 0.0 { (steps * beta.ln()).exp() } else { 0.0.into() };
             let [first, second] = settings.betas.map(|beta| 1.0 - power(beta));
             for (range, rate) in rates {
-                let fields: [Var; FIELDS] = [
-                    is_taken,
-                    (settings.max_norm / (norm + 1e-6)).min(1.0),
-                    settings.betas[0].into(),
-                    settings.betas[1].into(),
-                    rate / first,
-                    1.0 / second.sqrt(),
-                    settings.epsilon.into(),
-                    1.0 - rate * settings.weight_decay,
-                ];
-                let places = fields.map(|_| task.scalar());
-                scalars.extend(places.into_iter().zip(fields));
-                let (start, end) = (range.start, range.end);
-                actions.push(Action::Adam(Step { parameters, optimiser, start, end, fields: places[0] }));
+                let mut matrices = if settings.uses_muon { task.matrices(parameters) } else { Vec::new() };
+                matrices.retain(|(start, _)| range.contains(start));
+                let mut fields_for = |beta1: f64, corrected_rate: Var| {
+                    let fields: [Var; FIELDS] = [
+                        is_taken,
+                        (settings.max_norm / (norm + 1e-6)).min(1.0),
+                        beta1.into(),
+                        settings.betas[1].into(),
+                        corrected_rate,
+                        1.0 / second.sqrt(),
+                        settings.epsilon.into(),
+                        1.0 - rate * settings.weight_decay,
+                    ];
+                    let places = fields.map(|_| task.scalar());
+                    scalars.extend(places.into_iter().zip(fields));
+                    places[0]
+                };
+                let fields = fields_for(settings.betas[0], rate / first);
+                let mut rest = Step { parameters, optimiser, start: range.start, end: range.end, fields, muon: None };
+                let fields = if matrices.is_empty() { fields } else { fields_for(MUON_MOMENTUM, rate) };
+                for (start, shape) in matrices {
+                    let end = start + shape.rows * shape.cols;
+                    actions
+                        .extend([Step { end: start, ..rest }, Step { start, end, fields, muon: Some(shape), ..rest }]);
+                    rest.start = end;
+                }
+                actions.push(rest);
             }
             scalars.push((count, steps));
         }
         task.set(&scalars);
-        actions.into_iter().for_each(|action| task.add(action));
+        actions.into_iter().filter(|step| step.start < step.end).for_each(|step| task.add(Action::Adam(step)));
     }
 }

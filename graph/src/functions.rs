@@ -75,6 +75,12 @@ impl Var {
         shifted - shifted.exp().sums(group).ln().repeat(group)
     }
 
+    /// Over all columns.
+    pub fn softmax(self) -> Self {
+        let weights = (self - self.detach().maxima(self.width()).detach()).exp();
+        weights * (1.0 / weights.sum())
+    }
+
     /// Every pair of columns within each group, as `[group][i][j]`: the `i`th, and the `j`th.
     fn pairs(self, group: usize) -> [Self; 2] {
         [self.repeat(group), self.repeat(group).transposed(group, group)]

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
+use troupe_kernels::MuonMatrix;
 use troupe_kernels::rows::{MOST_SUMMARIES, Statistic, Totals};
 
 use crate::Var;
@@ -120,7 +121,7 @@ pub(crate) struct Pass {
     pub loss: Option<Loss>,
 }
 
-/// One step of Adam, on a part of some parameters.
+/// One step of Adam or of Muon, on a part of some parameters.
 #[derive(Clone, Copy)]
 pub(crate) struct Step {
     pub parameters: Parameters,
@@ -129,6 +130,8 @@ pub(crate) struct Step {
     pub end: usize,
     /// The first of the scalars that hold its `AdamStep`.
     pub fields: Scalar,
+    /// The part's shape, if the step is Muon's.
+    pub muon: Option<MuonMatrix>,
 }
 
 #[derive(Clone, Copy)]
@@ -259,6 +262,17 @@ impl TaskBuilder<'_> {
 
     pub fn len(&self, parameters: Parameters) -> usize {
         self.plan.len(parameters)
+    }
+
+    /// Each of their tensors that is a matrix, with where it starts. A filter is one row.
+    pub(crate) fn matrices(&self, parameters: Parameters) -> Vec<(usize, MuonMatrix)> {
+        let mut end = 0;
+        let matrix = |shape: &Vec<usize>| {
+            let (rows, cols) = (shape.first().copied().unwrap_or(1), shape.iter().skip(1).product());
+            end += rows * cols;
+            (rows.min(cols) > 1).then_some((end - rows * cols, MuonMatrix { rows, cols }))
+        };
+        self.plan.shapes[parameters.0].iter().filter_map(matrix).collect()
     }
 
     pub(crate) fn add(&mut self, action: Action) {

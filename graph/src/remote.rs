@@ -154,9 +154,11 @@ impl Engine for Remote {
                         &[],
                     )?;
                 }
-                Action::Adam(Step { parameters: Parameters(set), optimiser, start, end, fields }) => {
-                    let request =
-                        json!({ "do": "adam", "number": set, "optimiser": optimiser, "start": start, "end": end });
+                Action::Adam(Step { parameters: Parameters(set), optimiser, start, end, fields, muon }) => {
+                    let request = json!({
+                        "do": "descend", "number": set, "optimiser": optimiser, "start": start, "end": end,
+                        "muon_factor": muon.map(troupe_kernels::MuonMatrix::rate_factor),
+                    });
                     (self.ask)(&request, &[bytemuck::bytes_of(&self.host.adam_step(fields))])?;
                 }
             }

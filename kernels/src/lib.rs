@@ -5,6 +5,7 @@
 pub mod cpu;
 pub mod cuda;
 mod layers;
+pub mod optimisers;
 pub mod rows;
 mod shuffle;
 mod transfer;
@@ -13,6 +14,7 @@ mod views;
 use anyhow::Result;
 
 pub use self::layers::{Activation, Affine, Cell, Convolution, Picture, Recurrence, Window};
+pub use self::optimisers::{AdamStep, MuonMatrix};
 use self::rows::{RowCall, RowProgram};
 pub use self::shuffle::Cursor;
 pub use self::transfer::{Courier, Delivery, Later, Parcel};
@@ -57,25 +59,6 @@ pub struct UnrolledGradients<'a, K> {
     pub from_state: ViewMut<'a, K>,
     /// Room for the gradient of one state for each sequence.
     pub carried: ViewMut<'a, K>,
-}
-
-/// One step of Adam (Kingma and Ba, 2015). It is read from the device's memory, where a graph has worked it out.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct AdamStep {
-    /// With 0, nothing changes.
-    pub is_taken: f32,
-    /// The gradient is multiplied by this first, to clip it.
-    pub gradient_scale: f32,
-    pub beta1: f32,
-    pub beta2: f32,
-    /// The learning rate over the first moment's bias correction.
-    pub rate: f32,
-    /// One over the root of the second moment's bias correction.
-    pub root_correction: f32,
-    pub epsilon: f32,
-    /// The parameters are multiplied by this first, as in AdamW (Loshchilov and Hutter, 2019).
-    pub decay: f32,
 }
 
 /// An error that leaves the device usable, so that the work can be tried again with fewer rows.
@@ -283,4 +266,7 @@ pub trait Kernels: Send + Sync + Sized + 'static {
 
     /// `step` holds an [`AdamStep`].
     fn adam(&self, step: Words<Self>, gradient: Words<Self>, moments: [WordsMut<Self>; 2], parameters: WordsMut<Self>);
+
+    /// The same for Muon. `changed` are the momentum, the weights, and [`MuonMatrix::spare_words`] to spare.
+    fn muon(&self, step: Words<Self>, shape: MuonMatrix, gradient: Words<Self>, changed: [WordsMut<Self>; 3]);
 }

@@ -16,7 +16,7 @@ impl Recipe {
         let actions = self.actions();
         let able = match (self.has_one_choice(), actions.are_bounded_reals()) {
             (true, _) => "--algo dqn or ppo",
-            (_, true) => "--algo sac, td3 or ppo",
+            (_, true) => "--algo csac, sac, td3 or ppo",
             _ if actions.reals() == actions.width() => {
                 "a Box with a finite low and high, or --algo ppo, which takes any"
             }

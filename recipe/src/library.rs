@@ -103,3 +103,14 @@ pub fn projection(values: Var, probabilities: Var, low: f64, high: f64, count: u
     let nearness = (1.0 - (places.tile(count) - Var::counting(count).repeat(values.width())).abs()).max(0.0);
     (nearness * probabilities.tile(count)).sums(values.width())
 }
+
+/// A probability for each of the [`atoms`], as a narrow Gaussian around `value` (Farebrother et al., 2024).
+///
+/// Away from both ends, its mean is `value`. Unlike a [`projection`], its cost grows only as `count` does.
+pub fn smoothed(value: Var, low: f64, high: f64, count: usize) -> Var {
+    /// In gaps between atoms.
+    const DEVIATION: f64 = 0.75;
+    let place = (value.clamp(low, high) - low) * ((count - 1) as f64 / (high - low));
+    let weights = ((Var::counting(count) - place).square() * (-0.5 / DEVIATION.powi(2))).exp();
+    weights * (1.0 / weights.sum())
+}

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use troupe_common::config::{Schedule, Source};
+use troupe_common::config::{Optimizer, Schedule, Source};
 use troupe_common::{limits, metrics, refuse};
 use troupe_graph::{AdamSettings, Limits, Var, in_order};
 
@@ -300,8 +300,9 @@ impl Recipe {
             weight_decay: or_setting(asked.weight_decay, "train.weight_decay")?,
             max_norm: or_setting(asked.max_grad_norm, "train.max_grad_norm")?,
             betas: asked.betas.map_or_else(|| self.setting("train.betas"), Ok)?,
+            uses_muon: self.setting::<Optimizer>("train.optimizer")? == Optimizer::Muon,
         };
-        let AdamSettings { betas, epsilon, weight_decay, max_norm } = settings;
+        let AdamSettings { betas, epsilon, weight_decay, max_norm, .. } = settings;
         if !(betas.iter().all(|beta| (0.0..1.0).contains(beta))
             && epsilon > 0.0
             && weight_decay >= 0.0

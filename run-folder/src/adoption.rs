@@ -35,6 +35,11 @@ pub(crate) fn adopt(
     if !settings.has("normalize.frozen") {
         config.normalize.frozen = config.normalize.observations;
     }
+    // Its values and its temperature are in the units of its own rewards.
+    if config.replays() && !settings.has("normalize.rewards") && !settings.has("normalize.largest_return") {
+        config.normalize.rewards = trained.normalize.rewards;
+        config.normalize.largest_return = trained.normalize.largest_return;
+    }
     Ok(if config.replays() {
         let has_critics = Checkpoint::parts_beside(&file, &policies, blueprints).is_some();
         Some(spare_off_policy(has_critics, settings, config))

@@ -84,7 +84,7 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub environment: Environment,
-    /// ppo, appo, impala, sac, td3, dqn, bc, or your own as file.py:Class [default: ppo]
+    /// ppo, appo, impala, sac, csac, td3, dqn, bc, or your own as file.py:Class [default: ppo]
     #[arg(long, value_name = "A")]
     algo: Option<String>,
     /// Demonstrations for --algo bc: .npz files, or a Minari ID or folder

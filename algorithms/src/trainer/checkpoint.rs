@@ -7,7 +7,6 @@ use troupe_graph::{Parameters, Scalar, Vector};
 use troupe_recipe::{Net, When};
 
 use super::{Source, Trainer};
-use crate::rewards::{RUNNING_RETURNS, RunningReturns};
 
 impl Trainer {
     fn prefix(&self, net: Net) -> String {
@@ -47,7 +46,7 @@ impl Trainer {
 
     /// Adds all that a resume needs, but for the policy and the count of gradient steps.
     pub fn save(&self, parts: &mut Parts) -> Result<()> {
-        parts.put_floats(RUNNING_RETURNS, &self.running_returns.0);
+        self.running_returns.save(parts);
         for (name, parameters, vector) in self.vectors() {
             parts.put_floats(name, self.engine.fetch(parameters, vector)?.get()?);
         }
@@ -70,7 +69,7 @@ impl Trainer {
 
     pub fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()> {
         self.gradient_steps = gradient_steps;
-        self.running_returns = RunningReturns(parts.floats(RUNNING_RETURNS, self.running_returns.0.len())?);
+        self.running_returns.restore(parts)?;
         for (name, parameters, vector) in self.vectors() {
             self.engine.load(parameters, vector, &parts.floats(&name, self.plan.len(parameters))?)?;
         }

@@ -124,7 +124,7 @@ impl Trainer {
         variables.iter().zip(&recipe.variables).for_each(|(&scalar, (_, initial))| scalars[scalar] = *initial);
         let mut trainer = Self {
             config: config.clone(),
-            running_returns: RunningReturns(vec![0.0; slots.count]),
+            running_returns: RunningReturns::new(config, slots.count),
             gradient_steps: 0,
             last_size: 0,
             recipe,
@@ -186,7 +186,7 @@ impl Trainer {
     pub fn update(&mut self, batch: &[Rollout], at: Clock) -> Result<Metrics> {
         let mut next = self.policy.clone();
         if self.config.normalize.rewards {
-            next.returns.add(&self.running_returns.follow(batch, &self.config.train));
+            self.running_returns.follow(batch, &self.config, &mut next.returns);
         }
         for rollout in batch.iter().filter(|_| !self.config.normalize.frozen) {
             match (&mut next.observations, &self.source, &rollout.packed.moments) {

@@ -4,7 +4,7 @@ pub mod recipes;
 
 use anyhow::Result;
 use troupe_algorithms::trial::{Findings, Trial};
-use troupe_common::config::{self, Activation, Config, Lag, Memory};
+use troupe_common::config::{self, Activation, Config, Lag, Memory, Optimizer};
 use troupe_common::seed::Rng;
 use troupe_common::space::{Dtype, Space, Spaces};
 use troupe_graph::{Engine, Native, Plan};
@@ -103,6 +103,7 @@ pub fn random(seed: u64) -> Trial {
     if seed % 5 == 4 && !config.network.shared {
         spaces.state = Some(Space::Tuple { items: vec![vector(size(rng)), Space::discrete(3)] });
     }
+    config.train.optimizer = if seed % 7 == 2 { Optimizer::Muon } else { Optimizer::Adam };
     config.train.warmup = if seed % 11 == 5 { 1 } else { 0 };
     let mut trial = Trial::new(&spaces, config, &on_cpu).unwrap();
     if seed % 4 == 1 {
@@ -111,11 +112,14 @@ pub fn random(seed: u64) -> Trial {
     trial
 }
 
-/// The same observations and networks, for a few gradient steps of SAC, TD3 or DQN.
+/// The same observations and networks, for a few gradient steps of SAC, CSAC, TD3 or DQN.
 pub fn replaying(seed: u64) -> Trial {
     let Trial { mut config, policy, .. } = random(seed);
     let rng = &mut Rng(seed);
     config.algo = ["sac", "td3", "dqn"][seed as usize % 3].into();
+    if seed % 6 == 3 {
+        (config.algo, config.normalize.largest_return) = ("csac".into(), Some(4.0));
+    }
     config.network.memory = Memory::None;
     config.replay =
         config::Replay { start: 0, batch: size(rng).max(4), ratio: 4.5 / config.batch_steps() as f64, ..config.replay };

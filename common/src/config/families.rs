@@ -45,10 +45,11 @@ const fn base(name: &'static str, source: Source, tables: &'static [&'static str
 }
 
 pub const FAMILIES: &[Family] = &[
-    family("ppo", Source::Rollouts, &[], "ppo"),
+    family("ppo", Source::Rollouts, &["ppo"], "ppo"),
     family("appo", Source::Rollouts, &["appo"], "ppo"),
     family("impala", Source::Rollouts, &["impala"], "ppo"),
     family("sac", Source::Replay, &["off_policy", "sac"], "sac"),
+    Family { bears_bf16: true, ..family("csac", Source::Replay, &["csac"], "csac") },
     family("td3", Source::Replay, &["off_policy", "td3"], "td3"),
     Family { values_actions: true, ..family("dqn", Source::Replay, &["off_policy", "dqn"], "dqn") },
     family("bc", Source::Data, &["bc"], "ppo"),

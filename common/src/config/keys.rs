@@ -69,6 +69,7 @@ pub(super) enum Need {
     NoEncoder,
     Memory,
     RealActions,
+    ScaledRewards,
     Replay,
     NoReplay,
     Actors,

@@ -261,6 +261,7 @@ pub enum Channels {
 pub struct Train {
     pub epochs: usize,
     pub minibatches: usize,
+    pub optimizer: Optimizer,
     pub lr: f64,
     #[serde(with = "automatic")]
     pub critic_lr: Option<f64>,
@@ -289,6 +290,7 @@ pub struct Train {
     pub target_every: u64,
     #[serde(with = "automatic")]
     pub temperature: Option<f64>,
+    pub initial_temperature: f64,
     #[serde(with = "automatic")]
     pub target_entropy: Option<f64>,
     pub smoothing: f64,
@@ -302,6 +304,13 @@ pub struct Train {
     pub graphs: bool,
     #[serde(with = "automatic")]
     pub implicit_convolutions: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    Adam,
+    Muon,
 }
 
 /// Of the learner's large matrix products.
@@ -351,6 +360,8 @@ pub enum Backend {
 pub struct Normalize {
     pub observations: bool,
     pub rewards: bool,
+    #[serde(with = "optional")]
+    pub largest_return: Option<f64>,
     pub advantages: bool,
     /// Whether the observations' statistics stay as they are.
     pub frozen: bool,
@@ -450,7 +461,18 @@ impl Config {
 
     /// The text of `config.toml`.
     pub fn to_toml(&self) -> String {
-        toml::to_string(self).expect("a config is made from TOML values")
+        self.to_table().to_string()
+    }
+
+    /// A policy's file leaves these keys out at their defaults. A config must not, or its preset would fill them in.
+    fn to_table(&self) -> toml::Table {
+        let mut table = toml::Table::try_from(self).expect("a config is made from TOML values");
+        let network = table["network"].as_table_mut().expect("it is a struct");
+        for name in ["critic_hidden", "layer_norm", "critic"] {
+            let default = Settings::default_of(&format!("network.{name}")).expect("it is a key");
+            network.entry(name).or_insert(default.clone());
+        }
+        table
     }
 }
 

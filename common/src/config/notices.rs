@@ -110,6 +110,7 @@ impl Config {
             Need::NoEncoder => (network.encoder.is_none(), "`network.encoder` reads the images"),
             Need::Memory => (network.memory != Memory::None, "`network.memory` is none"),
             Need::RealActions => (run.has_real_actions, "no action is continuous"),
+            Need::ScaledRewards => (self.normalize.rewards, "`normalize.rewards` is false"),
             Need::Replay => (self.replays(), "{algo} has no replay buffer"),
             Need::NoReplay => (!self.replays(), "{algo} learns from a replay buffer"),
             Need::Actors => (!self.learns_from_data(), "{algo} learns from demonstrations, and has no actors"),

@@ -4,11 +4,17 @@ use std::sync::LazyLock;
 
 use toml::{Table, Value};
 
+use super::{Family, Settings};
 use crate::error::Refusal;
 use crate::refuse;
 
 pub(super) static PRESETS: LazyLock<Table> =
     LazyLock::new(|| include_str!("presets.toml").parse().expect("valid TOML"));
+
+/// The tables of a preset that apply only to some runs.
+pub(super) const SPECIAL: [&str; 12] =
+    ["single", "encoder", "ppo", "appo", "impala", "off_policy", "sac", "csac", "td3", "dqn", "bc", PAPER];
+pub(super) const PAPER: &str = "paper";
 
 /// The packages whose environments the presets were tuned to.
 const PUBLIC: [&str; 8] = ["", "gymnasium", "ale_py", "minigrid", "minatar", "pettingzoo", "mpe2", "envpool"];
@@ -43,6 +49,34 @@ pub(super) fn name(named: &str, env: &str) -> Result<&'static str, Refusal> {
             refuse!("there is no preset `{named}`\n  fix: use one of auto, {}", names.join(", "))
         }
     }
+}
+
+/// What a preset sets, with `none`, for a run to which these of [`SPECIAL`] apply.
+pub(super) fn settings(name: &str, tables: &[&str]) -> Settings {
+    let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
+    let plain = presets.map(|preset| {
+        let mut plain = preset.clone();
+        plain.retain(|key, _| key != "matches" && !SPECIAL.contains(&key));
+        plain
+    });
+    let special = presets.iter().flat_map(|preset| tables.iter().filter_map(|name| preset.get(*name)?.as_table()));
+    let all = plain.into_iter().chain(special.cloned());
+    all.fold(Settings::default(), |all, table| all.overlay(&Settings::from_table(table)))
+}
+
+/// The settings of an algorithm's paper, with the preprocessing of the environment's own preset.
+pub(super) fn published(family: &Family, env: &str, tables: &[&str]) -> Result<Settings, Refusal> {
+    if PRESETS[PAPER].get(family.name).is_none() {
+        refuse!(
+            "troupe has no published settings for `{}`, only for PPO, SAC, TD3 and DQN\n  fix: use preset = none",
+            family.name
+        );
+    }
+    let (tuned, published) = (name("auto", env)?, settings(PAPER, tables));
+    let mut preprocessing = settings(tuned, tables);
+    preprocessing.retain(|key| matches!(key, "wrappers" | "network.channels") || key.starts_with("env_args."));
+    let for_these_games = PRESETS[tuned].get(PAPER).and_then(|tables| tables.get(family.name)?.as_table());
+    Ok(published.overlay(&preprocessing).overlay(&Settings::from_table(for_these_games.cloned().unwrap_or_default())))
 }
 
 /// Whether it is one of the public simulators, which keep a core busy. Nothing else can be known before it is stepped,

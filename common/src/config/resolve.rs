@@ -6,16 +6,13 @@ use std::sync::LazyLock;
 use toml::{Table, Value};
 
 use super::keys::KEYS;
-use super::presets::{self, PRESETS};
-use super::{Config, Family, Key, Kind, NO_ENV, Source, literal, unknown, values};
+use super::{Config, Family, Key, Kind, NO_ENV, Source, literal, presets, unknown, values};
 use crate::error::Refusal;
 use crate::refuse;
 
 pub(super) const ENV_ARGS: &str = "env_args";
 /// The start of a key that sets one entry inside an argument. With one dot, the rest is the argument's whole name.
 const INSIDE: &str = "env_args..";
-/// The tables of a preset that apply only to some runs.
-const SPECIAL: [&str; 9] = ["single", "encoder", "appo", "impala", "off_policy", "sac", "td3", "dqn", "bc"];
 /// Evaluations of a run with self-play, and the games in each, unless the user says.
 const SELF_PLAY_EVALUATIONS: u64 = 20;
 const SELF_PLAY_GAMES: usize = 100;
@@ -170,25 +167,22 @@ impl Settings {
         // Atari's preset is for its screens.
         let wants_ram = chosen("preset") == "auto" && user.text("env_args.obs_type") == Some("ram");
         let name = presets::name(if wants_ram { "none" } else { chosen("preset") }, chosen("env"))?;
-        let mut all = DEFAULTS.clone();
-        let presets = ["none", name].map(|name| PRESETS[name].as_table().expect("a preset is a table"));
-        for preset in presets {
-            let mut common = preset.clone();
-            common.retain(|key, _| key != "matches" && !SPECIAL.contains(&key));
-            all = all.overlay(&Self::from_table(common));
-        }
         let single = (user.get("rollout.vector") != Some(&true.into())).then_some("single");
         let encoder = (chosen("network.encoder") != "none").then_some("encoder");
-        let tables = || single.iter().chain(&encoder).chain(family.tables);
-        let specials = presets.iter().flat_map(|preset| tables().filter_map(|name| preset.get(*name)));
-        for special in specials.filter_map(Value::as_table) {
-            all = all.overlay(&Self::from_table(special.clone()));
-        }
-        all = all.overlay(&user);
+        let tables: Vec<&str> = single.into_iter().chain(encoder).chain(family.tables.iter().copied()).collect();
+        let preset = match name {
+            presets::PAPER => presets::published(family, chosen("env"), &tables)?,
+            _ => presets::settings(name, &tables),
+        };
+        let mut all = DEFAULTS.clone().overlay(&preset).overlay(&user);
         all.set("preset", name.into());
         let mut config = all.typed()?;
         if !user.0.contains_key("train.minibatches") {
             config.train.minibatches = config.train.minibatches.min(config.envs.saturating_mul(config.rollout.length));
+        }
+        // A fixed temperature is in the units of the environment's own rewards, as papers give it.
+        if family.name == "sac" && config.train.temperature.is_some() && !user.has("normalize.rewards") {
+            config.normalize.rewards = false;
         }
         if config.self_play.pool > 0 && !user.has("eval.every") {
             config.eval.every = config.steps.div_ceil(SELF_PLAY_EVALUATIONS);
@@ -285,7 +279,9 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
         (_, Value::Table(_)) if key == "eval.wrappers" => Some(vec![value.clone()].into()),
         (Value::Integer(_), _) => values::count(value).map(Value::from),
         (Value::Float(_), Value::String(text)) => text.trim().parse::<f64>().ok().map(Value::from),
-        (_, Value::String(text)) if default.is_bool() || key == "rollout.oversubscribe" => {
+        (_, Value::String(text))
+            if default.is_bool() || matches!(key, "rollout.oversubscribe" | "train.implicit_convolutions") =>
+        {
             text.trim().to_lowercase().parse::<bool>().ok().map(Value::from)
         }
         (Value::Array(_), Value::String(_) | Value::Integer(_) | Value::Table(_)) => Some(vec![value.clone()].into()),
@@ -301,6 +297,7 @@ fn tidy_value(key: &str, value: &Value, default: &Value) -> Value {
 mod tests {
     use super::*;
     use crate::config::Lag;
+    use crate::config::presets::{PAPER, PRESETS, SPECIAL};
 
     fn resolve(text: &str) -> Result<Config, Refusal> {
         Config::from_toml(text, "test.toml")
@@ -308,12 +305,22 @@ mod tests {
 
     #[test]
     fn every_preset_resolves_for_every_algorithm_and_survives_its_own_file() {
-        for name in PRESETS.keys() {
-            for algorithm in ["ppo", "appo", "impala", "sac", "td3", "dqn"] {
+        for name in PRESETS.keys().filter(|name| *name != PAPER) {
+            for algorithm in ["ppo", "appo", "impala", "sac", "csac", "td3", "dqn"] {
                 let config = resolve(&format!("preset = '{name}'\nalgo = '{algorithm}'")).unwrap();
                 assert!(algorithm == "ppo" || config.lag == Lag::Fixed(1), "{name}");
                 assert_eq!(resolve(&config.to_toml()).unwrap(), config);
             }
+        }
+    }
+
+    #[test]
+    fn a_setting_that_undoes_a_presets_outlives_the_config_file() {
+        for text in ["algo = 'csac'\nnetwork.layer_norm = false", "preset = 'speaker-listener'\nnetwork.critic = 'own'"]
+        {
+            let config = resolve(text).unwrap();
+            assert_eq!(resolve(&config.to_toml()).unwrap(), config);
+            assert_eq!(config.settings().resolve().unwrap(), config);
         }
     }
 
@@ -343,6 +350,26 @@ mod tests {
     }
 
     #[test]
+    fn published_settings_keep_an_environments_preprocessing_and_none_of_its_tuning() {
+        let [paper, tuned] = ["paper", "auto"]
+            .map(|name| resolve(&format!("env = 'MiniGrid-Empty-5x5-v0'\npreset = '{name}'")).unwrap());
+        assert_eq!((&paper.wrappers, paper.network.channels), (&tuned.wrappers, tuned.network.channels));
+        assert_eq!(
+            (paper.wrappers.len(), paper.batch_steps() / paper.train.minibatches, paper.train.lr),
+            (1, 64, 3e-4)
+        );
+        assert_eq!(resolve(&paper.to_toml()).unwrap(), paper);
+        let sac =
+            Settings::parse("env = 'Pendulum-v1'\npreset = 'paper'\nalgo = 'sac'", "").unwrap().resolve().unwrap();
+        assert_eq!(
+            (sac.network.hidden, sac.train.initial_temperature, sac.normalize.rewards),
+            (vec![256; 2], 1.0, false)
+        );
+        let atari = resolve("env = 'ALE/Pong-v5'\npreset = 'paper'").unwrap();
+        assert_eq!((atari.wrappers.len(), atari.train.epochs, atari.train.clip), (1, 3, 0.1));
+    }
+
+    #[test]
     fn a_file_as_people_type_it_equals_a_clean_one() {
         let clean = resolve("steps = 1000000\nalgo = 'appo'\n[train]\nlr = 1.0\ntarget_kl = 0.02").unwrap();
         assert_eq!(clean.algo, "appo");
@@ -360,7 +387,7 @@ mod tests {
             ("lr = 0.1", "`train.lr`?"),
             ("train.seed = 1", "`seed`?"),
             ("train = 3", "is a table"),
-            ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `td3`, `dqn`, `bc`"),
+            ("algo = 'a3c'", "`ppo`, `appo`, `impala`, `sac`, `csac`, `td3`, `dqn`, `bc`"),
             ("train.betas = [0.9, 1.0]", "`train.betas` is 1"),
             ("network = { shared = true, critic_hidden = [8] }", "network.shared = false"),
             ("policy_noise = 0.1", "`train.smoothing`"),
@@ -383,6 +410,7 @@ mod tests {
             ("timeout.actor = 'soon'", "duration"),
             ("train.gpu_memory = 8", "fraction"),
             ("preset = 'nope'", "cartpole"),
+            ("preset = 'paper'\nalgo = 'csac'", "no published settings"),
             ("wrappers = [{ shape = 1 }]", "has no name"),
             ("steps = 1M", "line 1"),
             ("seed = '9223372036854775808'", "too large"),

@@ -60,9 +60,11 @@ impl Settings {
 impl Config {
     /// Reads what [`Config::to_toml`] wrote.
     pub fn from_toml(text: &str, origin: &str) -> Result<Self, Refusal> {
-        // The first release stored no precision, and its runs go on as they began.
+        // The first release had none of these keys, and its runs go on as they began.
         let mut unstated = Settings::default();
         unstated.set("train.precision", "tf32".into());
+        unstated.set("train.initial_temperature", 1.0.into());
+        unstated.set("normalize.largest_return", "none".into());
         unstated.overlay(&Settings::parse(text, origin)?).resolve()
     }
 
@@ -96,7 +98,7 @@ impl Config {
 
     /// Every setting, such that resolving them gives this config again.
     pub fn settings(&self) -> Settings {
-        Settings::from_table(Table::try_from(self).expect("a config is made from TOML values"))
+        Settings::from_table(self.to_table())
     }
 
     /// Every setting as it would be if these keys alone had been set.

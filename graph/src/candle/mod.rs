@@ -3,6 +3,7 @@
 //! Columns, scalars and Adam stay on the host.
 
 mod interpreter;
+mod muon;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
@@ -241,11 +242,14 @@ impl Engine for Candle {
         for action in actions.all {
             match action {
                 Action::Pass(pass) => self.pass(&self.plan.passes[pass].clone(), &listed, actions.length)?,
-                Action::Adam(Step { parameters, optimiser, start, end, fields }) => {
+                Action::Adam(Step { parameters, optimiser, start, end, fields, muon }) => {
                     let step = self.adam_step(fields);
                     let Weights { flat, gradient, moments, .. } = &mut self.weights[parameters.0];
                     let [first, second] = moments[optimiser].each_mut().map(|moment| &mut moment[start..end]);
-                    step.apply(&gradient[start..end], first, second, &mut flat[start..end]);
+                    match muon {
+                        Some(shape) => muon::step(step, shape, &gradient[start..end], first, &mut flat[start..end])?,
+                        None => step.apply(&gradient[start..end], first, second, &mut flat[start..end]),
+                    }
                     self.weights[parameters.0].refresh()?;
                 }
                 Action::Follow { follower, leader, share } => {

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use troupe_common::say;
 use troupe_kernels::{
-    AdamStep, Affine, Buffer, Convolution, Courier, Cursor, Kernels, Later, OutOfMemory, Picture, Weights,
+    AdamStep, Affine, Buffer, Convolution, Courier, Cursor, Kernels, Later, MuonMatrix, OutOfMemory, Picture, Weights,
 };
 
 use self::block::Scratch;
@@ -35,6 +35,7 @@ struct Memory<K: Kernels> {
     scratch: Vec<Scratch<K>>,
     listed: K::Buffer,
     cursor: K::Buffer,
+    muon_spare: K::Buffer,
     /// The most rows in a block, once a GPU's memory has run out.
     most_rows: usize,
 }
@@ -43,6 +44,23 @@ impl<K: Kernels> Memory<K> {
     fn parameter_words(&self) -> usize {
         let moments = self.moments.iter().flatten().map(|[first, _]| 3 * first.words().len());
         self.weights.iter().map(|weights| weights.flat.words().len()).chain(moments).sum()
+    }
+
+    fn descend(
+        &mut self,
+        kernels: &K,
+        Step { parameters: Parameters(number), optimiser, start, end, fields, muon }: Step,
+    ) {
+        let Self { columns, weights, layouts, gradients, moments, muon_spare, .. } = self;
+        let part = layouts[number].place(start)..layouts[number].place(end - 1) + 1;
+        let step = columns[SCALARS].words().part(fields.0..fields.0 + size_of::<AdamStep>() / 4);
+        let gradient = gradients[number][0].words().part(part.clone());
+        let [first, second] = moments[number][optimiser].each_mut().map(|moment| moment.words_mut().part(part.clone()));
+        let weights = weights[number].flat.words_mut().part(part);
+        match muon {
+            Some(shape) => kernels.muon(step, shape, gradient, [first, weights, muon_spare.words_mut()]),
+            None => kernels.adam(step, gradient, [first, second], weights),
+        }
     }
 }
 
@@ -99,7 +117,12 @@ impl<K: Kernels> Native<K> {
             let own = programs.by_ref().take(schedule.programs.len()).collect();
             passes.push(Compiled::new(&kernels, pass.clone(), schedule, own)?);
         }
+        let muon_words = plan.tasks.iter().flat_map(|task| &task.all).filter_map(|action| match action {
+            Action::Adam(step) => step.muon.map(MuonMatrix::spare_words),
+            _ => None,
+        });
         let mut memory = Memory {
+            muon_spare: kernels.alloc(muon_words.max().unwrap_or(0))?,
             columns: plan.columns.iter().map(|_| kernels.alloc(0)).collect::<Result<_>>()?,
             weights: Vec::new(),
             layouts: Vec::new(),
@@ -249,16 +272,12 @@ impl<K: Kernels> Machine<K> {
                     };
                     pass.run(kernels, &mut self.memory, *cut.expect("each pass is cut"), first_row);
                 }
-                Action::Adam(Step { parameters: Parameters(number), optimiser, start, end, fields: Scalar(first) }) => {
-                    let Memory { columns, weights, layouts, gradients, moments, .. } = &mut self.memory;
-                    let part = layouts[number].place(start)..layouts[number].place(end - 1) + 1;
-                    kernels.adam(
-                        columns[SCALARS].words().part(first..first + size_of::<AdamStep>() / 4),
-                        gradients[number][0].words().part(part.clone()),
-                        moments[number][optimiser].each_mut().map(|moment| moment.words_mut().part(part.clone())),
-                        weights[number].flat.words_mut().part(part),
-                    );
-                    self.pack(kernels, Parameters(number));
+                Action::Adam(step) => {
+                    self.memory.descend(kernels, step);
+                    let next = actions.all.get(position + 1);
+                    if !matches!(next, Some(Action::Adam(next)) if next.parameters == step.parameters) {
+                        self.pack(kernels, step.parameters);
+                    }
                 }
                 Action::Follow { follower, leader, share } => {
                     let [to, from] =

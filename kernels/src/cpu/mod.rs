@@ -6,6 +6,8 @@ mod convolution;
 mod dense;
 mod functions;
 mod gather;
+mod instructions;
+mod muon;
 mod operands;
 mod pool;
 mod product;
@@ -22,8 +24,8 @@ use self::pool::Pool;
 pub use self::simd::Isa;
 use crate::rows::{RowCall, RowProgram, Totals};
 use crate::{
-    Activation, AdamStep, Affine, Capacity, Convolution, Courier, Cursor, Delivery, Images, Kernels, Later, Normaliser,
-    Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window, Words, WordsMut,
+    Activation, AdamStep, Affine, Capacity, Convolution, Courier, Cursor, Delivery, Images, Kernels, Later, MuonMatrix,
+    Normaliser, Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window, Words, WordsMut,
 };
 
 /// Elements in one thread's share of a pass over all parameters.
@@ -65,6 +67,20 @@ impl Cpu {
     pub fn in_bf16(self, is_bf16: bool) -> Self {
         assert!(!is_bf16 || self.isa.can_round());
         Self { is_bf16, ..self }
+    }
+
+    fn squares(&self, values: &[f32]) -> f64 {
+        let (whole, rest) = values.as_chunks::<32>();
+        let mut sums = [0.0; 32];
+        self.isa.loops(
+            #[inline(always)]
+            || {
+                for chunk in whole {
+                    sums.iter_mut().zip(chunk).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
+                }
+            },
+        );
+        sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum()
     }
 
     /// Calls `work` on each part: on all threads, unless there is only one part.
@@ -325,18 +341,8 @@ impl Kernels for Cpu {
     }
 
     fn sum_squares(&self, values: Words<Self>, totals: WordsMut<Self>) {
-        let (whole, rest) = values.floats().as_chunks::<32>();
-        let mut sums = [0.0; 32];
-        self.isa.loops(
-            #[inline(always)]
-            || {
-                for chunk in whole {
-                    sums.iter_mut().zip(chunk).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
-                }
-            },
-        );
         let totals: &mut [Totals] = bytemuck::cast_slice_mut(totals.into_floats());
-        totals[0].squares = sums.into_iter().chain(rest.iter().map(|&x| f64::from(x).powi(2))).sum();
+        totals[0].squares = self.squares(values.floats());
     }
 
     fn blend(&self, share: f32, from: Words<Self>, to: WordsMut<Self>) {
@@ -362,25 +368,11 @@ impl Kernels for Cpu {
             );
         });
     }
-}
 
-impl AdamStep {
-    /// The step on host memory.
-    #[inline(always)]
-    pub fn apply(self, gradient: &[f32], first: &mut [f32], second: &mut [f32], parameters: &mut [f32]) {
-        if self.is_taken == 0.0 {
-            return;
-        }
-        // An unused weight's moments would decay into denormal numbers, which many CPUs are slow on.
-        let flushed = |x: f32| if x.abs() < 1e-30 { 0.0 } else { x };
-        for ((parameter, gradient), (first, second)) in
-            parameters.iter_mut().zip(gradient).zip(first.iter_mut().zip(second))
-        {
-            let gradient = gradient * self.gradient_scale;
-            *first = flushed(self.beta1 * *first + (1.0 - self.beta1) * gradient);
-            *second = flushed(self.beta2 * *second + (1.0 - self.beta2) * gradient * gradient);
-            *parameter =
-                self.decay * *parameter - self.rate * *first / (second.sqrt() * self.root_correction + self.epsilon);
+    fn muon(&self, step: Words<Self>, shape: MuonMatrix, gradient: Words<Self>, changed: [WordsMut<Self>; 3]) {
+        let step: AdamStep = bytemuck::cast_slice(step.floats())[0];
+        if step.is_taken != 0.0 {
+            self.muon_step(step, shape, gradient.floats(), changed.map(WordsMut::into_floats));
         }
     }
 }

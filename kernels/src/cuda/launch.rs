@@ -127,7 +127,19 @@ pub(super) struct Product {
     matrices: [(u64, i32); 3],
     flips: [i32; 2],
     beta: f32,
-    rounds: bool,
+    precision: Precision,
+}
+
+impl Product {
+    /// `c = a b`, plus `c` if `accumulate`, where a flag says that the operand is transposed first.
+    fn new(factors: [(View<Cuda>, bool); 2], accumulate: bool, c: &ViewMut<Cuda>, precision: Precision) -> Self {
+        let [(m, k), (depth, n)] = factors.map(|(view, flip)| if flip { (view.cols, view.rows) } else { view.size() });
+        assert!((m, n, k) == (c.rows, c.cols, depth) && m * n * k > 0);
+        let int = |n: usize| i32::try_from(n).expect("a side of a matrix is below 2^31");
+        let matrices = [factors[0].0, factors[1].0, c.shared()].map(|view| (span(&view).start, int(view.stride)));
+        let (flips, beta) = (factors.map(|(_, flip)| flip.into()), accumulate.into());
+        Self { size: [m, n, k].map(int), matrices, flips, beta, precision }
+    }
 }
 
 impl Cuda {
@@ -168,37 +180,39 @@ impl Cuda {
         self.card.note("a kernel", self.card.timed(|| function.name.to_string(), launch));
     }
 
-    /// `c = a b`, plus `c` if `accumulate`, where a flag says that the operand is transposed first.
+    /// One of a layer's products: see [`Product::new`].
     pub(super) fn multiply(
         &self,
         layer: Affine,
-        (a, flip_a): (View<Self>, bool),
-        (b, flip_b): (View<Self>, bool),
+        a: (View<Self>, bool),
+        b: (View<Self>, bool),
         accumulate: bool,
         c: ViewMut<Self>,
     ) {
-        let size = |view: View<Self>, flip| if flip { (view.cols, view.rows) } else { view.size() };
-        let (m, k) = size(a, flip_a);
-        let (depth, n) = size(b, flip_b);
-        assert!((m, n, k) == (c.rows, c.cols, depth) && m * n * k > 0);
-        let int = |n: usize| i32::try_from(n).expect("a side of a matrix is below 2^31");
-        let touches = [span(&a), span(&b), span(&c)];
-        let matrices = [0, 1, 2].map(|at| (touches[at].start, int([a.stride, b.stride, c.stride][at])));
-        let (flips, beta) = ([flip_a, flip_b].map(i32::from), f32::from(accumulate));
-        let product = Product { size: [m, n, k].map(int), matrices, flips, beta, rounds: layer.rounds };
+        let precision = match self.mode.precision {
+            Precision::Bf16 if !layer.rounds => Precision::Tf32,
+            asked => asked,
+        };
+        let (product, touches) = (Product::new([a, b], accumulate, &c, precision), [span(&a.0), span(&b.0), span(&c)]);
         // SAFETY: each view lies inside its buffer, and their sizes agree.
-        unsafe { self.stage(Work::Product(product), a.rows, &touches) }
+        unsafe { self.stage(Work::Product(product), a.0.rows, &touches) }
     }
 
-    pub(super) fn start_product(&self, Product { size: [m, n, k], matrices, flips, beta, rounds }: Product) {
+    /// A product whose rows may meet, and which so is never fused.
+    pub(super) fn multiply_in_f32(&self, a: (View<Self>, bool), b: (View<Self>, bool), c: ViewMut<Self>) {
+        self.flush_stages();
+        self.start_product(Product::new([a, b], false, &c, Precision::F32));
+    }
+
+    pub(super) fn start_product(&self, Product { size: [m, n, k], matrices, flips, beta, precision }: Product) {
         let ([(a, a_step), (b, b_step), (c, c_step)], [flip_a, flip_b]) = (matrices, flips);
         let cublas = &self.card.cublas;
         // cuBLAS is column-major, so it is asked for the transpose: cᵀ = bᵀ aᵀ.
-        // SAFETY: only `multiply` makes a product, and has checked it.
+        // SAFETY: `Product::new` has checked it.
         let launch = || unsafe {
             let handle = self.card.blas()?;
-            cublas.cublasSetMathMode(handle, if self.mode.precision == Precision::F32 { 0 } else { TF32_MATH })?;
-            if rounds {
+            cublas.cublasSetMathMode(handle, if precision == Precision::F32 { 0 } else { TF32_MATH })?;
+            if precision == Precision::Bf16 {
                 return cublas.cublasGemmEx(
                     handle, flip_b, flip_a, n, m, k, &1.0, b, F32, b_step, a, F32, a_step, &beta, c, F32, c_step,
                     IN_BF16, ANY,

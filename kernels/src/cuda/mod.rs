@@ -12,6 +12,7 @@ mod handles;
 mod launch;
 pub mod libraries;
 mod memory;
+mod muon;
 mod operations;
 mod print;
 mod proof;

@@ -17,8 +17,8 @@ use crate::rows::{Place, RowCall, RowProgram, Source, Totals};
 use crate::transfer::Contents;
 use crate::{
     Activation, AdamStep, Affine, Buffer, Capacity, Cell, Convolution, Courier, Cursor, Delivery, Images, Kernels,
-    Later, Normaliser, Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window, Words,
-    WordsMut,
+    Later, MuonMatrix, Normaliser, Picture, Recurrence, Unrolled, UnrolledGradients, View, ViewMut, Weights, Window,
+    Words, WordsMut,
 };
 
 /// A layer with more weights goes to cuBLAS.
@@ -474,5 +474,11 @@ impl Kernels for Cuda {
                 && 4 * step.len() == size_of::<AdamStep>()
         );
         launch!(self, "adam", threads(parameters.len()), step, gradient, first, second, parameters);
+    }
+
+    fn muon(&self, step: Words<Self>, shape: MuonMatrix, gradient: Words<Self>, changed: [WordsMut<Self>; 3]) {
+        assert_eq!([gradient.len(), changed[0].len(), changed[1].len()], [shape.rows * shape.cols; 3]);
+        assert_eq!(4 * step.len(), size_of::<AdamStep>());
+        self.muon_step(step, shape, gradient, changed);
     }
 }

@@ -1,5 +1,7 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
 
+import math
+
 from troupe import Algorithm, Observation, Step, Value, ops
 from troupe.distributions import SquashedGaussian
 
@@ -19,7 +21,9 @@ class SAC(Algorithm):
         self.critics = self.ensemble("critics", count, hidden=hidden, outputs=self.critic_outputs())
         self.target_critics = self.target_of(self.critics)
         fixed = self.setting("train.temperature")
-        self.log_temperature = self.number("log_temperature", 0.0) if fixed is None else None
+        self.log_temperature = None
+        if fixed is None:
+            self.log_temperature = self.number("log_temperature", math.log(self.setting("train.initial_temperature")))
         self.temperature = ops.tensor(fixed) if self.log_temperature is None else self.log_temperature.exp()
 
     def act(self, observation: Observation) -> SquashedGaussian:

@@ -1,4 +1,4 @@
-"""Runs the passes that have parameters, and Adam, in PyTorch, for `graph/src/remote.rs` and `src/python/torch.rs`."""
+"""Runs the passes that have parameters, and the optimisers, in PyTorch, for `graph/src/remote.rs` and `src/python/torch.rs`."""
 
 from __future__ import annotations
 
@@ -88,6 +88,21 @@ class Weights:
         torch._foreach_add_(roots, epsilon / correction)
         torch._foreach_addcdiv_(values, first, roots, -rate / correction)
 
+    @torch.no_grad()
+    def muon(self, optimiser: int, part: range, step: list[float], rate_factor: float) -> None:
+        """As `kernels/src/optimisers.rs` has it."""
+        scale, beta, _, rate, _, _, decay = step
+        for position in (position for position in self.gradients if self.offsets[position] in part):
+            weight, momentum = (self.vector(name)[position] for name in ("values", f"first {optimiser}"))
+            gradient = scale * self.gradients[position]
+            nesterov = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).flatten(1)
+            is_tall = nesterov.shape[0] > nesterov.shape[1]
+            x = (nesterov.T if is_tall else nesterov) / nesterov.norm().clamp(min=1e-12)
+            for _ in range(5):
+                gram = x @ x.T
+                x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+            weight.mul_(decay).sub_((x.T if is_tall else x).reshape(weight.shape), alpha=rate * rate_factor)
+
 
 class Engine:
     """One plan's parameters and passes. Each method is a request, and takes the bytes that came after it."""
@@ -143,9 +158,13 @@ class Engine:
         whole = [output.detach().expand(rows, -1) for output in outputs]
         return {}, [output.cpu().numpy().tobytes() for output in [*whole, norm]]
 
-    def adam(self, data: memoryview, number: int, optimiser: int, start: int, end: int) -> Reply:
+    def descend(
+        self, data: memoryview, number: int, optimiser: int, start: int, end: int, muon_factor: float | None
+    ) -> Reply:
         is_taken, *step = np.frombuffer(data, "f4").tolist()
-        if is_taken:
+        if is_taken and muon_factor is not None:
+            self.sets[number].muon(optimiser, range(start, end), step, muon_factor)
+        elif is_taken:
             self.sets[number].adam(optimiser, range(start, end), step)
         return {}, []
 
