@@ -30,7 +30,7 @@ ROWS: list[tuple[str, str, int, float, float | None, float | None]] = [
     ("Pendulum-v1", "td3", 20_000, -180, None, None),
     ("LunarLanderContinuous-v3", "sac", 200_000, 200, None, None),
     ("HalfCheetah-v5", "sac", 100_000, 4000, None, None),
-    ("HalfCheetah-v5", "csac", 100_000, 4000, None, None),
+    ("HalfCheetah-v5", "csac", 100_000, 6000, None, None),
     ("Hopper-v5", "csac", 100_000, 2000, None, None),
     ("Walker2d-v5", "csac", 100_000, 2000, None, None),
     ("HalfCheetah-v5", "td3", 100_000, 4000, None, None),

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from chart import draw
-from measure import MPI, OUT, ROOT, Measured, busy_host, measure, settings, troupe
+from measure import MPI, OUT, PRECISIONS, ROOT, Measured, busy_host, measure, settings, troupe
 from workloads import EPOCHS, MINIBATCHES, SAC_BATCH, SOLVED, WORKLOADS
 
 RUNS = SEEDS = 5
@@ -80,7 +80,11 @@ def options_for(name: str) -> list[str]:
 def throughput(name: str) -> dict[str, Any]:
     runs: Runs = {}
     setups = {trainer: PEERS[trainer][1] for trainer in peers_of(name)}
-    builds = {"troupe": (MPI, "auto"), "troupe in f32": (MPI, "f32")}
+    builds = {"troupe": (MPI, "auto")}
+    # SAC's default is f32, and PPO's is bf16 where the CPU has it.
+    if "bf16" in PRECISIONS:
+        other = "bf16" if name == "sac" else "f32"
+        builds[f"troupe in {other}"] = MPI, other
     if name in ("python", "halfcheetah"):
         builds["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)], "auto"
 

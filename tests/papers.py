@@ -1,4 +1,4 @@
-"""SAC, CSAC, TD3, DQN and Muon in plain PyTorch, as their papers give them, and a reader of checkpoints to start them from."""
+"""SAC, CSAC, TD3, DQN and Muon in plain PyTorch, as their papers give them, and a reader of checkpoints."""
 
 import copy
 import math

@@ -86,12 +86,12 @@ def test_a_resume_keeps_the_convolutions_that_its_run_began_with():
     resumed = convolving("run", FAKE_GPU_BREAK="implicit")
     assert resumed.summary["weights_sha256"] == convolving("whole").summary["weights_sha256"]
     older = convolving("run", "--steps 24", FAKE_GPU_ARCH="75")
-    assert "learnt in tf32 on a GPU with implicit convolutions, and goes on in tf32 on a GPU," in older.process.err
+    assert "learnt in tf32 on a GPU with implicit convolutions, and goes on in f32 on a GPU," in older.process.err
 
 
 def test_implicit_convolutions_are_refused_in_f32():
     asked = "--set train.implicit_convolutions=true --set train.precision=f32"
-    Process(f"train {STACKED} {asked}").errs(2, "need TF32", "train.implicit_convolutions = auto")
+    Process(f"train {STACKED} {asked}").errs(2, "tf32 or bf16", "train.implicit_convolutions = auto")
 
 
 def test_graphs_change_no_bit_and_tf32_does():

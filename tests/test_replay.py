@@ -93,9 +93,17 @@ class Reach(gymnasium.Env):
 @pytest.mark.parametrize(("algo", "reward"), [("sac", 0.001), ("sac", 1000), ("csac", 0.001)])
 def test_a_task_that_ends_on_success_is_finished_at_any_scale_of_reward(algo, reward):
     settings = {"network": {"hidden": [64, 64]}, "replay": {"start": 1000, "batch": 64}, "actors": 1}
-    run = troupe.train(Reach, env_args={"reward": reward}, algo=algo, steps=6000, **settings)
+    run = troupe.train(Reach, env_args={"reward": reward}, algo=algo, steps=12_000, **settings)
     scores = evaluate(f"{run.path} --episodes 50")
     assert scores["return_mean"] == pytest.approx(reward) and max(scores["lengths"]) < 20
+
+
+def test_a_resume_may_free_a_fixed_temperature_and_an_inherited_one_cannot_be_set():
+    train(f"{tiny('sac')} --steps 96 --set train.temperature=0.2")
+    run = train("--steps 128 --set train.temperature=auto")
+    assert "`log_temperature` is new" in run.process.err and 0.09 < run.metrics[-1]["temperature"] < 0.11
+    start = "train --algo sac --env Pendulum-v1 --init-from run --set train.initial_temperature=1"
+    Process(start).errs(2, "takes the temperature", "leave it out")
 
 
 def test_a_fixed_temperature_keeps_sacs_rewards_raw_and_csac_refuses_raw_ones():

@@ -25,7 +25,7 @@ pub fn csac(recipe: &mut Recipe) -> Result<()> {
     let (true, Some(largest_return)) = (recipe.setting("normalize.rewards")?, largest_return) else {
         refuse!(
             "CSAC's critics cover a fixed range of values, so it needs scaled rewards\n  \
-             fix: leave normalize.rewards and normalize.largest_return at their defaults, or use --algo sac"
+             fix: set normalize.rewards = true and normalize.largest_return = 4, or use --algo sac"
         )
     };
     let bound = HEADROOM * largest_return;

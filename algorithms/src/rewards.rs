@@ -7,11 +7,14 @@ use troupe_policy::Moments;
 
 use crate::Rollout;
 
-/// Scaled rewards are clipped to this many standard deviations of the return.
-pub(crate) const REWARD_CLIP: f64 = 10.0;
 /// Their names in a checkpoint.
 const RETURNS: &str = "running_returns";
 const DISCOUNTS: &str = "running_discounts";
+
+/// What scaled rewards are clipped to, in standard deviations of the return. The largest return bounds them by itself.
+pub(crate) fn scaled_clip(config: &Config) -> f32 {
+    if config.normalize.largest_return.is_some() { f32::MAX } else { 10.0 }
+}
 
 /// Each slot's, over its episode so far.
 pub(crate) struct RunningReturns {

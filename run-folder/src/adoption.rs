@@ -42,6 +42,12 @@ pub(crate) fn adopt(
     }
     Ok(if config.replays() {
         let has_critics = Checkpoint::parts_beside(&file, &policies, blueprints).is_some();
+        if has_critics && trained.train.temperature.is_none() && settings.has("train.initial_temperature") {
+            refuse!(
+                "--init-from takes the temperature from the policy's checkpoint, so `train.initial_temperature` would do nothing\n  \
+                 fix: leave it out, or start from a copy of the policy's file outside its run's folder"
+            );
+        }
         Some(spare_off_policy(has_critics, settings, config))
     } else {
         (trained.learns_from_data() && !config.learns_from_data()).then(|| spare_clone(settings, config))
@@ -115,7 +121,8 @@ fn spare_off_policy(has_critics: bool, settings: &Settings, config: &mut Config)
             format!("the policy comes with no checkpoint, so new critics learn alone for {warmup} steps (train.warmup)")
         }
     };
-    format!("{start}; train.lr is {}", config.train.lr)
+    let rewards = if config.normalize.rewards { "scaled" } else { "raw" };
+    format!("{start}; train.lr is {}, and rewards are {rewards} (normalize.rewards)", config.train.lr)
 }
 
 /// An encoder is code, so it is taken only from the user, or from a run's folder that is trusted.

@@ -13,7 +13,7 @@ use troupe_common::space::Spaces;
 use troupe_common::{refuse, say};
 use troupe_graph::{CandleDevice, Engine, Native, Plan};
 use troupe_kernels::cpu::{Cpu, Isa};
-use troupe_kernels::cuda::{Context, Cuda, Mode, Precision};
+use troupe_kernels::cuda::{Context, Cuda, Mode, Precision, can_be_implicit};
 use troupe_policy::Network;
 use troupe_runs::{Arithmetic, GpuMode};
 
@@ -217,7 +217,8 @@ impl<'a> Device<'a> {
         };
         train.gpu_memory.inspect(|cap| gpu.cuda.limit(|total| cap.of(total)));
         let Some(why) = gpu.fallback.as_ref().and_then(|why| why.lines().next()) else {
-            return Ok(Some(GpuMode { graphs: train.graphs, ..plainly(named) }));
+            let used = if gpu.cuda.has_tf32() { named } else { config::Precision::F32 };
+            return Ok(Some(GpuMode { graphs: train.graphs, ..plainly(used) }));
         };
         say::warning(format_args!(
             "{} passes its self-check only in f32 with no CUDA graphs, so the run goes on that way, more slowly: {why}\n  \
@@ -240,11 +241,14 @@ impl<'a> Device<'a> {
         if layers.is_empty() {
             return Ok(cuda.clone());
         }
-        if asked == Some(true) && !cuda.has_tf32() {
-            refuse!(
-                "implicit convolutions need TF32, and so compute capability 8.0 and another train.precision than f32\n  \
-                 fix: set train.implicit_convolutions = auto"
-            );
+        let obstacles = [
+            (!cuda.has_bf16(), "a GPU of compute capability 8.0 or later"),
+            (!cuda.has_tf32(), "train.precision to be tf32 or bf16"),
+            (!layers.iter().any(can_be_implicit), "a layer whose filters are a multiple of four"),
+        ];
+        let lacking = obstacles.into_iter().find_map(|(is_lacking, what)| is_lacking.then_some(what));
+        if let (Some(true), Some(what)) = (asked, lacking) {
+            refuse!("implicit convolutions need {what}\n  fix: set train.implicit_convolutions = auto");
         }
         let settled = asked.or(self.is_implicit.get());
         let images =
@@ -253,7 +257,7 @@ impl<'a> Device<'a> {
             cuda.check_implicit(&layers)?;
             settled.map_or_else(|| cuda.is_implicit_faster(&layers, images), Ok)
         };
-        let is_implicit = match (cuda.has_tf32() && settled != Some(false)).then(prove) {
+        let is_implicit = match (lacking.is_none() && settled != Some(false)).then(prove) {
             Some(Err(why)) => {
                 let why = format!("{why:#}");
                 let why = why.lines().next().unwrap_or_default();

@@ -11,7 +11,7 @@ use troupe_policy::{ObservationColumns, Policy, Scaling};
 use troupe_recipe::Recipe;
 
 use super::{Replay, Stored};
-use crate::rewards::REWARD_CLIP;
+use crate::rewards::scaled_clip;
 use crate::store::bytes;
 use crate::trainer::NoiseColumn;
 
@@ -97,7 +97,7 @@ impl Minibatches {
         let gamma = config.train.gamma as f32;
         let clip = config.train.reward_clip.map_or(f32::MAX, |clip| clip as f32);
         let learned = |reward: f32| match (reward.clamp(-clip, clip), reward_scale) {
-            (reward, Some(scale)) => (reward * scale).clamp(-REWARD_CLIP as f32, REWARD_CLIP as f32),
+            (reward, Some(scale)) => (reward * scale).clamp(-scaled_clip(config), scaled_clip(config)),
             (reward, None) => reward,
         };
         let sum = |own: &Stored| own.rewards().rfold(0.0, |later, reward| learned(reward) + gamma * later);

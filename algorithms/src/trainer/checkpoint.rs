@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use troupe_common::parts::Parts;
-use troupe_common::say;
+use troupe_common::{refuse, say};
 use troupe_graph::{Parameters, Scalar, Vector};
-use troupe_recipe::{Net, When};
+use troupe_recipe::{Body, Net, Weights, When};
 
 use super::{Source, Trainer};
 
@@ -70,11 +70,25 @@ impl Trainer {
     pub fn restore(&mut self, parts: &Parts, gradient_steps: u64) -> Result<()> {
         self.gradient_steps = gradient_steps;
         self.running_returns.restore(parts)?;
+        let is_new =
+            |net: &Net| *net != Net::POLICY && !parts.named.contains_key(&format!("{}weights", self.prefix(*net)));
+        let new: Vec<Net> = (0..self.parameters.len()).map(Net).filter(is_new).collect();
+        for Weights { name, body } in new.iter().map(|net| &self.recipe.weights[net.0]) {
+            if !matches!(body, Body::Number(_)) {
+                refuse!(
+                    "with these settings the algorithm has a network `{name}`, which the run's checkpoint lacks\n  \
+                     fix: put the settings back, or start a new run with --init-from this one"
+                );
+            }
+            say::note(format_args!("  `{name}` is new to the run, and starts from its first value"));
+        }
         for (name, parameters, vector) in self.vectors() {
-            self.engine.load(parameters, vector, &parts.floats(&name, self.plan.len(parameters))?)?;
+            if new.iter().all(|net| self.parameters[net.0] != parameters) {
+                self.engine.load(parameters, vector, &parts.floats(&name, self.plan.len(parameters))?)?;
+            }
         }
         // Checkpoints of release 0.1 have only the count of gradient steps.
-        for (stage, _, adam) in &self.tasks.adams {
+        for (stage, _, adam) in self.tasks.adams.iter().filter(|(_, net, _)| !new.contains(net)) {
             let (When::Minibatch(every) | When::Rollout(every)) = self.recipe.stages[*stage].when;
             self.scalars[adam.steps] = (gradient_steps / every) as f32;
         }

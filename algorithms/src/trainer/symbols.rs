@@ -10,7 +10,7 @@ use troupe_policy::{Memory, ObservationColumns};
 use troupe_recipe::{Body, Net, Observation, Part, Recipe, Symbol, Timed};
 
 use super::Source;
-use crate::rewards::REWARD_CLIP;
+use crate::rewards::scaled_clip;
 
 /// What all of a plan's tasks share.
 pub(super) struct Symbols<'a> {
@@ -175,7 +175,7 @@ impl Symbols<'_> {
             (Symbol::Reward, Source::Store(store)) => {
                 let raw = rows.get(store.rewards);
                 let clipped = config.train.reward_clip.map_or(raw, |clip| raw.clamp(-clip, clip));
-                let scaled = (clipped * self.reward_scale.get()).clamp(-REWARD_CLIP, REWARD_CLIP);
+                let scaled = (clipped * self.reward_scale.get()).clamp(-scaled_clip(config), scaled_clip(config));
                 if config.normalize.rewards { scaled } else { clipped }
             }
             (Symbol::Terminated, Source::Store(store)) => rows.get(store.terminated),

@@ -110,11 +110,11 @@ impl Config {
             Need::NoEncoder => (network.encoder.is_none(), "`network.encoder` reads the images"),
             Need::Memory => (network.memory != Memory::None, "`network.memory` is none"),
             Need::RealActions => (run.has_real_actions, "no action is continuous"),
-            Need::ScaledRewards => (self.normalize.rewards, "`normalize.rewards` is false"),
+            Need::ScaledRewards => (self.normalize.rewards, "rewards are raw (normalize.rewards, train.temperature)"),
             Need::Replay => (self.replays(), "{algo} has no replay buffer"),
             Need::NoReplay => (!self.replays(), "{algo} learns from a replay buffer"),
             Need::Actors => (!self.learns_from_data(), "{algo} learns from demonstrations, and has no actors"),
-            Need::Read => (run.read.contains(key), "{algo} does not read it"),
+            Need::Read => (run.read.contains(key), "{algo} does not read it with these settings"),
             Need::Python => (run.is_python, "the environment is not a Python one"),
             Need::SelfPlay => (self.self_play.pool > 0, "`self_play.pool` is 0"),
             Need::Curriculum => (self.curriculum.call.is_some(), "there is no `curriculum.call`"),
@@ -133,7 +133,10 @@ impl Config {
         // A preset's count of minibatches is cut to fit a small batch, so the batch's size counts too.
         let usual = self.settings_from(&["env", "preset", "algo", "algo_base", "data", "envs", "rollout.length"]);
         let changed = KEYS.iter().filter(|(name, _)| settings.get(name) != usual.get(name));
+        // These come with the policy of `--init-from`.
+        let is_adopted = |name: &str| name.starts_with("network.") || name == "normalize.largest_return";
         changed
+            .filter(|(name, _)| self.init_from.is_none() || !is_adopted(name))
             .filter_map(|(name, key)| Some((name, key.needs.iter().find_map(|&need| self.lack(run, name, need))?)))
             .map(|(name, why)| format!("`{name}` = {} has no effect, because {why}", settings.show(name)))
             .collect()

@@ -68,7 +68,7 @@ pub(super) fn settings(name: &str, tables: &[&str]) -> Settings {
 pub(super) fn published(family: &Family, env: &str, tables: &[&str]) -> Result<Settings, Refusal> {
     if PRESETS[PAPER].get(family.name).is_none() {
         refuse!(
-            "troupe has no published settings for `{}`, only for PPO, SAC, TD3 and DQN\n  fix: use preset = none",
+            "troupe has no published settings for `{}`, only for PPO, SAC, TD3 and DQN\n  fix: leave `preset` out",
             family.name
         );
     }

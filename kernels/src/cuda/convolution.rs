@@ -18,7 +18,7 @@ fn tiles(rows: usize, cols: usize) -> [usize; 3] {
 }
 
 /// The implicit kernels move four floats at a time.
-pub(super) fn can_be_implicit(&(Convolution { window, layer }, picture): &(Convolution, Option<Picture>)) -> bool {
+pub fn can_be_implicit(&(Convolution { window, layer }, picture): &(Convolution, Option<Picture>)) -> bool {
     layer.outputs.is_multiple_of(4) && (picture.is_some() || window.channels.is_multiple_of(4))
 }
 

@@ -30,6 +30,7 @@ use anyhow::Result;
 use self::card::Card;
 pub use self::card::Context;
 pub use self::compile::{Compiled, KERNELS, compile};
+pub use self::convolution::can_be_implicit;
 use self::handles::Function;
 use self::launch::Argument;
 pub use self::memory::DeviceBuffer;

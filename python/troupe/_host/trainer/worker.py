@@ -1,4 +1,4 @@
-"""Runs the passes that have parameters, and the optimisers, in PyTorch, for `graph/src/remote.rs` and `src/python/torch.rs`."""
+"""PyTorch's optimisers and passes that have parameters, for `graph/src/remote.rs` and `src/python/torch.rs`."""
 
 from __future__ import annotations
 
