@@ -88,7 +88,7 @@ def throughput(name: str) -> dict[str, Any]:
     if name in ("python", "halfcheetah"):
         builds["troupe, one actor a core"] = [*MPI[:-1], str(CORES + 1)], "auto"
 
-    def once(trainer: str) -> tuple[float, int]:
+    def once(trainer: str, setups: dict[str, list[str]] = setups) -> tuple[float, int]:
         if trainer in builds:
             launcher, precision = builds[trainer]
             run = troupe(options_for(name) + settings(train__precision=precision), launcher)
@@ -103,8 +103,9 @@ def throughput(name: str) -> dict[str, Any]:
         for trainer in [*builds, *setups][:: (-1) ** number]:
             runs.setdefault(trainer, []).append(once(trainer))
             if name == "cartpole" and trainer in SHARING:
+                # PyTorch's threads spin for each other, so beside a busy process it is far faster with one.
                 with busy_host():
-                    runs.setdefault(trainer + BUSY, []).append(once(trainer))
+                    runs.setdefault(trainer + BUSY, []).append(once(trainer, setups | {"Stable-Baselines3": ["one"]}))
         bounds += [limits(name)] if number % 2 == 0 else []
     middle = sorted(bounds, key=lambda own: own["limit"])[len(bounds) // 2]
     return {"runs": runs, "setups": {trainer: best for trainer, (best,) in setups.items()}, **middle}

@@ -8,6 +8,8 @@ from troupe.algorithms import SAC
 
 
 class TQC(SAC):
+    # The quantile loss's threshold of 1 is for raw rewards.
+    defaults = {"normalize.rewards": False, "train.initial_temperature": 1.0}
     quantiles: int = 25
     # For each critic.
     dropped: int = 2

@@ -40,13 +40,13 @@ def engine_tests(*arguments, under=(), timeout=150):
 
 def parity():
     engine_tests(*(["a_fetch"] if IS_QUICK else []))
-    return "whole updates match candle's autograd, with graphs, TF32 and a split minibatch, and copies keep their order"
+    return "whole updates match candle's autograd, with graphs, TF32, implicit convolutions and a split minibatch"
 
 
 def sanitize(tool):
     need("compute-sanitizer")
-    engine_tests("every_kernel", under=["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"])
-    return f"{tool} finds nothing in updates that run every line of every kernel"
+    engine_tests("every_kernel", "implicit", under=["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"])
+    return f"{tool} finds nothing in updates that run every kernel"
 
 
 def memcheck():

@@ -38,7 +38,9 @@ def troupe(workload):
     assert len(metrics) > 2, "there were too few updates to measure"
     assert not summary["gpu"]["fallback"], summary["gpu"]
     speed = (metrics[-1]["step"] - metrics[1]["step"]) / sum(line["time"]["learning"] for line in metrics[2:])
-    return f"troupe's learner takes {speed:,.0f} samples/s", {"troupe": speed}
+    ways = {True: " with implicit convolutions", False: " with convolutions by patches", None: ""}
+    way = ways[summary["gpu"].get("implicit_convolutions")]
+    return f"troupe's learner takes {speed:,.0f} samples/s{way}", {"troupe": speed}
 
 
 def kernels(workload):
