@@ -82,9 +82,11 @@ def test_implicit_convolutions_that_are_slower_or_wrong_are_left_out():
 
 
 def test_a_resume_keeps_the_convolutions_that_its_run_began_with():
-    convolving("run", "--steps 8")
-    resumed = convolving("run", FAKE_GPU_BREAK="implicit")
-    assert resumed.summary["weights_sha256"] == convolving("whole").summary["weights_sha256"]
+    for out in ("run", "twin"):
+        convolving(out, "--steps 8")
+    resumed = convolving("run", FAKE_GPU_BREAK="implicit").summary
+    assert resumed["gpu"]["implicit_convolutions"]
+    assert resumed["weights_sha256"] == convolving("twin").summary["weights_sha256"]
     older = convolving("run", "--steps 24", FAKE_GPU_ARCH="75")
     assert "learnt in tf32 on a GPU with implicit convolutions, and goes on in f32 on a GPU," in older.process.err
 

@@ -328,9 +328,10 @@ mod tests {
     fn presets_set_only_known_keys() {
         for preset in PRESETS.values() {
             let mut table = preset.as_table().unwrap().clone();
+            let published: Table = table.remove(PAPER).map(|tables| tables.try_into().unwrap()).unwrap_or_default();
             let special = SPECIAL.map(|algorithm| table.remove(algorithm));
             table.remove("matches");
-            for table in special.into_iter().flatten().chain([table.into()]) {
+            for table in special.into_iter().flatten().chain(published.values().cloned()).chain([table.into()]) {
                 Settings::from_table(table.try_into().unwrap()).tidied().unwrap();
             }
         }
